@@ -1,0 +1,3 @@
+from meshfuse.cli.app import app
+
+app(prog_name="meshfuse")

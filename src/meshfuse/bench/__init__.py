@@ -1,0 +1,1 @@
+"""The workloads and suites behind `meshfuse bench` and `meshfuse demo`."""

@@ -1,0 +1,43 @@
+"""Cold compile time: the first step of a case, in a new process whose caches are empty."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from meshfuse.bench.cases import SUITES
+from meshfuse.compiler.measure import wall_seconds
+
+
+def cold_seconds(suite: str, position: int, backend: str) -> float:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        caches = {
+            name: str(Path(folder, name))
+            for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+        }
+        command = [sys.executable, "-m", __name__, suite, str(position), backend]
+        printed = subprocess.check_output(command, env=os.environ | caches, text=True)
+    return float(printed.split()[-1])
+
+
+def _first_step(suite: str, position: int, backend: str) -> float:
+    case = SUITES[suite][position]
+    model, arguments = case.build()
+
+    def step() -> None:
+        with case.modes():
+            outputs = model(*arguments)
+        if case.training:
+            torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
+
+    step()  # starting CUDA and cuBLAS is no part of compiling
+    model.compile()  # nor is importing the compiler, which this does for both backends
+    model.compile(backend=backend)
+    return wall_seconds(step, torch.device(case.device))
+
+
+if __name__ == "__main__":
+    print(_first_step(sys.argv[1], int(sys.argv[2]), sys.argv[3]))

@@ -1,0 +1,1 @@
+"""The `meshfuse` command: arguments and printing only."""

@@ -1,0 +1,16 @@
+"""The command and its subcommands."""
+
+import typer
+
+from meshfuse.cli.bench import bench
+from meshfuse.cli.demo import demo
+from meshfuse.cli.doctor import doctor
+
+app = typer.Typer(
+    help="A torch.compile backend for programs on meshes.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+for command in (demo, bench, doctor):
+    app.command()(command)

@@ -1,0 +1,42 @@
+"""The `torch.compile` backend: rewrite Dynamo's graph, then hand it to Inductor."""
+
+import functools
+import hashlib
+import logging
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch.fx import GraphModule
+
+from meshfuse import torch_internals
+from meshfuse.compiler.options import read_options
+from meshfuse.compiler.pipeline import rewrite
+from meshfuse.compiler.report import Report
+from meshfuse.graph.decisions import Record
+from meshfuse.rules.neighbours import absorb_neighbours
+
+logger = logging.getLogger("meshfuse")
+
+
+@functools.cache
+def _source_hash() -> str:
+    """PyTorch's caches know our operators by name only, and would keep an old backward."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def compile_graph(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Any:
+    settings, config = read_options(mode, options)
+    record = Record()
+    rewrite(module, settings, record)
+    logger.info("compiled a graph\n%s", Report(record))
+    with torch_internals.tagged_caches(f"meshfuse-{_source_hash()}"):
+        return torch_internals.compile_with_inductor(module, inputs, config, absorb_neighbours)

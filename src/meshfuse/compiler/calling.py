@@ -1,0 +1,57 @@
+"""Calling a user's function on their behalf, without leaving a trace on their state."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshfuse import torch_internals
+
+
+def check_call(fn: Any, args: Any, kwargs: Any) -> Callable[..., Any]:
+    """Check the arguments of `explain` or `compare`; return `fn` without its `torch.compile`."""
+    if not callable(fn):
+        raise TypeError(f"fn must be a function or a module, got {type(fn).__name__}")
+    if not isinstance(args, tuple | list):
+        raise TypeError(f"args must be a tuple of arguments, as in (x,), got {type(args).__name__}")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError(f"kwargs must be a dictionary, got {type(kwargs).__name__}")
+    return torch_internals.uncompiled(fn)
+
+
+def tensors_of(value: Any) -> list[Tensor]:
+    return [leaf for leaf in torch_internals.tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def owner_of(fn: Any) -> nn.Module | None:
+    """The module that `fn` is, or is a method of."""
+    owner = getattr(fn, "__self__", fn)
+    return owner if isinstance(owner, nn.Module) else None
+
+
+@contextmanager
+def undisturbed(
+    fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None
+) -> Iterator[Callable[[], None]]:
+    """Put the tensor arguments, the buffers and the random state back at the end, or on request."""
+    module = owner_of(fn)
+    tensors = tensors_of((args, kwargs)) + (list(module.buffers()) if module else [])
+    dense = [t for t in tensors if t.layout == torch.strided and not t.is_meta]
+    copies = [(tensor, tensor.detach().clone()) for tensor in dense]
+    cpu_state = torch.get_rng_state()
+    cuda_states = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+
+    def restore() -> None:
+        for tensor, before in copies:
+            if not torch.equal(tensor, before):
+                with torch.inference_mode(tensor.is_inference()):
+                    tensor.detach().copy_(before)
+        torch.set_rng_state(cpu_state)
+        torch.cuda.set_rng_state_all(cuda_states)
+
+    try:
+        yield restore
+    finally:
+        restore()

@@ -1,0 +1,231 @@
+"""`meshfuse.compare`: eager, stock `torch.compile` and meshfuse on the user's own model."""
+
+import copy
+import functools
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from meshfuse import torch_internals
+from meshfuse.compiler.calling import check_call, owner_of, tensors_of, undisturbed
+from meshfuse.compiler.measure import (
+    extra_bytes,
+    median_milliseconds,
+    relative_errors,
+    synchronize,
+)
+from meshfuse.compiler.options import inductor_options, read_options
+from meshfuse.compiler.tables import text_table
+
+
+@dataclass(frozen=True)
+class Measurement:
+    milliseconds: float  # the median step
+    peak_bytes: int  # with the arguments and parameters
+    compile_seconds: float  # the first step less a usual one; PyTorch's disk caches count
+    error: float | None  # the largest relative L2 error; None if the model draws random numbers
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The result of `meshfuse.compare`. Prints as a table."""
+
+    eager: Measurement
+    stock: Measurement
+    meshfuse: Measurement
+    backward: bool  # whether a step includes the gradients
+    reference: str  # what the errors are measured against
+    from_eager: float | None  # the largest relative L2 distance of our results from eager's
+    accurate: bool | None  # whether every error of ours is at most twice eager's plus epsilon
+
+    @property
+    def speedup(self) -> float:
+        """Stock's time over ours."""
+        return self.stock.milliseconds / self.meshfuse.milliseconds
+
+    def __str__(self) -> str:
+        named = {"eager": self.eager, "torch.compile": self.stock, "meshfuse": self.meshfuse}
+        rows = [
+            (
+                name,
+                f"{result.milliseconds:.3f} ms",
+                f"{self.stock.milliseconds / result.milliseconds:.2f}x",
+                f"{result.peak_bytes / 2**20:,.1f} MiB",
+                "-" if result is self.eager else f"{result.compile_seconds:.1f} s",
+                "-" if result.error is None else f"{result.error:.1e}",
+            )
+            for name, result in named.items()
+        ]
+        headings = ("", "Step", "Speed", "Peak memory", "Compile", "Error")
+        step = "forward and backward" if self.backward else "forward only"
+        return f"{text_table(headings, rows)}\nA step is {step}. Errors: {self.reference}."
+
+
+def _sources(outputs: Sequence[Tensor], arguments: Sequence[Tensor]) -> list[Tensor]:
+    """What gradients of `outputs` are taken for: the arguments, then other leaves as they are met."""
+    sources = {id(tensor): tensor for tensor in arguments if tensor.requires_grad and outputs}
+    seen = {tensor.grad_fn for tensor in arguments}
+    pending = [output.grad_fn for output in outputs]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            if (leaf := getattr(node, "variable", None)) is not None:
+                sources[id(leaf)] = leaf
+            pending += [following for following, _ in node.next_functions]
+    return list(sources.values())
+
+
+class _Work:
+    """One step: the outputs, then the gradients for fixed random cotangents. `.grad` is not set."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        cotangents: Sequence[Tensor] | None = None,
+    ) -> None:
+        self.args, self.kwargs = args, kwargs
+        outputs = tensors_of(function(*args, **kwargs))
+        self.flowing = [at for at, output in enumerate(outputs) if output.grad_fn]
+        flowing = [outputs[at] for at in self.flowing]
+        self.sources = _sources(flowing, tensors_of((args, kwargs)))
+        if cotangents is None:
+            with torch.random.fork_rng(devices=[t.device for t in flowing if t.is_cuda]):
+                cotangents = [torch.randn_like(output) for output in flowing]
+        self.cotangents = [
+            c.to(output.dtype) for c, output in zip(cotangents, flowing, strict=True)
+        ]
+        self.device = next((t.device for t in outputs if t.is_cuda), torch.device("cpu"))
+        self.output_count = len(outputs)
+
+    def __call__(self, function: Callable[..., Any]) -> list[Tensor]:
+        outputs = tensors_of(function(*self.args, **self.kwargs))
+        grads: Sequence[Tensor] = ()
+        if self.sources:
+            flowing = [outputs[at] for at in self.flowing]
+            with torch.autocast(self.device.type, enabled=False):
+                grads = torch.autograd.grad(
+                    flowing, self.sources, self.cotangents, materialize_grads=True
+                )
+        return [result.detach() for result in (*outputs, *grads)]
+
+
+def _in_float64(function: Any, work: _Work) -> list[Tensor]:
+    def widen(tensor: Tensor) -> Tensor:
+        dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
+        return tensor.detach().to(dtype, copy=True).requires_grad_(tensor.requires_grad)
+
+    given = (work.args, work.kwargs)
+    wide = {id(tensor): widen(tensor) for tensor in tensors_of(given)}  # one passed twice stays one
+    args, kwargs = torch_internals.map_tensors(lambda tensor: wide[id(tensor)], given)
+    if (module := owner_of(function)) is not None:
+        twin: nn.Module = copy.deepcopy(module).double()
+        function = twin if function is module else getattr(twin, function.__name__)
+    with undisturbed(function, args, kwargs):
+        exact = _Work(function, args, kwargs, work.cotangents)
+    return exact(function)
+
+
+def _epsilon(results: Sequence[Tensor], device: torch.device) -> float:
+    dtypes = {result.dtype for result in results if result.is_floating_point()}
+    if torch.is_autocast_enabled(device.type) and dtypes != {torch.float64}:
+        dtypes.add(torch.get_autocast_dtype(device.type))
+    return max([1e-12, *(torch.finfo(dtype).eps for dtype in dtypes)])
+
+
+def _random_state() -> list[list[int]]:
+    on_gpus = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else []
+    return [state.tolist() for state in (torch.get_rng_state(), *on_gpus)]
+
+
+def compare(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    options: Mapping[str, Any] | None = None,
+) -> Comparison:
+    """Measure `fn(*args, **kwargs)` eagerly, under stock `torch.compile` and under meshfuse.
+
+    A step includes the backward pass if any output needs a gradient, so call this under
+    `torch.no_grad()` to measure inference. Inductor's `options` go to both compilers. Errors are
+    taken against a float64 copy of the model where one runs, and otherwise against eager. State is
+    left as `explain` leaves it.
+    """
+    function = check_call(fn, args, kwargs)
+    read_options(None, options)
+    torch.compiler.reset()
+    try:
+        with undisturbed(function, args, kwargs) as restore:
+            return _compare(function, args, kwargs or {}, options, restore)
+    finally:
+        torch.compiler.reset()
+
+
+def _compare(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    options: Mapping[str, Any] | None,
+    restore: Callable[[], None],
+) -> Comparison:
+    state = _random_state()
+    work = _Work(function, args, kwargs)
+    is_random = _random_state() != state
+    if not work.output_count:
+        raise ValueError("fn returned no tensors, so there is nothing to compare")
+    restore()
+    try:
+        exact, reference = _in_float64(function, work), "relative L2, against float64"
+    except RuntimeError as error:  # from the user's code alone: fixed dtypes, or out of memory
+        cause = str(error).partition("\n")[0][:100]
+        exact, reference = work(function), f"relative L2, against eager (in float64: {cause})"
+
+    variants = [
+        function,
+        torch.compile(function, options=inductor_options(options)),
+        torch.compile(function, backend="meshfuse", options=dict(options or {})),
+    ]
+    first_seconds, errors, eager_results = [], [], []
+    for variant in variants:
+        restore()
+        synchronize(work.device)
+        start = time.perf_counter()
+        results = work(variant)
+        synchronize(work.device)
+        first_seconds.append(time.perf_counter() - start)
+        errors.append([] if is_random else relative_errors(results, exact))
+        eager_results = eager_results or [result.clone() for result in results]
+    from_eager = None if is_random else max(relative_errors(results, eager_results))
+    epsilon = _epsilon(results, work.device)
+    del exact, results, eager_results
+
+    steps = [functools.partial(work, variant) for variant in variants]
+    times = median_milliseconds(steps, work.device)
+    module = owner_of(function)
+    held = [*tensors_of((args, kwargs)), *work.sources, *work.cotangents]
+    held += [*module.parameters(), *module.buffers()] if module is not None else []
+    resident = sum(tensor.nbytes for tensor in set(held) if tensor.layout == torch.strided)
+    eager, stock, ours = (
+        Measurement(
+            milliseconds,
+            resident + extra_bytes(step, work.device),
+            0.0 if step is steps[0] else max(first - milliseconds / 1e3, 0.0),
+            max(error, default=None),
+        )
+        for step, milliseconds, first, error in zip(
+            steps, times, first_seconds, errors, strict=True
+        )
+    )
+    if is_random:
+        reference = "not measured, because the model draws random numbers"
+    within = all(
+        e <= 2 * allowed + epsilon for allowed, e in zip(errors[0], errors[2], strict=True)
+    )
+    accurate = within if reference.endswith("float64") else None
+    return Comparison(eager, stock, ours, bool(work.sources), reference, from_eager, accurate)

@@ -1,0 +1,53 @@
+"""`meshfuse.explain`: what the rules would do, without generating code."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from meshfuse.compiler.calling import check_call, undisturbed
+from meshfuse.compiler.options import read_options
+from meshfuse.compiler.pipeline import rewrite
+from meshfuse.compiler.report import Report
+from meshfuse.graph.decisions import Record
+
+
+def _copy_graphs(module: GraphModule) -> GraphModule:
+    """A copy with graphs of its own, and the same tensors."""
+    duplicate = GraphModule(module, copy.deepcopy(module.graph))
+    for name, child in duplicate.named_children():
+        if isinstance(child, GraphModule):
+            setattr(duplicate, name, _copy_graphs(child))
+    return duplicate
+
+
+def explain(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    options: Mapping[str, Any] | None = None,
+) -> Report:
+    """Report what the backend does to `fn(*args, **kwargs)`, given these `torch.compile` options.
+
+    `fn` runs once, eagerly, under the caller's gradient mode and autocast. Tensor arguments, a
+    module's buffers and the random state are left as they were. Dynamo's in-memory caches are
+    cleared, so other compiled functions trace again at their next call.
+    """
+    function = check_call(fn, args, kwargs)
+    settings, _ = read_options(None, options)
+    record = Record()
+
+    def backend(module: GraphModule, _inputs: Sequence[Any]) -> Any:
+        rewrite(_copy_graphs(module), settings, record)
+        return module.forward
+
+    torch.compiler.reset()
+    try:
+        with undisturbed(fn, args, kwargs):
+            torch.compile(function, backend=backend)(*args, **(kwargs or {}))
+    finally:
+        torch.compiler.reset()
+    return Report(record)

@@ -1,0 +1,77 @@
+"""The ordered list of rules, and the four phases that one graph goes through."""
+
+import torch
+from torch.fx import GraphModule
+
+from meshfuse import torch_internals
+from meshfuse.graph.decisions import Record
+from meshfuse.graph.editor import Editor
+from meshfuse.graph.effects import subgraphs, why_beyond_analysis
+from meshfuse.graph.normalise import normalise
+from meshfuse.rules.affine import affine
+from meshfuse.rules.context import Context, Rule, Settings
+from meshfuse.rules.dedupe import Repeats
+from meshfuse.rules.norm import norm
+from meshfuse.rules.plans import check_cpu_indices, hoist_plans, share_plans
+from meshfuse.rules.segment_sum import segment_sum
+from meshfuse.rules.split_linear import split_linear
+
+
+def ordered_rules() -> list[tuple[str, Rule]]:
+    return [
+        # Algebra, on any device.
+        ("dedupe", Repeats()),  # first: the others recognise shared work by comparing nodes
+        ("split_linear", split_linear),
+        ("dedupe", Repeats()),  # the split repeats casts and slices
+        # Fusion, where there are kernels.
+        ("affine", affine),  # takes the split's gathers before `segment_sum` does
+        ("norm", norm),  # takes the sum that follows it, likewise
+        ("segment_sum", segment_sum),
+    ]
+
+
+def checkpointed_bodies(module: GraphModule) -> list[GraphModule]:
+    """The subgraphs that are rewritten too. Those of an `autograd.Function` are left alone."""
+    calls = (node for node in module.graph.nodes if torch_internals.is_checkpoint(node.target))
+    return [body for call in calls for body in subgraphs(call)]
+
+
+def _with_bodies(module: GraphModule) -> list[GraphModule]:
+    """Innermost first."""
+    return [inner for body in checkpointed_bodies(module) for inner in _with_bodies(body)] + [
+        module
+    ]
+
+
+def _count_calls(modules: list[GraphModule]) -> int:
+    return sum(node.op.startswith("call") for module in modules for node in module.graph.nodes)
+
+
+def _rewrite_graph(module: GraphModule, grad_enabled: bool | None, settings: Settings, record: Record) -> None:
+    normalise(module)
+    editor = Editor(module, grad_enabled)
+    editor.erase_unused(module.graph.nodes)
+    context = Context(editor, settings, record)
+    for name, rule in ordered_rules():
+        if name not in settings.disabled:
+            context.run(name, rule)
+    check_cpu_indices(editor)
+    hoist_plans(editor)
+    share_plans(editor)
+    module.graph.lint()
+    module.recompile()
+
+
+def rewrite(module: GraphModule, settings: Settings, record: Record) -> None:
+    """Apply the rules to a captured graph in place, and add what they did to `record`."""
+    modules = _with_bodies(module)
+    record.nodes_before += _count_calls(modules)
+    if obstacle := next(filter(None, map(why_beyond_analysis, modules)), None):
+        node, reason = obstacle
+        for name in dict(ordered_rules()):
+            if name not in settings.disabled:
+                record.decline(name, node, f"the graph is left as it is, because it {reason}")
+    else:
+        for graph in modules:
+            _rewrite_graph(graph, torch.is_grad_enabled() if graph is module else None, settings, record)
+    record.nodes_after += _count_calls(modules)

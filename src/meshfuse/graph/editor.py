@@ -1,0 +1,148 @@
+"""Safe edits to one graph: where a fused call may stand, and how it replaces what it fuses."""
+
+import operator
+from collections.abc import Callable, Collection, Iterable, Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from meshfuse import torch_internals
+from meshfuse.graph.decisions import Decline, source_line
+from meshfuse.graph.effects import Effects
+from meshfuse.graph.spellings import Linear
+from meshfuse.graph.values import Size, example, is_tensor, tensor, tensors_in
+
+_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
+
+# A size as the graph can get at it: a number, a node that holds it, or an axis of a tensor.
+SizeSource = int | Node | tuple[Node, int]
+
+
+def source_nodes(sizes: Iterable[SizeSource]) -> list[Node]:
+    return [s[0] if isinstance(s, tuple) else s for s in sizes if not isinstance(s, int)]
+
+
+def sole_user(node: Node) -> Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
+class Editor:
+    def __init__(self, module: GraphModule, grad_enabled: bool | None = None) -> None:
+        self.graph = module.graph
+        self.effects = Effects(module, grad_enabled)
+
+    def nodes(self) -> Iterable[Node]:
+        """The present calls in order, less those that are erased on the way."""
+        for node in list(self.graph.nodes):
+            if node.op.startswith("call") and not torch_internals.is_erased(node):
+                yield node
+
+    def check_movable(self, source: Node, target: Node, values: Iterable[Node]) -> None:
+        """Decline unless work on `values` gives the same at `source` and at the later `target`."""
+        if not self.effects.same_mode(source, target):
+            raise Decline("it crosses a switch of mode, such as no_grad or autocast")
+        for value in values:
+            if writer := self.effects.write_between(value, source, target):
+                raise Decline(f"an input may be written on the way, at {source_line(writer)}")
+
+    def place(
+        self, members: Collection[Node], inputs: Collection[Node], ignoring: Collection[Node] = ()
+    ) -> Node:
+        """The member before which one call can do the work of all `members`, or `Decline`.
+
+        `ignoring` holds readers of the members that will be erased with them.
+        """
+        ordered = sorted(members)
+        for earlier, later in pairwise(ordered):
+            self.check_movable(earlier, later, [*inputs, *members])
+        anchor = next((m for m in ordered if all(value < m for value in inputs)), None)
+        outside = (user for member in members for user in member.users if user not in members)
+        if anchor is None or any(user < anchor and user not in ignoring for user in outside):
+            raise Decline("a result is needed before all the inputs exist")
+        return anchor
+
+    def locate(self, size: Size) -> SizeSource:
+        """The earliest place that has `size`, so that equal sizes become equal nodes."""
+        if isinstance(size, int):
+            return size
+        hint = torch_internals.size_hint(size)
+        if hint is not None and torch_internals.known_true(size == hint):
+            return hint
+
+        def matches(other: Any) -> bool:
+            return isinstance(other, torch.SymInt) and torch_internals.known_true(other == size)
+
+        for node in self.graph.nodes:
+            if matches(example(node)):
+                return node  # type: ignore[no-any-return]
+            if is_tensor(node):
+                for axis, length in enumerate(tensor(node).shape):
+                    if matches(length):
+                        return node, axis
+        raise Decline(f"the size {size} is not at hand in the graph")
+
+    def emit(
+        self, anchor: Node, target: Callable[..., Any] | str, *arguments: Any, like: Any = None
+    ) -> Node:
+        """Add a pure call, or with a name a method call, before `anchor`.
+
+        `like` is its example, where that is known from what it replaces.
+        """
+        with self.graph.inserting_before(anchor):
+            kind = "call_method" if isinstance(target, str) else "call_function"
+            node = self.graph.create_node(kind, target, arguments)
+        node.meta.update({key: anchor.meta[key] for key in _INHERITED if key in anchor.meta})
+        self.effects.add_pure(node, anchor)
+        if like is None:
+            values = list(map_arg(arguments, example))
+            function = getattr(torch.Tensor, target) if isinstance(target, str) else target
+            # The mode at the anchor is not the present one; its example tells if gradients flow.
+            flows = any(part.requires_grad for part in tensors_in(example(anchor)))
+            with torch.set_grad_enabled(flows):
+                like = torch_internals.run_on_examples(function, values, next(tensors_in(values)))
+        node.meta["example_value"] = like
+        return node
+
+    def emit_sizes(self, anchor: Node, sizes: Sequence[SizeSource]) -> list[int | Node]:
+        return [self.emit(anchor, "size", *s) if isinstance(s, tuple) else s for s in sizes]
+
+    def emit_items(self, anchor: Node, results: Node) -> list[Node]:
+        """One node for each element of a call's tuple of results."""
+        return [
+            self.emit(anchor, operator.getitem, results, position, like=value)
+            for position, value in enumerate(example(results))
+        ]
+
+    def emit_cast(self, anchor: Node, value: Node, dtype: torch.dtype) -> Node:
+        return value if tensor(value).dtype == dtype else self.emit(anchor, "to", value, dtype)
+
+    def emit_columns(self, anchor: Node, linear: Linear, widths: list[int]) -> list[Node]:
+        """A linear's weight as [outputs, inputs], cut into blocks of these widths."""
+        weight = self.emit(anchor, "t", linear.weight) if linear.transposed else linear.weight
+        if len(widths) <= 1:
+            return [weight]
+        return self.emit_items(anchor, self.emit(anchor, torch.split, weight, widths, 1))
+
+    def emit_stable(self, anchor: Node, value: Node) -> Node:
+        """`value`, copied if it is written later: backward is about to keep it."""
+        later = self.effects.write_between(value, anchor)
+        return self.emit(anchor, "clone", value) if later else value
+
+    def replace(self, *pairs: tuple[Node, Node]) -> None:
+        """Put each new node in the place of an old one, and erase what that leaves unused."""
+        for old, new in pairs:
+            new.meta["example_value"] = example(old)  # keeps its views known as aliases
+            old.replace_all_uses_with(new)
+            self.erase_unused([old])
+
+    def erase_unused(self, nodes: Iterable[Node]) -> None:
+        pending = list(nodes)
+        while pending:
+            node = pending.pop()
+            if self.effects.is_removable(node) and not node.users:
+                if not torch_internals.is_erased(node):
+                    pending += node.all_input_nodes
+                    self.graph.erase_node(node)

@@ -1,0 +1,276 @@
+"""The table of spellings: the only place that knows how programs write each operation.
+
+Each `as_...` function reads a node and returns what it means, or None. Nothing is edited, so
+whatever no rule takes goes on in its original form. An in-place spelling is recognised only when
+the write is private (see `effects`).
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from meshfuse.graph.calls import Call, call_named
+from meshfuse.graph.decisions import Decline
+from meshfuse.graph.effects import Effects
+from meshfuse.graph.values import is_one, is_tensor, same_shape, same_size, storages, tensor
+
+_SUMS = ("index_add", "scatter_add", "scatter_reduce", "index_reduce", "index_put")
+_BROADCASTS = ("expand", "expand_as", "broadcast_to", "repeat", "tile", "contiguous", "clone")
+_RESHAPES = ("view", "reshape", "unsqueeze", "getitem")
+
+
+@dataclass(frozen=True)
+class Linear:
+    """x @ weight.T + bias, or with `transposed`, x @ weight + bias."""
+
+    node: Node
+    x: Node
+    weight: Node
+    bias: Node | None
+    transposed: bool
+
+
+@dataclass(frozen=True)
+class Gather:
+    """table.index_select(dim, index). With `wrap`, negative entries count from the end."""
+
+    node: Node
+    table: Node
+    index: Node
+    dim: int
+    wrap: bool
+
+
+@dataclass(frozen=True)
+class SegmentSum:
+    """base.index_add(dim, index, values), or each segment's mean. A base of zeros is None."""
+
+    node: Node
+    values: Node
+    index: Node  # all its axes but one have size one
+    dim: int
+    base: Node | None
+    mean: bool
+    wrap: bool
+
+
+@dataclass(frozen=True)
+class Norm:
+    """LayerNorm, or without `centre` RMSNorm, over the last `axes` axes."""
+
+    node: Node
+    x: Node
+    weight: Node | None
+    bias: Node | None
+    eps: float | Node
+    centre: bool
+    axes: int
+
+
+def _functional(node: Node, effects: Effects, *names: str) -> Call | None:
+    call = call_named(node, *names)
+    return call if call and is_tensor(node) and effects.is_removable(node) else None
+
+
+def _is_float(node: Any) -> bool:
+    return is_tensor(node) and tensor(node).is_floating_point()
+
+
+def _is_index(node: Any, indexed: Node) -> bool:
+    return (
+        is_tensor(node)
+        and tensor(node).dtype in (torch.int32, torch.int64)
+        and tensor(node).device == tensor(indexed).device
+    )
+
+
+def _is_vector(node: Any, length: int) -> bool:
+    return _is_float(node) and same_shape(tensor(node).shape, [length])
+
+
+def as_linear(node: Node, effects: Effects) -> Linear | None:
+    call = _functional(node, effects, "linear", "matmul", "mm", "addmm")
+    if call is None or call.in_place:
+        return None
+    if call.name == "linear":
+        x, weight, bias = call.first, call.argument(1, "weight"), call.argument(2, "bias")
+    elif call.name == "addmm":
+        bias, x, weight = call.first, call.argument(1, "mat1"), call.argument(2, "mat2")
+    else:
+        x, weight, bias = call.first, call.argument(1, "other", "mat2"), None
+    scaled = node.kwargs.get("alpha", 1) != 1 or node.kwargs.get("beta", 1) != 1
+    if scaled or len(node.args) > 3 or not (_is_float(x) and _is_float(weight)):
+        return None
+    if tensor(x).ndim < 2 or tensor(weight).ndim != 2:
+        return None
+    if bias is not None and not _is_vector(bias, tensor(node).shape[-1]):
+        return None
+    return Linear(node, x, weight, bias, transposed=call.name != "linear")
+
+
+def as_concatenation(node: Node, effects: Effects) -> tuple[list[Node], int] | None:
+    """The pieces and the axis."""
+    call = _functional(node, effects, "cat", "concat", "concatenate")
+    if call is None or not isinstance(call.first, list | tuple):
+        return None
+    rank, dim = tensor(node).ndim, call.argument(1, "dim", "axis", default=0)
+    if not isinstance(dim, int) or not all(
+        is_tensor(p) and tensor(p).ndim == rank for p in call.first
+    ):
+        return None
+    return list(call.first), dim % rank
+
+
+def as_add(node: Node, effects: Effects) -> tuple[Node, Node] | None:
+    call = _functional(node, effects, "add")
+    if call is None or len(node.args) > 2 or node.kwargs.get("alpha", 1) != 1:
+        return None
+    left, right = call.first, call.argument(1, "other")
+    return (left, right) if _is_float(left) and _is_float(right) else None
+
+
+def as_activation(node: Node, effects: Effects) -> str | None:
+    """The name, as in `ops.product.ACTIVATIONS`, of the activation of `node`'s first argument."""
+    call = _functional(node, effects, "relu", "silu", "gelu")
+    if call is None:
+        return None
+    is_tanh = call.name == "gelu" and call.argument(1, "approximate") == "tanh"
+    return "gelu_tanh" if is_tanh else call.name
+
+
+def as_norm(node: Node, effects: Effects) -> Norm | None:
+    call = _functional(node, effects, "layer_norm", "rms_norm")
+    if call is None:
+        return None
+    shape, weight = call.argument(1, "normalized_shape"), call.argument(2, "weight")
+    if call.name == "layer_norm":
+        bias, eps = call.argument(3, "bias"), call.argument(4, "eps", default=1e-5)
+    else:
+        bias, eps = None, call.argument(3, "eps")
+    if not all(_is_float(operand) for operand in (call.first, weight, bias) if operand is not None):
+        return None
+    if eps is None:
+        eps = torch.finfo(torch.promote_types(tensor(call.first).dtype, torch.float32)).eps
+    if not isinstance(shape, list | tuple):
+        return None
+    return Norm(node, call.first, weight, bias, eps, call.name == "layer_norm", len(shape))
+
+
+def _only_index(key: Any, rank: int, everything: Any) -> tuple[Any, int] | None:
+    """The one entry of an indexing key that does not select `everything`, and its axis."""
+    entries = list(key) if isinstance(key, tuple | list) else [key]
+    chosen = [at for at, entry in enumerate(entries) if entry not in (everything, Ellipsis)]
+    if len(chosen) != 1:
+        return None
+    [at] = chosen
+    return entries[at], at + rank - len(entries) if Ellipsis in entries[:at] else at
+
+
+def _unbroadcast(index: Node, dim: int, reader: Node, effects: Effects) -> Node | None:
+    """The vector that `index` repeats along every axis but `dim`, if it is built from one."""
+    length, from_end = tensor(index).shape[dim], dim - tensor(index).ndim
+    chain = [index]
+
+    def is_line(node: Node) -> bool:
+        return sum(not is_one(size) for size in tensor(node).shape) <= 1 and same_size(
+            tensor(node).numel(), length
+        )
+
+    while not is_line(chain[-1]):
+        call = _functional(chain[-1], effects, *_BROADCASTS)
+        if call is None or not is_tensor(call.first) or tensor(call.first).ndim < -from_end:
+            return None
+        if not same_size(tensor(call.first).shape[from_end], length):
+            return None
+        chain.append(call.first)
+    while tensor(chain[-1]).ndim > 1 and (call := _functional(chain[-1], effects, *_RESHAPES)):
+        source = call.first
+        if not is_tensor(source) or not is_line(source) or storages(source) != storages(call.node):
+            break
+        if tensor(source).dtype != tensor(index).dtype:
+            break
+        chain.append(source)
+    is_copy = storages(chain[-1]) != storages(index)
+    if is_copy and any(effects.write_between(link, chain[-1], reader) for link in chain):
+        return None
+    return chain[-1]
+
+
+def as_gather(node: Node, effects: Effects) -> Gather | None:
+    call = _functional(node, effects, "getitem", "index", "index_select", "gather")
+    if call is None or not _is_float(table := call.first) or (rank := tensor(table).ndim) == 0:
+        return None
+    if wrap := call.name in ("getitem", "index"):
+        everything = slice(None) if call.name == "getitem" else None
+        index, dim = _only_index(call.argument(1, "indices"), rank, everything) or (None, 0)
+    else:
+        dim, index = call.argument(1, "dim"), call.argument(2, "index")
+    if not isinstance(dim, int) or not _is_index(index, table):
+        return None
+    dim %= rank
+    if call.name == "gather":
+        others = [(a, b) for a, b in zip(tensor(table).shape, tensor(node).shape, strict=True)]
+        del others[dim]
+        whole = all(same_size(a, b) for a, b in others) and not node.kwargs.get("sparse_grad")
+        index = _unbroadcast(index, dim, node, effects) if whole else None
+    elif tensor(index).ndim != 1:
+        return None
+    return None if index is None else Gather(node, table, index, dim, wrap)
+
+
+def _is_zeros(node: Node, reader: Node, effects: Effects) -> bool:
+    return (
+        call_named(node, "zeros", "new_zeros", "zeros_like") is not None
+        and not node.kwargs.get("requires_grad")
+        and effects.write_between(node, node, reader) is None
+    )
+
+
+def as_segment_sum(node: Node, effects: Effects) -> SegmentSum | None:
+    """Raises `Decline` for a floating-point scatter that is not quite a segment sum."""
+    call = call_named(node, *_SUMS)
+    if call is None or not _is_float(node) or not _is_float(base := call.first):
+        return None
+    shape = tensor(node).shape
+    if call.name == "index_put":
+        if call.argument(3, "accumulate") is not True:
+            return None
+        index, dim = _only_index(call.argument(1, "indices"), len(shape), None) or (None, 0)
+        values = call.argument(2, "values")
+    else:
+        dim, index = call.argument(1, "dim"), call.argument(2, "index")
+        values = call.argument(3, "source", "src")
+    if not shape or not isinstance(dim, int) or not _is_index(index, base) or not _is_float(values):
+        return None
+    dim %= len(shape)
+    if not effects.is_removable(node):
+        raise Decline("it adds in place to a tensor that other code can see")
+
+    reduction = call.argument(4, "reduce") if call.name.endswith("reduce") else "sum"
+    if reduction not in ("sum", "mean"):
+        raise Decline(f"it reduces by {reduction!r}, not by sum or mean")
+    from_zero = _is_zeros(base, node, effects)
+    includes_base = node.kwargs.get("include_self", True)
+    if reduction == "mean" and includes_base:
+        raise Decline("its mean counts the initial row too (include_self=True)")
+    if not includes_base and not from_zero:
+        raise Decline("segments without rows keep an initial value that is not known to be zero")
+    if node.kwargs.get("alpha", 1) != 1 or tensor(values).dtype != tensor(node).dtype:
+        raise Decline("it scales or converts the rows as it adds them")
+
+    scatters = call.name.startswith("scatter")
+    if tensor(index).ndim != (len(shape) if scatters else 1):
+        raise Decline("its index has more than one axis")
+    rows = [*shape[:dim], tensor(index).shape[dim if scatters else 0], *shape[dim + 1 :]]
+    if not same_shape(tensor(values).shape, rows) or (
+        scatters and not same_shape(tensor(index).shape, rows)
+    ):
+        raise Decline("it does not add whole rows")
+    if scatters and (index := _unbroadcast(index, dim, node, effects)) is None:
+        raise Decline("its index is not visibly one vector repeated along the other axes")
+    wrap = call.name == "index_put"
+    return SegmentSum(
+        node, values, index, dim, None if from_zero else base, reduction == "mean", wrap
+    )

@@ -1,0 +1,80 @@
+"""What is known of a node's value while compiling: its example, sizes and memory."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from meshfuse import torch_internals
+
+Size = int | torch.SymInt
+
+# Set on nodes whose tensor later changes shape in place, which also changes their example.
+STALE_EXAMPLE = "meshfuse_stale_example"
+
+
+def example(node: Node) -> Any:
+    return node.meta.get("example_value", node.meta.get("val"))
+
+
+def is_tensor(value: Any) -> bool:
+    """Whether `value` is a node for a plain, dense tensor whose example can be trusted."""
+    return (
+        isinstance(value, Node)
+        and torch_internals.is_plain_fake(example(value))
+        and STALE_EXAMPLE not in value.meta
+    )
+
+
+def tensor(node: Node) -> Tensor:
+    """The example of a node that passed `is_tensor`."""
+    value: Tensor = example(node)
+    return value
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from tensors_in(item)
+
+
+def storages(node: Node) -> set[int]:
+    return {key for part in tensors_in(example(node)) for key in torch_internals.storage_keys(part)}
+
+
+def same_size(a: Size, b: Size) -> bool:
+    """Whether two sizes are equal. Adds a guard only to keep equal what is equal now."""
+    if torch_internals.known_true(a == b):
+        return True
+    hint = torch_internals.size_hint(a)
+    return hint is not None and hint == torch_internals.size_hint(b) and bool(a == b)
+
+
+def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
+    return len(a) == len(b) and all(map(same_size, a, b))
+
+
+def is_one(size: Size) -> bool:
+    return torch_internals.known_true(size == 1)
+
+
+def elements(shape: Sequence[Size]) -> int | None:
+    """The number of elements in the call that was traced; None if it depends on data."""
+    hints = [torch_internals.size_hint(size) for size in shape]
+    return None if None in hints else math.prod(hint or 0 for hint in hints)
+
+
+def is_row_major(value: Tensor) -> bool:
+    """Whether the strides are those of a new tensor, without a guard."""
+    expected: Size = 1
+    for size, stride in zip(reversed(value.shape), reversed(value.stride()), strict=True):
+        hint = torch_internals.size_hint
+        if not is_one(size) and hint(stride) != hint(expected) and hint(size) != 0:
+            return False
+        expected = expected * (1 if hint(size) == 0 else size)
+    return True

@@ -1,0 +1,44 @@
+"""Activations and their slopes on float32 tiles."""
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(1.4426950408889634)
+SQRT_HALF = tl.constexpr(0.7071067811865476)
+NORMAL_PEAK = tl.constexpr(0.3989422804014327)  # 1 / sqrt(2 pi)
+# The tanh form of GELU is z * sigmoid(GELU_LINEAR * z + GELU_CUBIC * z^3).
+GELU_LINEAR = tl.constexpr(1.5957691216057308)
+GELU_CUBIC = tl.constexpr(1.5957691216057308 * 0.044715)
+
+
+@triton.jit
+def sigmoid(z: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    if PRECISE:
+        gate = tl.div_rn(1.0, 1.0 + tl.exp(-z))
+    else:
+        # Two special-function instructions. Unlike tanh.approx, it is right in the tails.
+        root = tl.rsqrt(1.0 + tl.exp2(z * -LOG2_E))
+        gate = root * root
+    return gate
+
+
+@triton.jit
+def activate(z: tl.tensor, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Return act(z) and act'(z). The compiler drops whichever the caller does not use."""
+    if ACTIVATION == "relu":
+        value = tl.where(z < 0.0, 0.0, z)  # tl.maximum would swallow NaN
+        slope = tl.where(z <= 0.0, 0.0, 1.0)
+    elif ACTIVATION == "silu":
+        gate = sigmoid(z, PRECISE)
+        value = z * gate
+        slope = gate + value * (1.0 - gate)
+    elif ACTIVATION == "gelu":
+        gate = 0.5 + 0.5 * tl.erf(z * SQRT_HALF)
+        value = z * gate
+        slope = gate + z * NORMAL_PEAK * tl.exp2(z * z * (-0.5 * LOG2_E))
+    else:
+        tl.static_assert(ACTIVATION == "gelu_tanh")
+        gate = sigmoid(z * (GELU_LINEAR + GELU_CUBIC * z * z), PRECISE)
+        value = z * gate
+        slope = gate + value * (1.0 - gate) * (GELU_LINEAR + 3.0 * GELU_CUBIC * z * z)
+    return value, slope

@@ -1,0 +1,41 @@
+"""The one place where kernels are launched, and the arithmetic that launch code shares."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# triton.cdiv and triton.next_power_of_2 cost microseconds a call on the host.
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def row_stride(matrix: Tensor | None) -> int:
+    return 0 if matrix is None else matrix.stride(0)
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 1
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def launch(
+    kernel: Any,
+    grid: tuple[int, int],
+    tensors: tuple[Any, ...],
+    counts: tuple[int, ...],
+    constants: tuple[Any, ...],
+    **options: int | bool | None,
+) -> None:
+    """Run `kernel(*tensors, *counts, *constants)` on the current device; `options` are Triton's."""
+    if grid[0] and grid[1]:
+        kernel[grid](*tensors, *counts, *constants, **options)

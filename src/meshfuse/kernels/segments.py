@@ -1,0 +1,160 @@
+"""Sums over the work items of an index plan (see `plan`), without atomics."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from meshfuse.kernels.launch import ceil_div, launch, power_of_two
+from meshfuse.kernels.limits import piece_count
+from meshfuse.kernels.plan import CHUNK
+
+MAX_COLUMNS = 1024  # wider rows are split over programs
+
+
+class Walk(NamedTuple):
+    """A program's tile: `items` work items, `lanes` rows of each at a time."""
+
+    items: int
+    lanes: int
+    warps: int
+
+
+@triton.jit
+def claim_items(
+    items: tl.tensor, count: tl.tensor, ITEMS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's items, and their ranges of sorted positions, each [ITEMS]."""
+    # Indices are loaded at their own rank: a trailing axis of one would repeat every load.
+    item = tl.program_id(0).to(tl.int64) * ITEMS + tl.arange(0, ITEMS)
+    start = tl.load(items + 4 * item, item < count, other=0)
+    stop = tl.load(items + 4 * item + 1, item < count, other=0)
+    return item, start, stop
+
+
+@triton.jit
+def store_totals(
+    sums: tl.tensor,
+    pieces: tl.tensor,
+    lane_totals: tl.tensor,
+    item: tl.tensor,
+    length: tl.tensor,
+    piece_count: tl.tensor,
+    count: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    MEAN: tl.constexpr,
+) -> None:
+    """Write each item's total: a piece's to `pieces`, a segment's to `sums`."""
+    total = tl.sum(lane_totals, 1)
+    item, length, column = item[:, None], length[:, None], column[None, :]
+    is_piece = item < piece_count
+    if tl.program_id(0) * item.shape[0] < piece_count:
+        tl.store(pieces + item * WIDTH + column, total, is_piece & (length > 0) & (column < WIDTH))
+    if MEAN:
+        total /= tl.maximum(length, 1)
+    is_segment = ~is_piece & (item < count)
+    tl.store(sums + (item - piece_count) * WIDTH + column, total, is_segment & (column < WIDTH))
+
+
+@triton.jit(do_not_specialize=["piece_count", "count"])
+def segment_sum_kernel(
+    values: tl.tensor,
+    order: tl.tensor,
+    items: tl.tensor,
+    sums: tl.tensor,
+    pieces: tl.tensor,
+    piece_count: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    MEAN: tl.constexpr,
+    ITEMS: tl.constexpr,
+    LANES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    item, start, stop = claim_items(items, count, ITEMS)
+    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    totals = tl.zeros((ITEMS, LANES, COLUMNS), tl.float32)
+    for step in range(0, tl.max(stop - start), LANES):
+        position = start[:, None] + step + tl.arange(0, LANES)[None, :]
+        live = position < stop[:, None]
+        row = tl.load(order + position, live, other=0)
+        source = values + row[:, :, None] * STRIDE + column[None, None, :]
+        mask = live[:, :, None] & (column < WIDTH)[None, None, :]
+        totals += tl.load(source, mask, other=0.0).to(tl.float32)
+    store_totals(sums, pieces, totals, item, stop - start, piece_count, count, column, WIDTH, MEAN)
+
+
+@triton.jit
+def join_pieces_kernel(
+    pieces: tl.tensor,
+    items: tl.tensor,
+    sums: tl.tensor,
+    WIDTH: tl.constexpr,
+    MEAN: tl.constexpr,
+    LANES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """One program a chunk: finish the long segment that starts there, if one does."""
+    chunk = tl.program_id(0)
+    items += 4 * (2 * chunk + 1)
+    start = tl.load(items)
+    if tl.load(items + 1) > start:
+        segment = tl.load(items + 2).to(tl.int64)
+        stop = tl.load(items + 3)
+        column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+        end = tl.cdiv(stop, CHUNK)
+        totals = tl.zeros((LANES, COLUMNS), tl.float32)
+        for first in range(chunk, end, LANES):
+            source = first + tl.arange(0, LANES)[:, None]
+            piece = 2 * source.to(tl.int64) + (source == chunk)
+            mask = (source < end) & (column < WIDTH)[None, :]
+            totals += tl.load(pieces + piece * WIDTH + column[None, :], mask, other=0.0)
+        total = tl.sum(totals, 0)
+        if MEAN:
+            total /= stop - start
+        tl.store(sums + segment * WIDTH + column, total, column < WIDTH)
+
+
+def choose_walk(columns: int) -> Walk:
+    lanes = 4 if columns <= 256 else 2
+    return Walk(min(max(1, 256 // columns), 32), lanes, warps=max(1, columns // 512))
+
+
+def allocate_pieces(values: Tensor) -> Tensor:
+    """Room for the pieces of long segments. Only the rows of real pieces are ever touched."""
+    rows, width = values.shape
+    return values.new_empty((piece_count(rows), width), dtype=torch.float32)
+
+
+def join_pieces(pieces: Tensor, items: Tensor, sums: Tensor, mean: bool) -> None:
+    width = sums.shape[1]
+    columns = min(power_of_two(width), 512)
+    launch(
+        join_pieces_kernel,
+        (pieces.shape[0] // 2, ceil_div(width, columns)),
+        (pieces, items, sums),
+        (),
+        (width, mean, min(4096 // columns, 64), columns),
+        num_warps=4,
+    )
+
+
+def segment_sum(values: Tensor, order: Tensor, items: Tensor, sums: Tensor, mean: bool) -> None:
+    """Fill `sums` [segments, width] from `values` [rows, width]."""
+    width, count = values.shape[1], items.shape[0]
+    columns = min(power_of_two(width), MAX_COLUMNS)
+    walk = choose_walk(columns)
+    pieces = allocate_pieces(values)
+    launch(
+        segment_sum_kernel,
+        (ceil_div(count, walk.items), ceil_div(width, columns)),
+        (values, order, items, sums, pieces),
+        (pieces.shape[0], count),
+        (width, values.stride(0), mean, walk.items, walk.lanes, columns),
+        num_warps=walk.warps,
+    )
+    join_pieces(pieces, items, sums, mean)

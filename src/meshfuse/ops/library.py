@@ -1,0 +1,91 @@
+"""Registration of the two kinds of operator.
+
+A *kernel operator* is opaque to autograd and Inductor and launches kernels. A *fused operator* is
+what the rules put in the graph: a differentiable function, written from kernel operators and plain
+PyTorch, that AOTAutograd traces through. It costs nothing at run time, and because it is registered
+the graph that holds it can be cached.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+Operator: TypeAlias = Callable[..., Any]
+
+_library = torch.library.Library("meshfuse", "DEF")
+
+
+def _define(name: str, schema: str) -> Operator:
+    _library.define(name + schema, tags=(torch.Tag.needs_fixed_stride_order,))
+    operator: Operator = getattr(torch.ops.meshfuse, name).default
+    return operator
+
+
+def kernel_operator(schema: str, allocate: Callable[..., Any]) -> Callable[[Operator], Operator]:
+    """Register `fill(outputs, *arguments)`, where `outputs = allocate(*arguments)`.
+
+    `allocate` is also the operator's fake implementation, so the two cannot disagree.
+    """
+
+    def register(fill: Operator) -> Operator:
+        def run(*arguments: Any) -> Any:
+            outputs = allocate(*arguments)
+            first = arguments[0]
+            device = (first[0] if isinstance(first, list) else first).get_device()
+            if device < 0 or device == torch.cuda.current_device():
+                fill(outputs, *arguments)
+            else:
+                with torch.cuda.device(device):  # Triton launches on the current device
+                    fill(outputs, *arguments)
+            return outputs
+
+        operator = _define(fill.__name__, schema)
+        _library.impl(fill.__name__, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"meshfuse::{fill.__name__}", allocate, lib=_library)
+        return operator
+
+    return register
+
+
+def fused_operator(schema: str) -> Callable[[Operator], Operator]:
+    def register(function: Operator) -> Operator:
+        operator = _define(function.__name__, schema)
+        _library.impl(function.__name__, function, "CompositeImplicitAutograd")
+        return operator
+
+    return register
+
+
+def without_autocast(method: Operator) -> Operator:
+    """For a `forward` or `backward` whose dtypes were settled when the graph was captured."""
+
+    @functools.wraps(method)
+    def run(*arguments: Any) -> Any:
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            return method(*arguments)
+
+    return run
+
+
+def as_rows(tensor: Tensor) -> Tensor:
+    """[..., width] as [rows, width]."""
+    if tensor.ndim == 1:
+        return tensor.unsqueeze(0)
+    return tensor.flatten(0, -2)
+
+
+def with_shape(matrix: Tensor, shape: list[int]) -> Tensor:
+    """[rows, width] as `shape`; a matrix stays itself, and no view."""
+    return matrix if len(shape) == 2 else matrix.view(shape)
+
+
+def dense_rows(matrix: Tensor) -> Tensor:
+    """What the kernels read: any row stride, and a column stride of one."""
+    return matrix if matrix.stride(-1) == 1 else matrix.contiguous()
+
+
+def optional_rows(matrix: Tensor | None) -> Tensor | None:
+    return None if matrix is None else dense_rows(matrix)

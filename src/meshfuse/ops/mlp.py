@@ -1,0 +1,148 @@
+"""A run of linears with activations, whose first may add gathered rows.
+
+    h = act(sum(x W^T) + b + table[index] + ... + addend),  then  h = act(h W^T + b)  ...
+
+This is where saving is weighed against recomputing. Backward keeps one tensor for each activation:
+its input (for ReLU, its output). The kernel that takes the gradient back through the next linear
+reads that tensor for the slope, and writes the activation again for the weight's gradient.
+"""
+
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from meshfuse.ops.library import as_rows, fused_operator, with_shape, without_autocast
+from meshfuse.ops.plan import Plan
+from meshfuse.ops.product import GRADIENTS, layer, through_layer
+from meshfuse.ops.segments import sum_segments
+
+IDENTITY = "identity"  # stands for no activation; only the last layer may have none
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """How the flat arguments of `_Mlp` divide: autograd sees only tensors passed one by one."""
+
+    inputs: int
+    addends: int
+    gathers: int
+    activations: tuple[str | None, ...]
+
+    @property
+    def weights(self) -> int:
+        return self.inputs + len(self.activations) - 1
+
+
+def _split(flat: Any, *sizes: int) -> list[list[Any]]:
+    """Groups of these sizes, and then the rest."""
+    remaining = iter(flat)
+    return [list(islice(remaining, size)) for size in sizes] + [list(remaining)]
+
+
+def _plans(flat: list[Tensor]) -> list[Plan]:
+    return [Plan(*flat[start : start + 3]) for start in range(0, len(flat), 3)]
+
+
+class _Mlp(torch.autograd.Function):
+    @staticmethod
+    @without_autocast
+    def forward(ctx: Any, layout: _Layout, *flat: Tensor | None) -> Tensor:
+        inputs, weights, biases, addends, plans = _split(
+            flat, layout.inputs, layout.weights, len(layout.activations), layout.addends
+        )
+        indices = [plan.index for plan in _plans(plans)]
+        first, *later = layout.activations
+        out, kept = layer(inputs, weights[: layout.inputs], biases[0], addends, indices, first)
+        saved = [kept]
+        for weight, bias, activation in zip(
+            weights[layout.inputs :], biases[1:], later, strict=True
+        ):
+            out, kept = layer([out], [weight], bias, [], [], activation)
+            saved.append(kept)
+        if layout.activations[-1] is None:
+            saved.pop()
+        ctx.layout = layout
+        ctx.has_bias = [bias is not None for bias in biases]
+        ctx.table_rows = [table.shape[0] for table in addends[: layout.gathers]]
+        ctx.save_for_backward(*inputs, *weights, *plans, *saved)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    @without_autocast
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        # Every gradient is written down; AOTAutograd removes those that nothing needs.
+        layout: _Layout = ctx.layout
+        inputs, first_weights, later_weights, plans, saved = _split(
+            ctx.saved_tensors,
+            layout.inputs,
+            layout.inputs,
+            len(layout.activations) - 1,
+            3 * layout.gathers,
+        )
+        if (last := layout.activations[-1]) is not None:
+            grad = GRADIENTS[last](grad, saved[-1])
+        weight_grads, bias_grads = [], [grad.sum(0)]
+        for depth in reversed(range(len(later_weights))):
+            activation = layout.activations[depth]
+            assert activation is not None
+            sum_columns = ctx.has_bias[depth] and (depth > 0 or not layout.gathers)
+            earlier, hidden, column_sums = through_layer(
+                grad, later_weights[depth], saved[depth], activation, sum_columns
+            )
+            weight_grads.insert(0, grad.T @ hidden)
+            bias_grads.insert(0, column_sums)
+            grad = earlier
+        table_grads = [
+            sum_segments(grad, plan.order, plan.items, rows, False)
+            for plan, rows in zip(_plans(plans), ctx.table_rows, strict=True)
+        ]
+        if table_grads:
+            bias_grads[0] = table_grads[0].sum(0)  # the same total, from far fewer rows
+        return (
+            None,
+            *(grad @ weight for weight in first_weights),
+            *(grad.T @ x for x in inputs),
+            *weight_grads,
+            *(
+                total.to(grad.dtype) if present else None
+                for total, present in zip(bias_grads, ctx.has_bias, strict=True)
+            ),
+            *table_grads,
+            *[grad] * (layout.addends - layout.gathers),
+            *[None] * len(plans),
+        )
+
+
+@fused_operator(
+    "(Tensor[] inputs, Tensor[] weights, Tensor?[] biases, str[] activations, Tensor[] addends,"
+    " Tensor[] plans, SymInt[] shape, ScalarType dtype) -> Tensor"
+)
+def mlp(
+    inputs: list[Tensor],
+    weights: list[Tensor],
+    biases: list[Tensor | None],
+    activations: list[str],
+    addends: list[Tensor],
+    plans: list[Tensor],
+    shape: list[int],
+    dtype: torch.dtype,
+) -> Tensor:
+    """`weights` holds one for each input, then one for each later layer; all compute in `dtype`.
+
+    `plans` holds three tensors for each of the first addends, which are tables to gather from.
+    """
+    names = tuple(None if name == IDENTITY else name for name in activations)
+    out = _Mlp.apply(
+        _Layout(len(inputs), len(addends), len(plans) // 3, names),
+        *(as_rows(x.to(dtype)) for x in inputs),
+        *(weight.to(dtype) for weight in weights),
+        *(None if bias is None else bias.to(dtype) for bias in biases),
+        *(as_rows(addend) for addend in addends),
+        *plans,
+    )
+    return with_shape(out, shape)

@@ -1,0 +1,1 @@
+"""One rewrite a file. `compiler.pipeline` lists them in order."""

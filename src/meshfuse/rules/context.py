@@ -1,0 +1,83 @@
+"""What a rule works with, and the checks that the rules share."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from meshfuse.graph.decisions import Decline, Record
+from meshfuse.graph.editor import Editor
+from meshfuse.graph.values import elements, is_row_major, tensor
+from meshfuse.kernels.limits import MAX_ROWS, why_no_kernels
+
+# A fused operator costs the host more than one of Inductor's kernels, so it pays only when the GPU
+# has enough to do meanwhile. A CUDA graph takes the host out of it.
+MIN_BYTES = 24 << 20
+MIN_BYTES_IN_CUDA_GRAPH = 4 << 20
+
+
+@dataclass(frozen=True)
+class Settings:
+    disabled: frozenset[str] = frozenset()
+    force: bool = False
+    cuda_graphs: bool = False
+
+
+@dataclass(frozen=True)
+class Context:
+    editor: Editor
+    settings: Settings
+    record: Record
+
+    def run(self, name: str, rule: "Rule") -> None:
+        """Offer every call to `rule`, and record its answers."""
+        for node in self.editor.nodes():
+            try:
+                what = rule(node, self)
+            except Decline as reason:
+                self.record.decline(name, node, str(reason))
+            else:
+                if what is not None:
+                    self.record.apply(name, node, what)
+
+    def require_gain(self, condition: bool, reason: str) -> None:
+        """Decline a rewrite that is safe but would not pay, unless it is forced."""
+        if not condition and not self.settings.force:
+            raise Decline(reason)
+
+    def require_large(self, node: Node) -> None:
+        value = tensor(node)
+        size = (elements(value.shape) or 0) * value.element_size()
+        least = MIN_BYTES_IN_CUDA_GRAPH if self.settings.cuda_graphs else MIN_BYTES
+        self.require_gain(
+            size >= least or value.is_cpu,
+            f"{size / 2**20:.1f} MiB is too small to repay the launches (from {least >> 20} MiB)",
+        )
+
+
+# A rule looks at one node. It returns what it did, or None if the node is not its kind, or raises
+# `Decline` for a near miss.
+Rule = Callable[[Node, Context], str | None]
+
+
+def require_regular(*results: Node) -> None:
+    """Decline unless the results have known sizes and the layout that new tensors have."""
+    for node in results:
+        if elements(tensor(node).shape) is None:
+            raise Decline("a size depends on the data")
+        if not is_row_major(tensor(node)):
+            raise Decline("the result is not contiguous, and its strides have to stay")
+
+
+def require_kernels(*operands: Node) -> None:
+    """Decline unless the kernels can take these tensors."""
+    for node in operands:
+        value = tensor(node)
+        if reason := why_no_kernels(value.device, value.dtype):
+            raise Decline(reason)
+        if (rows := elements(value.shape[:-1])) is None or elements(value.shape) is None:
+            raise Decline("a size depends on the data")
+        if rows > MAX_ROWS:
+            raise Decline(f"{rows:,} rows are more than the kernels' {MAX_ROWS:,}")
+        if elements(value.shape[-1:]) == 0:
+            raise Decline("the rows are empty")

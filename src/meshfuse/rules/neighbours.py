@@ -1,0 +1,215 @@
+"""After autograd: kernel operators take in neighbours that exist only in the traced graphs.
+
+    norm.out.to(half)                    ->   the norm writes that copy too
+    grad + dy W [+ dp V ...]             ->   one product with an addend
+    norm_backward.grad_x.sum(0)          ->   the column sums that the kernel already has
+    an output that nothing reads         ->   is not written
+
+These graphs are functional and in ATen's spelling, so an edit needs no analysis of effects. Only
+work next to our operators is touched.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+from torch.fx.node import map_arg
+
+from meshfuse import torch_internals
+from meshfuse.graph.values import elements, example, is_row_major, same_shape, tensor, tensors_in
+from meshfuse.kernels.limits import why_no_kernels
+from meshfuse.ops.norm import norm_backward, norm_forward
+from meshfuse.ops.product import kernel_wins, product_backward, product_forward
+from meshfuse.ops.segments import sum_segments
+
+aten = torch.ops.aten
+_CAST = torch.ops.prims.convert_element_type.default
+_VIEWS = (aten.view.default, aten.reshape.default)
+_ABSORBED = "meshfuse_absorbed"  # on a product made here: its inputs, weights and addends
+# For each operator, the outputs that an argument switches off: output -> (argument, off).
+_OPTIONAL_OUTPUTS: dict[Any, dict[int, tuple[int, Any]]] = {
+    norm_forward: {0: (1, None), 2: (3, None), 3: (4, False)},
+    norm_backward: {1: (1, None)},
+    product_forward: {1: (7, False)},
+    product_backward: {1: (4, False), 2: (5, False)},
+}
+
+
+def _evaluate(node: Node) -> Node:
+    values = list(map_arg(node.args, example))
+    assert callable(node.target)
+    with torch.no_grad():
+        value = torch_internals.run_on_examples(node.target, values, next(tensors_in(values)))
+    node.meta["val"] = value
+    node.meta.pop("eager_input_vals", None)
+    return node
+
+
+def _emit(before: Node, target: Any, *arguments: Any) -> Node:
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, arguments)
+    node.meta.update(
+        {key: before.meta[key] for key in ("stack_trace", "custom") if key in before.meta}
+    )
+    return _evaluate(node)
+
+
+def _without_views(node: Node) -> Node:
+    while node.target in _VIEWS:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _output_of(node: Node) -> tuple[Node, int] | None:
+    """The call, and the position among its results, that `node` is a view of."""
+    node = _without_views(node)
+    if node.target is operator.getitem and isinstance(position := node.args[1], int):
+        return node.all_input_nodes[0], position
+    return None
+
+
+def _replace(old: Node, new: Node, shaped_like: Node) -> None:
+    if shaped_like.target in _VIEWS:
+        new = _emit(old, aten.view.default, new, shaped_like.args[1])
+    old.replace_all_uses_with(new)
+    pending = [old]
+    while pending:  # only the few pure kinds of node that these edits leave behind
+        node = pending.pop()
+        kinds = (
+            *_VIEWS,
+            _CAST,
+            operator.getitem,
+            aten.mm.default,
+            aten.permute.default,
+            product_forward,
+        )
+        if not node.users and (node is old or node.target in kinds):
+            pending += node.all_input_nodes
+            if not torch_internals.is_erased(node):
+                node.graph.erase_node(node)
+
+
+def _is_exclusive(node: Node) -> bool:
+    """Whether one reader alone sees `node` and what it is a view of."""
+    return len(node.users) == 1 and (
+        node.target not in _VIEWS or _is_exclusive(node.all_input_nodes[0])
+    )
+
+
+def _absorb_cast(cast: Node) -> None:
+    source, dtype = cast.all_input_nodes[0], cast.args[1]
+    call, position = _output_of(source) or (cast, 0)
+    if call.target is not norm_forward or dtype not in (torch.float16, torch.bfloat16):
+        return
+    if tensor(source).dtype != torch.float32:
+        return
+    if position == 0 and call.args[2] in (None, dtype):
+        position = 1
+    elif position != 2 or not _is_exclusive(source):
+        return
+    call.update_arg(1 + position, dtype)
+    _replace(cast, _emit(cast, operator.getitem, _evaluate(call), position), source)
+
+
+def _absorb_column_sum(total: Node) -> None:
+    source = total.all_input_nodes[0]
+    call, position = _output_of(source) or (total, 0)
+    if call.target is not norm_backward or position != 0 or total.kwargs:
+        return
+    if total.args[1] != [0] or not same_shape(tensor(source).shape, example(call)[0].shape):
+        return
+    sums = _emit(total, aten.select.int, _emit(total, operator.getitem, call, 2), 0, 2)
+    if len(total.args) > 2 and total.args[2]:
+        sums = _emit(total, aten.unsqueeze.default, sums, 0)
+    _replace(
+        total,
+        _emit(total, _CAST, _emit(total, aten.clone.default, sums), tensor(total).dtype),
+        total,
+    )
+
+
+def _as_product(term: Node) -> tuple[list[Node], list[Node], list[Node]] | None:
+    """The inputs, weights and addends of a term that is only a product of one of our gradients."""
+    while len(term.users) == 1 and (term.target in _VIEWS or _is_widening(term)):
+        term = term.all_input_nodes[0]
+    if len(term.users) != 1:
+        return None
+    if term.target is aten.mm.default:
+        x, weight = term.args
+        assert isinstance(x, Node) and isinstance(weight, Node)
+        producer, _ = _output_of(x) or (_without_views(x), 0)
+        is_ours = producer.target in (product_backward, sum_segments)
+        return ([x], [weight], []) if is_ours else None
+    call, _ = _output_of(term) or (term, 0)
+    return call.meta.get(_ABSORBED) if len(call.users) == 1 else None  # type: ignore[no-any-return]
+
+
+def _is_widening(node: Node) -> bool:
+    return node.target is _CAST and node.args[1] == torch.float32
+
+
+def _absorb_add(add: Node) -> None:
+    terms = [term for term in add.args if isinstance(term, Node)]
+    result = tensor(add)
+    if len(set(terms)) != 2 or add.kwargs or not is_row_major(result):
+        return
+    if not all(
+        isinstance(example(term), torch.Tensor)
+        and tensor(term).dtype == result.dtype
+        and same_shape(tensor(term).shape, result.shape)
+        for term in terms
+    ):
+        return
+    products = {term: product for term in terms if (product := _as_product(term))}
+    if not products or why_no_kernels(result.device, result.dtype):
+        return
+    inputs, weights, addends = ([n for p in products.values() for n in p[k]] for k in range(3))
+    width = elements(result.shape[-1:]) or 0
+    depths = [elements(tensor(x).shape[1:]) or 0 for x in inputs]
+    dtypes = {tensor(x).dtype for x in inputs}
+    if len(dtypes) > 1 or not kernel_wins(depths, width, *dtypes):
+        return
+    if any(elements(tensor(weight).shape[1:]) != width for weight in weights):
+        return
+    addends += [
+        _emit(add, aten.reshape.default, t, [-1, width]) for t in terms if t not in products
+    ]
+    transposed = [_emit(add, aten.permute.default, weight, [1, 0]) for weight in weights]
+    call = _emit(
+        add, product_forward, inputs, transposed, None, addends, [], None, result.dtype, False
+    )
+    call.meta[_ABSORBED] = (inputs, weights, addends)
+    view = next(iter(products))
+    while _is_widening(view):
+        view = view.all_input_nodes[0]
+    _replace(add, _emit(add, operator.getitem, call, 0), view)
+
+
+def _drop_unread_outputs(call: Node) -> None:
+    read = {user.args[1] for user in call.users if user.users}
+    for user in [user for user in call.users if not user.users]:
+        call.graph.erase_node(user)
+    for position, (argument, off) in _OPTIONAL_OUTPUTS[call.target].items():
+        if position not in read:
+            call.update_arg(argument, off)
+    _evaluate(call)
+
+
+def _calls(graph: Graph, *targets: Any) -> list[Node]:
+    return [node for node in graph.nodes if node.op == "call_function" and node.target in targets]
+
+
+def absorb_neighbours(module: GraphModule) -> None:
+    graph = module.graph
+    if not _calls(graph, sum_segments, *_OPTIONAL_OUTPUTS):
+        return
+    for cast in _calls(graph, _CAST):
+        _absorb_cast(cast)
+    for total in _calls(graph, aten.sum.dim_IntList):
+        _absorb_column_sum(total)
+    for add in _calls(graph, aten.add.Tensor):
+        _absorb_add(add)
+    for call in _calls(graph, *_OPTIONAL_OUTPUTS):
+        _drop_unread_outputs(call)
+    module.recompile()

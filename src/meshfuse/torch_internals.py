@@ -1,0 +1,190 @@
+"""Every private or experimental PyTorch name that meshfuse uses: a new release changes this file.
+
+Imports are inside the functions, because Dynamo and Inductor take seconds to load.
+"""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import fx
+
+GraphPass = Callable[[fx.GraphModule], None]
+
+
+def register_backend(name: str, backend: Callable[..., Any]) -> None:
+    from torch._dynamo import register_backend as register
+
+    register(backend, name=name)
+
+
+def inductor_config(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Inductor's settings for a mode and options, checked as `torch.compile` checks them."""
+    return dict(torch._TorchCompileInductorWrapper(mode, dict(options), None).config)
+
+
+def inductor_uses_cuda_graphs(config: Mapping[str, Any]) -> bool:
+    from torch._inductor import config as defaults
+
+    return bool(config.get("triton.cudagraphs", defaults.triton.cudagraphs))
+
+
+def compile_with_inductor(
+    module: fx.GraphModule, inputs: Sequence[Any], config: dict[str, Any], after_autograd: GraphPass
+) -> Any:
+    """Compile `module`; `after_autograd` sees each forward and backward graph before Inductor."""
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    def inner_compile(graph: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        after_autograd(graph)
+        return compile_fx_inner(graph, *args, **kwargs)
+
+    return compile_fx(module, inputs, inner_compile=inner_compile, config_patches=config)
+
+
+def tagged_caches(tag: str) -> AbstractContextManager[None]:
+    """Add `tag` to the keys of PyTorch's compile caches."""
+    config: Any = torch.compiler.config
+    patch: AbstractContextManager[None] = config.patch(cache_key_tag=config.cache_key_tag + tag)
+    return patch
+
+
+def reset_cuda_graphs() -> None:
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+def is_plain_fake(value: Any) -> bool:
+    """Whether `value` stands for a dense tensor: no subclass, sparse layout or functorch wrapper."""
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    return (
+        type(value) is FakeTensor
+        and value.layout == torch.strided
+        and not torch._C._functorch.is_functorch_wrapped_tensor(value)
+    )
+
+
+def storage_keys(tensor: torch.Tensor) -> set[int]:
+    """Numbers that two example tensors share if and only if they share memory."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+        return {
+            key for part in inner if isinstance(part, torch.Tensor) for key in storage_keys(part)
+        }
+    return {tensor.untyped_storage()._cdata} if torch._C._has_storage(tensor) else {id(tensor)}
+
+
+def run_on_examples(function: Callable[..., Any], arguments: Sequence[Any], near: Any) -> Any:
+    """Call `function` on fake tensors, in the fake mode of the tensor `near`."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    with near.fake_mode, enable_python_dispatcher(), torch._C._DisableAutocast():
+        return function(*arguments)
+
+
+def size_hint(size: int | torch.SymInt) -> int | None:
+    """The size in the call that was traced, without a guard; None if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def known_true(condition: Any) -> bool:
+    """Whether a symbolic condition holds at every size, without a guard."""
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
+
+
+def is_erased(node: fx.Node) -> bool:
+    return node._erased
+
+
+def is_higher_order(target: Any) -> bool:
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def is_checkpoint(target: Any) -> bool:
+    return is_higher_order(target) and target.name() == "tag_activation_checkpoint"
+
+
+def operator_name(target: Any) -> tuple[str, str] | None:
+    """The namespace and name of a registered operator or packet of overloads."""
+    if isinstance(target, torch._ops.OpOverload):
+        target = target.overloadpacket
+    if not isinstance(target, torch._ops.OpOverloadPacket):
+        return None
+    namespace, name = target._qualified_op_name.split("::")
+    return namespace, name
+
+
+def overloads(namespace: str, name: str) -> list[Any]:
+    packet = getattr(getattr(torch.ops, namespace), name, None)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return []
+    return [getattr(packet, overload) for overload in packet.overloads()]
+
+
+def writes_a_tensor(overload: Any) -> bool:
+    """Whether the schema declares a write to a tensor other than an `out=`."""
+    return any(
+        argument.is_write and not argument.is_out and "Tensor" in str(argument.type)
+        for argument in overload._schema.arguments
+    )
+
+
+def mode_switch(target: Any) -> str | None:
+    """Which of the switches that come in pairs `target` is: "grad", "enter" or "exit"."""
+    from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
+
+    switches = ((torch._C._set_grad_enabled, "grad"), (_enter_autocast, "enter"))
+    return next(
+        (kind for known, kind in (*switches, (_exit_autocast, "exit")) if target is known), None
+    )
+
+
+def cpu_allocations(step: Callable[[], Any]) -> list[int]:
+    """The bytes that `step` allocates (negative: frees) on the CPU, in order."""
+    # The legacy profiler, since the newer one prints to the terminal as it starts and stops.
+    profiler = torch._C._profiler
+    flags = (False, True, False, False, False)  # only profile_memory
+    config = profiler.ProfilerConfig(profiler.ProfilerState.CPU, *flags, profiler._ExperimentalConfig())
+    torch.autograd._enable_profiler_legacy(config)
+    try:
+        step()
+    finally:
+        threads = torch.autograd._disable_profiler_legacy()
+    events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
+    return [event.cpu_memory_usage() for event in sorted(events, key=lambda e: e.start_us())]
+
+
+def cpp_compiler() -> str | None:
+    """The C++ compiler that Inductor would use."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+    from torch._inductor.exc import InvalidCxxCompiler
+
+    try:
+        return get_cpp_compiler()
+    except InvalidCxxCompiler:
+        return None
+
+
+def uncompiled(fn: Any) -> Any:
+    """What `fn` calls, if it was made by `torch.compile` or had its `compile` method called."""
+    from torch._dynamo.eval_frame import innermost_fn
+
+    fn = getattr(fn, "_orig_mod", fn)
+    return fn._call_impl if getattr(fn, "_compiled_call_impl", None) else innermost_fn(fn)
+
+
+def tree_leaves(value: Any) -> list[Any]:
+    from torch.utils import _pytree
+
+    return _pytree.tree_leaves(value)
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    from torch.utils import _pytree
+
+    return _pytree.tree_map_only(torch.Tensor, function, value)

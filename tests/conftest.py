@@ -1,0 +1,28 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+    torch.set_num_threads(1)  # the workers of pytest-xdist share the cores
+
+import meshfuse.kernels.norm
+import meshfuse.kernels.product  # noqa: F401
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def plain_cpu(monkeypatch):
+    """A CPU as users have it: without Triton's interpreter, and so without kernels."""
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)

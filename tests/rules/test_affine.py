@@ -1,0 +1,150 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from support import DEVICE, DTYPES, EDGES, WIDTH, Traced, check, graph, rand, weight
+
+
+def two_layers(dtype=torch.float32):
+    sizes = [(EDGES, WIDTH), (48, WIDTH), (48,), (16, 48), (16,)]
+    return [rand(*size, dtype=dtype, scale=0.5) for size in sizes]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_step_that_was_split_by_hand(dtype):
+    def fn(x, e, senders, receivers, w, b):
+        we, ws, wr = w.split(WIDTH, 1)
+        return F.silu(F.linear(e, we, b) + (x @ ws.T)[senders] + (x @ wr.T)[receivers])
+
+    parameters = weight(WIDTH, 3 * WIDTH, dtype=dtype), rand(WIDTH, dtype=dtype)
+    backend = check(fn, (*graph(dtype=dtype), *parameters))
+    assert backend.applied == {"affine": 1}
+    assert not backend.calls("index_put")
+
+
+def test_several_products_biases_and_a_dense_addend():
+    def fn(x, e, senders, receivers, w, v, b):
+        h = F.linear(e, w, b)
+        h += e.sin() @ v
+        return F.gelu(b + (e + h) + x[senders]), x
+
+    backend = check(fn, (*graph(), weight(WIDTH, WIDTH), weight(WIDTH, WIDTH), rand(WIDTH)))
+    assert "fused 2 linears and 1 gathers" in str(backend.report)
+
+
+def test_a_concatenation_is_never_built():
+    def fn(a, b, w):
+        return F.linear(torch.cat([a, b, a], -1), w).relu()
+
+    backend = check(fn, (rand(EDGES, 8), rand(EDGES, 32), weight(16, 48)))
+    assert all(EDGES not in node.meta["val"].shape for node in backend.calls("cat"))
+
+
+@pytest.mark.parametrize("shown", ["pre", "hidden"])
+def test_an_intermediate_that_is_returned_ends_the_run(shown):
+    def fn(x, w, b, v, c):
+        pre = F.linear(x, w, b)
+        hidden = F.silu(pre)
+        return F.linear(hidden, v, c), {"pre": pre, "hidden": hidden}[shown]
+
+    assert "fused 2" not in str(check(fn, two_layers()).report)
+
+
+def test_a_hooked_intermediate_gets_its_gradient():
+    def fn(x, w, b, v, c):
+        hidden = F.silu(F.linear(x, w, b))
+        hidden.register_hook(lambda grad: grad * 3)
+        return F.linear(hidden, v, c)
+
+    check(fn, two_layers(), fullgraph=False)
+
+
+def test_a_users_function_in_the_run_keeps_its_backward():
+    class Reverse(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return -grad
+
+    def fn(x, w, b, v, c):
+        return F.linear(Reverse.apply(F.silu(F.linear(x, w, b))), v, c).relu()
+
+    assert check(fn, two_layers()).applied == {"affine": 2}
+
+
+def test_a_run_stops_at_a_switch_of_mode():
+    def fn(x, w, b, v, c):
+        with torch.no_grad():
+            hidden = F.silu(F.linear(x, w, b))
+        pre = F.linear(hidden, v, c)
+        with torch.no_grad():
+            return F.linear(hidden, v), pre.relu()
+
+    backend = check(fn, two_layers())
+    assert backend.applied == {"affine": 1}
+    assert "switch of mode" in backend.reasons("affine")
+
+
+def test_a_float32_island_in_autocast():
+    def fn(x, w, b, v, c):
+        hidden = F.silu(F.linear(x, w, b))
+        with torch.autocast(DEVICE, enabled=False):
+            return F.linear(hidden.to(v.dtype), v, c).tanh()
+
+    backend = check(fn, two_layers(), context=lambda: torch.autocast(DEVICE, torch.half), eps=1e-3)
+    assert backend.applied == {"affine": 1}
+
+
+def test_a_weight_written_on_the_way_declines():
+    def fn(x, w, b, v, c):
+        pre = F.linear(x, w, b)
+        w.mul_(2)
+        return F.linear(pre.relu(), v, c)
+
+    backend = check(fn, [tensor.detach() for tensor in two_layers()])
+    assert "may be written on the way" in backend.reasons("affine")
+
+
+@pytest.mark.parametrize("shape", [(WIDTH, 1), (1, WIDTH), (1,), (2, WIDTH, WIDTH)])
+def test_an_addend_that_broadcasts_is_added_where_the_program_said(shape):
+    check(lambda x, w, b: (x @ w + b).relu(), (rand(WIDTH, WIDTH), rand(WIDTH, WIDTH), rand(*shape)))
+
+
+def test_one_tensor_in_several_roles():
+    def fn(x):
+        h = (x @ x).relu()
+        twice = F.linear(h, h)
+        return F.silu(twice + twice)
+
+    check(fn, (weight(WIDTH, WIDTH),))
+
+
+def test_strided_and_misaligned_operands():
+    def fn(x, w, b, v):
+        return F.linear(F.silu(F.linear(x.T[:, 1:33], w[::2, 1:], b[1::2])), v.T).sum()
+
+    arguments = rand(40, EDGES), weight(32, 33), rand(32), weight(16, 8)
+    assert check(fn, [t.detach().half().requires_grad_() for t in arguments]).applied["affine"]
+
+
+def test_nan_comes_out_of_relu():
+    x, w = rand(EDGES, WIDTH, grad=False), weight(8, WIDTH, grad=False)
+    x[3, 5] = torch.nan
+    backend = Traced()
+    out = torch.compile(lambda x, w: F.linear(x, w).relu(), backend=backend)(x, w)
+    assert backend.calls("product_forward")
+    assert out.isnan().any(1).nonzero().tolist() == [[3]]
+
+
+def test_a_deep_product_is_left_to_the_library():
+    backend = check(lambda x, w: F.linear(x, w).relu(), (rand(4, 4096), weight(8, 4096)), {})
+    assert "cuBLAS is faster" in backend.reasons("affine")
+
+
+@pytest.mark.gpu
+def test_a_small_product_does_not_pay():
+    backend = check(lambda x, w, *_: F.linear(x, w).relu(), two_layers(torch.half), {})
+    assert "too small" in backend.reasons("affine")

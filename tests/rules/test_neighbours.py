@@ -1,0 +1,46 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from networks import Network
+from support import DEVICE, EDGES, NODES, WIDTH, check, graph, index, rand
+
+
+def edge_sized(nodes):
+    return [node for node in nodes if EDGES in node.all_input_nodes[0].meta["val"].shape]
+
+
+@pytest.mark.parametrize("batch", [(), (2,)])
+def test_backward_makes_no_pass_of_its_own_to_add_or_sum(batch):
+    arguments = rand(*batch, NODES, WIDTH), rand(*batch, EDGES, WIDTH), index(), index()
+    backend = check(Network(2), arguments)
+    assert not backend.calls("add")
+    assert not edge_sized(backend.calls("sum"))
+    # A node's gradient: the node network's share and both projections', in one product.
+    assert max(len(node.args[0]) for node in backend.calls("product_forward")) == 3
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_under_autocast_only_the_first_edges_are_cast_on_their_own(mode):
+    def fn(network, *arguments):
+        with mode():
+            return network(*arguments)
+
+    backend = check(
+        fn, (Network(3), *graph()), context=lambda: torch.autocast(DEVICE, torch.half), eps=1e-3
+    )
+    casts = edge_sized(backend.calls("convert_element_type"))
+    assert casts
+    assert all(cast.all_input_nodes[0].op == "placeholder" for cast in casts)
+
+
+def test_a_sum_over_other_axes_is_not_the_kernels():
+    def fn(y, per_row, per_batch):
+        return y + F.layer_norm(y + per_row + per_batch, (WIDTH,))
+
+    check(fn, (rand(2, EDGES, WIDTH), rand(EDGES, WIDTH), rand(2, EDGES, 1)))
+
+
+def test_other_graphs_are_not_touched():
+    backend = check(lambda x, w: x + (x @ w).sin(), (rand(EDGES, WIDTH), rand(WIDTH, WIDTH)))
+    assert not backend.calls("product_forward")

@@ -1,0 +1,104 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from support import DEVICE, EDGES, NODES, WIDTH, check, graph, index, rand, weight
+
+ALONE = {"meshfuse.force": True, "meshfuse.disable": ["affine", "segment_sum"]}
+PRODUCTS = {
+    "linear": lambda x, w, b: F.linear(x, w, b),
+    "keywords": lambda x, w, b: F.linear(input=x, weight=w, bias=b),
+    "matmul": lambda x, w, b: x @ w.T + b,
+    "addmm": lambda x, w, b: torch.addmm(b, x, w.t()),
+}
+
+
+@pytest.mark.parametrize("product", PRODUCTS)
+def test_products_run_on_the_nodes(product):
+    def fn(x, e, senders, receivers, w, b):
+        return PRODUCTS[product](torch.cat([x[senders], e, e[:, :5], x[receivers]], 1), w, b)
+
+    backend = check(fn, (*graph(), weight(24, 3 * WIDTH + 5), rand(24)), ALONE)
+    assert backend.applied == {"split_linear": 1}
+    products = backend.calls("mm") + backend.calls("addmm")
+    assert not any(3 * WIDTH + 5 in node.meta["val"].shape for node in products)
+
+
+def test_the_concatenation_and_the_gather_may_have_other_readers():
+    def fn(x, e, senders, receivers, w):
+        rows = x[senders]
+        joined = torch.cat([e, rows], -1)
+        return F.linear(joined, w), joined, rows * 2
+
+    assert check(fn, (*graph(), weight(8, 2 * WIDTH)), ALONE).applied == {"split_linear": 1}
+
+
+def test_an_input_may_be_overwritten_afterwards():
+    """Eager keeps the concatenation for backward, so the program is free to write to its pieces."""
+
+    def fn(x, e, senders, receivers, w):
+        x, e = x * 2, e * 2
+        e += F.linear(torch.cat([e, x[senders]], -1), w).relu()
+        x += 1
+        return x, e
+
+    assert check(fn, (*graph(), weight(WIDTH, 2 * WIDTH))).applied["split_linear"] == 1
+
+
+@pytest.mark.parametrize("victim", ["table", "index", "rows", "dense", "joined"])
+def test_a_write_on_the_way_declines(victim):
+    def fn(x, e, senders, receivers, w):
+        x, e, senders = x * 2, e * 2, senders.clone()
+        rows = x[senders]
+        joined = torch.cat([e, rows], -1)
+        tensors = {"table": x, "index": senders, "rows": rows, "dense": e, "joined": joined}
+        tensors[victim][:3] = 0
+        return F.linear(joined, w)
+
+    backend = check(fn, (*graph(grad=False), weight(8, 2 * WIDTH)), ALONE)
+    assert "may be written on the way" in backend.reasons("split_linear")
+
+
+def test_a_gather_under_no_grad_declines():
+    def fn(x, e, senders, receivers, w):
+        with torch.no_grad():
+            rows = x[senders]
+        return F.linear(torch.cat([e, rows], -1), w)
+
+    assert "switch of mode" in check(fn, (*graph(), weight(8, 2 * WIDTH))).reasons("split_linear")
+
+
+def test_a_concatenation_of_rows_declines():
+    def fn(x, e, senders, receivers, w):
+        return F.linear(torch.cat([e, x[senders]]), w)
+
+    backend = check(fn, (*graph(), weight(8, WIDTH)))
+    assert "not along the features" in backend.reasons("split_linear")
+
+
+@pytest.mark.parametrize(("nodes", "width"), [(EDGES + 1, WIDTH), (NODES, 3)])
+def test_a_long_or_thin_table_does_not_pay(nodes, width):
+    arguments = rand(nodes, width), index(nodes), weight(WIDTH, width)
+    backend = check(lambda x, i, w: F.linear(x[i], w), arguments, {})
+    assert "too thin, or has no fewer rows" in backend.reasons("split_linear")
+
+
+def test_on_a_cpu_only_the_tables_that_pay_are_projected(plain_cpu):
+    def fn(x, position, i, w):
+        return F.linear(torch.cat([x[i], position[i]], -1), w)
+
+    def arguments(edges):
+        features = (rand(50, width, device="cpu") for width in (64, 3))
+        return *features, index(50, edges, device="cpu"), weight(64, 67, device="cpu")
+
+    assert "projected 1 of 2" in str(check(fn, arguments(2000), {}).report)
+    assert "save too little" in check(fn, arguments(100), {}).reasons("split_linear")
+
+
+def test_negative_indices_wrap_and_dtypes_promote():
+    def fn(x, e, i, w):
+        return F.linear(torch.cat([e, x[i]], -1), w).relu()
+
+    i = torch.tensor([-1, 0, -NODES, 3] * 10, device=DEVICE)
+    arguments = rand(NODES, WIDTH, dtype=torch.float16), rand(EDGES, 8), i, weight(8, WIDTH + 8)
+    assert check(fn, arguments).applied == {"split_linear": 1, "affine": 1}
