@@ -51,7 +51,8 @@ def graph(nodes=NODES, edges=EDGES, width=WIDTH, device=DEVICE, **kwargs):
 class Traced:
     """The real pipeline down to Inductor's input, which is then run as it is: no code to build."""
 
-    def __init__(self, options=FORCE):
+    def __init__(self, options=FORCE, rules=True):
+        self.rules = rules
         self.settings, _ = read_options(None, options)
         self.record = Record()
         self.rewritten, self.graphs = [], []
@@ -64,7 +65,8 @@ class Traced:
             return make_boxed_func(graph.forward)
 
         record = copy.deepcopy(self.record)
-        rewrite(module, self.settings, record)
+        if self.rules:
+            rewrite(module, self.settings, record)
         self.rewritten.append(module)
         compiled = aot_autograd(
             fw_compiler=keep,

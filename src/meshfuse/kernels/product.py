@@ -35,17 +35,18 @@ def accumulate(
     weight: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
-    LAYOUT: tl.constexpr,
+    LAYOUTS: tl.constexpr,
+    WHICH: tl.constexpr,
     WIDTH: tl.constexpr,
     RAGGED: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
-    """total + x[row] @ weight[column].T; LAYOUT is depth, x's stride and the weight's two."""
-    DEPTH: tl.constexpr = LAYOUT[0]
+    """total + x[row] @ weight[column].T. A layout is the depth, x's stride and the weight's two."""
+    DEPTH: tl.constexpr = LAYOUTS[WHICH][0]
     for first in range(0, DEPTH, STEP):
         k = first + tl.arange(0, STEP)
-        left = x + row[:, None] * LAYOUT[1] + k[None, :]
-        right = weight + column[None, :] * LAYOUT[2] + k[:, None] * LAYOUT[3]
+        left = x + row[:, None] * LAYOUTS[WHICH][1] + k[None, :]
+        right = weight + column[None, :] * LAYOUTS[WHICH][2] + k[:, None] * LAYOUTS[WHICH][3]
         if RAGGED or DEPTH % STEP != 0:
             a = tl.load(left, (k < DEPTH)[None, :], other=0.0)
             b = tl.load(right, (k < DEPTH)[:, None] & (column < WIDTH)[None, :], other=0.0)
@@ -109,9 +110,7 @@ def product_kernel(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     column = left + tl.arange(0, COLUMNS)
     for i in tl.static_range(len(LAYOUTS)):
-        total = accumulate(
-            total, inputs[i], weights[i], row, column, LAYOUTS[i], WIDTH, RAGGED, STEP
-        )
+        total = accumulate(total, inputs[i], weights[i], row, column, LAYOUTS, i, WIDTH, RAGGED, STEP)
 
     # The epilogue takes half of the tile at a time, which keeps it within MAX_REGISTERS.
     halves = tl.split(tl.permute(tl.reshape(total, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))

@@ -113,6 +113,8 @@ def segment_sum(values: Tensor, index: Tensor, num_segments: int) -> Tensor:
         )
     if index.device != values.device:
         raise ValueError(f"index is on {index.device} but values are on {values.device}")
+    if not isinstance(num_segments, int | torch.SymInt):
+        raise TypeError(f"num_segments must be an int, got {num_segments!r}")
     if num_segments < 0:
         raise ValueError(f"num_segments must not be negative, got {num_segments}")
     sums: Tensor = sum_by_index(values, index, num_segments)

@@ -1,0 +1,74 @@
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from meshfuse.bench import cases, demo
+from meshfuse.bench.icosahedron import multimesh
+from meshfuse.cli.app import app
+from support import run_python
+
+
+def run(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "400"})
+
+
+def test_doctor():
+    finished = run_python("-m", "meshfuse", "doctor")
+    assert finished.returncode == 0, finished.stderr
+    assert all(word in finished.stdout for word in (torch.__version__, "Triton", "GPU", "Ready"))
+
+
+def test_doctor_says_that_the_compiler_is_missing():
+    finished = run_python("-m", "meshfuse", "doctor", CXX="no-such-compiler")
+    assert finished.returncode == 1
+    assert "No C++ compiler" in finished.stderr
+
+
+def test_doctor_says_that_triton_is_missing(monkeypatch):
+    monkeypatch.setattr("meshfuse.bench.machine.triton_installed", lambda: False)
+    assert "Triton is " in run("doctor").output
+
+
+def test_the_demo_trains(plain_cpu, monkeypatch):
+    small = demo.Demo.build(3, 64, 1, "cpu", torch.float32)
+    monkeypatch.setattr(demo.Demo, "sized_to_device", lambda: small)
+    result = run("demo")
+    assert result.exit_code == 0, result.output
+    assert all(word in result.output for word in ("split_linear", "torch.compile", "Peak memory"))
+    losses = [float(line.split()[-1]) for line in result.output.splitlines() if " loss " in line]
+    assert losses[-1] < losses[0] / 2
+
+
+def test_bench_writes_json(plain_cpu, monkeypatch, tmp_path):
+    small = replace(cases.SUITES["cpu"][0], width=64, layers=1, level=3, training=False)
+    monkeypatch.setitem(cases.SUITES, "cpu", [small])
+    result = run("bench", "cpu", "--json", tmp_path / "out.json")
+    assert result.exit_code == 0, result.output
+    [measured] = json.loads((tmp_path / "out.json").read_text())["results"]
+    assert measured["accurate"]
+    assert f"{measured['speedup']:.2f}x" in result.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [(["gpus"], "unknown suite 'gpus'"), (["cpu", "--json", "absent/x.json"], "absent/x.json")],
+)
+def test_bench_refuses_before_measuring(arguments, named):
+    result = run("bench", *arguments)
+    assert result.exit_code == 2
+    assert named in result.output
+
+
+@pytest.mark.parametrize("level", [0, 3])
+def test_the_multimesh(level):
+    vertices, senders, receivers = multimesh(level)
+    edges = set(zip(senders, receivers, strict=True))
+    assert len(vertices) == 10 * 4**level + 2
+    assert len(edges) == len(senders) == 20 * (4 ** (level + 1) - 1)
+    assert edges == {(b, a) for a, b in edges}
+    assert (np.diff(receivers) >= 0).all()
+    np.testing.assert_allclose(np.linalg.norm(vertices, axis=1), 1)

@@ -1,0 +1,40 @@
+"""Two ranks with a mesh each: DistributedDataParallel's gradients are the mean of eager's."""
+
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from networks import Network
+from support import compile_for_real, graph
+
+RANKS = 2
+
+
+def train(rank, rendezvous):
+    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=RANKS)
+    torch.manual_seed(0)
+    network, meshes = Network(2, width=256, hidden=256), [graph(width=256, grad=False) for _ in range(RANKS)]
+
+    def loss(fn, mesh):
+        return sum(output.sin().sum() for output in fn(*mesh))
+
+    mean = sum(loss(network, mesh) for mesh in meshes) / RANKS
+    expected = torch.autograd.grad(mean, list(network.parameters()))
+    # Small buckets, so that Dynamo cuts the graph in several.
+    parallel = torch.nn.parallel.DistributedDataParallel(network, bucket_cap_mb=1)
+    loss(compile_for_real(parallel), meshes[rank]).backward()
+    actual = tuple(parameter.grad for parameter in network.parameters())
+    torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+    assert "meshfuse.kernels.product" in sys.modules
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(train, (sys.argv[1],), RANKS)

@@ -1,0 +1,85 @@
+"""Programs that the effects analysis has to give up on, in part or whole."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from support import EDGES, WIDTH, Traced, check, graph, rand, weight
+
+
+def layer(x, i, w):
+    return F.linear(F.silu(F.linear(x[i], w)), w)
+
+
+def arguments():
+    x, _, senders, _ = graph()
+    return x, senders, weight(WIDTH, WIDTH)
+
+
+def test_a_tensor_reshaped_in_place_is_left_alone():
+    def fn(x, i, w):
+        first = layer(x, i, w).tanh()
+        rows = (x * 2)[i]
+        second = F.linear(rows.detach(), w.detach())
+        return first, second.t_().relu()
+
+    assert check(fn, arguments()).applied["affine"] == 1
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, i, w: torch.func.grad(lambda x: layer(x, i, w).sum())(x),
+        lambda x, i, w: torch.vmap(layer, (0, None, None))(torch.stack([x, -x]), i, w),
+    ],
+    ids=["grad", "vmap"],
+)
+def test_function_transforms_decline(fn):
+    backend = check(fn, arguments())
+    assert not backend.applied
+    assert "torch.func" in backend.reasons("affine")
+
+
+def test_a_tensor_subclass_is_left_alone():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    x, i, w = (tensor.detach() for tensor in arguments())
+    backend = Traced()
+    out = torch.compile(layer, backend=backend, fullgraph=True)(TwoTensor(x, -x), i, w)
+    torch.testing.assert_close((out.a, out.b), (layer(x, i, w), layer(-x, i, w)))
+    assert not backend.applied
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_active_dropout_stays_between_the_layers(dynamic):
+    model = torch.nn.Sequential(
+        torch.nn.Linear(WIDTH, WIDTH), torch.nn.SiLU(), torch.nn.Dropout(0.5), torch.nn.Linear(WIDTH, 8)
+    ).to(rand(1).device)
+    backend, x = Traced(), rand(EDGES, WIDTH)
+    compiled = torch.compile(model, backend=backend, dynamic=dynamic)
+    assert not torch.equal(compiled(x), compiled(x))
+    assert "fused 2" not in str(backend.report)
+    model.eval()
+    torch.testing.assert_close(compiled(x), model(x))
+    assert "fused 2" in str(backend.report)
+
+
+def test_a_write_inside_a_checkpointed_region_is_seen_outside():
+    def region(x):
+        return x.mul_(2).cos()
+
+    def fn(x):
+        x = x + 1
+        before = x.sin()
+        inside = torch.utils.checkpoint.checkpoint(region, x, use_reentrant=False)
+        return before - x.sin() + inside
+
+    with torch.no_grad():
+        assert not check(fn, (rand(4, grad=False),), fullgraph=False).applied
+
+
+def test_a_gradient_of_a_gradient_is_an_error_not_a_dropped_term():
+    x, i, w = arguments()
+    out = torch.compile(layer, backend=Traced())(x, i, w)
+    with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
+        torch.autograd.grad(out.square().sum(), x, create_graph=True)[0].square().sum().backward()

@@ -1,0 +1,187 @@
+"""The whole backend, with Inductor generating code."""
+
+import logging
+from contextlib import nullcontext
+from pathlib import Path
+
+import pytest
+import torch
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.utils import counters
+
+import meshfuse
+from networks import Network
+from support import (
+    DEVICE,
+    DTYPES,
+    FORCE,
+    NODES,
+    assert_same,
+    check,
+    compile_for_real,
+    evaluate,
+    graph,
+    index,
+    rand,
+    run_python,
+)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_training(dtype):
+    assert_same(Network(2, dtype), graph(dtype=dtype), compile_for_real)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_inference(mode):
+    assert_same(Network(), graph(grad=False), compile_for_real, context=mode)
+
+
+def test_checkpointing_under_autocast():
+    def autocast():
+        return torch.autocast(DEVICE, torch.half)
+
+    assert_same(Network(2, checkpoint=True), graph(), compile_for_real, context=autocast, eps=1e-3)
+
+
+def test_one_word_on_a_plain_cpu(plain_cpu, caplog):
+    def one_word(model):
+        model.compile(backend="meshfuse")
+        return model
+
+    with caplog.at_level(logging.INFO, "meshfuse"):
+        assert_same(Network(device="cpu"), graph(100, 2000, device="cpu"), one_word)
+    assert "projected 2 of 3 inputs" in caplog.text
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+@pytest.mark.parametrize("style", [{"sum": "mean"}, {"checkpoint": True}], ids=str)
+def test_a_new_mesh_size_does_not_recompile(dynamic, style):
+    network = Network(**style)
+    compiled = compile_for_real(network, dynamic=dynamic)
+    for step, size in enumerate([(12, 40), (15, 77), (9, 200), (70, 50), (64, 64), (3, 128)]):
+        arguments = graph(*size)
+        settled = step > (0 if dynamic else 1)
+        with torch.compiler.set_stance("fail_on_recompile") if settled else nullcontext():
+            ours = compiled(*arguments)
+        eager = network(*arguments)
+        grads = [torch.autograd.grad(sum(o.sin().sum() for o in r), arguments[:2]) for r in (ours, eager)]
+        torch.testing.assert_close((ours, grads[0]), (eager, grads[1]), rtol=1e-3, atol=1e-3)
+
+
+def test_graph_breaks():
+    def fn(network, x, e, senders, receivers):
+        x, e = network(x, e, senders, receivers)
+        torch._dynamo.graph_break()
+        return network(x, e, receivers, senders)
+
+    backend = check(fn, (Network(), *graph()), fullgraph=False)
+    assert len(backend.rewritten) == backend.applied["split_linear"] == 2
+
+
+def test_new_weights_and_new_edges_are_used():
+    network, arguments = Network(), graph()
+    compiled = compile_for_real(network)
+    optimiser = torch.optim.SGD(network.parameters(), lr=0.01)
+    changes = [
+        optimiser.step,
+        lambda: network.load_state_dict(Network().state_dict()),
+        lambda: network.steps[0].edge[0].weight.data.mul_(-1),
+        lambda: arguments[2].data.copy_(index()),
+        lambda: arguments[3].copy_(index()),
+    ]
+    for change in changes:
+        before = compiled(*arguments)[0]
+        before.square().sum().backward()
+        change()
+        after = compiled(*arguments)[0]
+        assert not torch.allclose(after, before, atol=1e-2)
+        torch.testing.assert_close(after, network(*arguments)[0], rtol=1e-4, atol=1e-4)
+
+
+def test_reduce_overhead(monkeypatch):
+    monkeypatch.setattr("meshfuse.rules.context.MIN_BYTES_IN_CUDA_GRAPH", 0)
+    counters.clear()
+    network = Network(2)
+    assert meshfuse.explain(network, graph(), options={"triton.cudagraphs": True}).applied["norm"]
+    compiled = torch.compile(network, backend="meshfuse", mode="reduce-overhead")
+    for _ in range(4):  # warm up, record, and replay with other edges
+        arguments = graph()
+        results = []
+        for fn in (compiled, network):
+            outputs = fn(*arguments)
+            grads = torch.autograd.grad(sum(o.sin().sum() for o in outputs), arguments[:2])
+            results.append([result.detach().clone() for result in (*outputs, *grads)])
+        torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+    if DEVICE == "cuda":
+        assert not counters["inductor"]["cudagraph_skips"]
+        assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
+
+
+def test_a_second_compilation_hits_the_cache_unless_our_source_changed(monkeypatch):
+    network, arguments = Network(), graph()
+    hits = []
+    for source in ("first", "first", f"edited {torch.seed()}"):
+        monkeypatch.setattr("meshfuse.compiler.backend._source_hash", lambda source=source: source)
+        torch.compiler.reset()
+        counters.clear()
+        evaluate(network, arguments, compile_for_real)
+        hits.append(counters["aot_autograd"]["autograd_cache_hit"])
+    assert hits[1:] == [1, 0]
+
+
+@pytest.mark.parametrize("kernels", [True, False], ids=["kernels", "plain"])
+@pytest.mark.parametrize(("spelling", "wraps"), [("getitem", True), ("index_select", False)])
+def test_an_index_out_of_range_raises_on_the_cpu(kernels, spelling, wraps, monkeypatch):
+    if not kernels:
+        monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    network = Network(device="cpu", gather=spelling, sum="scatter_add").requires_grad_(False)
+    compiled = compile_for_real(network)
+    x, e, good, _ = graph(device="cpu", grad=False)
+    for bad in (-1, NODES, -NODES - 1):
+        spoilt = good.clone()
+        spoilt[7] = bad
+        with pytest.raises(IndexError, match=f"index {bad} is out of range"):
+            compiled(x, e, good, spoilt)
+        if wraps and bad == -1:
+            torch.testing.assert_close(compiled(x, e, spoilt, good), network(x, e, spoilt, good))
+        else:
+            with pytest.raises(IndexError, match=f"index {bad} is out of range"):
+                compiled(x, e, spoilt, good)
+
+
+def test_distributed_data_parallel(tmp_path):
+    finished = run_python(Path(__file__).with_name("data_parallel.py"), tmp_path / "rendezvous")
+    assert finished.returncode == 0, finished.stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"meshfuse.disable": ["nrom"]}, "unknown rule 'nrom'.* norm"),
+        ({"meshfuse.disable": "norm"}, "list of rule names, got 'norm'"),
+        ({"meshfuse.force": "yes"}, "True or False, got 'yes'"),
+        ({"meshfuse.froce": True}, "unknown option 'meshfuse.froce'"),
+        ({"max_autotuna": True}, "max_autotuna"),
+    ],
+)
+def test_bad_options_are_named(options, named):
+    with pytest.raises(BackendCompilerFailed, match=named):
+        torch.compile(torch.sin, backend="meshfuse", options=options)(rand(2))
+    with pytest.raises((ValueError, TypeError, RuntimeError), match=named):
+        meshfuse.explain(torch.sin, (rand(2),), options=options)
+
+
+def test_inductors_options_reach_it():
+    seen = []
+    options = FORCE | {"post_grad_custom_post_pass": seen.append}
+    compile_for_real(lambda x: x.sin(), options=options)(rand(2, grad=False))
+    assert seen
+
+
+@pytest.mark.parametrize("installed", [True, False])
+def test_the_name_is_registered(installed):
+    hide = "import importlib.metadata as m; m.entry_points = lambda **_: m.EntryPoints();"
+    program = f"{'' if installed else hide}import torch, meshfuse; torch.compile(abs, backend='meshfuse')"
+    finished = run_python("-c", program)
+    assert finished.returncode == 0, finished.stderr

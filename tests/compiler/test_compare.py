@@ -1,0 +1,62 @@
+import math
+
+import pytest
+import torch
+
+import meshfuse
+from meshfuse.compiler.measure import extra_bytes, relative_errors
+from networks import Network
+from support import DEVICE, FORCE, graph, rand
+
+
+@pytest.fixture(autouse=True)
+def short_rounds(monkeypatch):
+    monkeypatch.setattr("meshfuse.compiler.measure.SECONDS_A_ROUND", 0.0)
+
+
+def test_training_is_measured_against_float64():
+    network, arguments = Network(), graph()
+    result = meshfuse.compare(network, arguments, options=FORCE)
+    assert (result.backward, result.accurate) == (True, True)
+    for measured in (result.eager, result.stock, result.meshfuse):
+        assert 0 < measured.error < 1e-5
+        assert measured.milliseconds > 0
+        assert measured.peak_bytes > sum(tensor.nbytes for tensor in arguments)
+    assert all(parameter.grad is None for parameter in network.parameters())
+    assert "against float64" in str(result)
+
+
+def test_a_wrong_gradient_is_caught(monkeypatch):
+    from meshfuse.kernels import segments
+
+    right = segments.segment_sum
+    monkeypatch.setattr(segments, "segment_sum", lambda values, *rest: right(values * 1.001, *rest))
+    assert meshfuse.compare(Network(), graph(), options=FORCE).accurate is False
+
+
+def test_a_function_with_weights_of_its_own_is_measured_against_eager():
+    w = rand(8, 8)
+    result = meshfuse.compare(lambda x: x @ w, (rand(4, 8, grad=False),))
+    assert (result.backward, result.accurate, result.eager.error) == (True, None, 0)
+    assert "against eager" in result.reference
+
+
+def test_a_random_model_gets_no_error():
+    result = meshfuse.compare(torch.nn.Dropout(), (rand(64, grad=False),))
+    assert (result.backward, result.accurate, result.meshfuse.error) == (False, None, None)
+
+
+def test_peak_memory_is_the_most_held_at_once():
+    def step():
+        first, second = (torch.empty(1 << 20, dtype=torch.uint8, device=DEVICE) for _ in "ab")
+        del first, second
+        torch.empty(1 << 19, dtype=torch.uint8, device=DEVICE)
+
+    assert extra_bytes(step, torch.device(DEVICE)) == 2 << 20
+
+
+def test_errors_of_zeros_infinities_and_nan():
+    ones = torch.ones(1024)
+    masked = ones.clone().index_fill_(0, torch.tensor([0]), -math.inf)
+    pairs = [(ones * 1.5, ones), (ones, ones * 0), (masked, masked), (ones * math.nan, ones)]
+    assert relative_errors(*zip(*pairs, strict=True)) == [0.5, 32.0, 0.0, math.inf]

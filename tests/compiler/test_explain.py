@@ -1,0 +1,73 @@
+import inspect
+
+import pytest
+import torch
+from torch import nn
+
+import meshfuse
+from meshfuse.compiler.report import Report
+from meshfuse.graph.decisions import Decision, Record
+from networks import Network
+from support import FORCE, graph, rand
+
+
+def test_it_names_the_rule_the_line_and_the_reason():
+    def fn(x, i, *, reduce):
+        return x.scatter_reduce(0, i[:, None].expand(-1, 32), x[i] * x[i], reduce)
+
+    x, _, senders, _ = graph(grad=False)
+    report = meshfuse.explain(fn, (x, senders), {"reduce": "amax"})
+    line = f"{__file__}:{inspect.getsourcelines(fn)[1] + 1}"
+    assert report.applied == {"dedupe": 1}
+    assert report.declined == [("segment_sum", line, "it reduces by 'amax', not by sum or mean")]
+    assert report.nodes_before == 6
+    assert all(word in str(report) for word in ("dedupe", "declined", "amax", "test_explain.py"))
+
+
+def test_it_generates_no_code_and_can_be_repeated(monkeypatch):
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", None)
+    monkeypatch.setattr("meshfuse.kernels.product.launch", None)
+    network, arguments = Network(checkpoint=True), graph()
+    for _ in range(10):  # more than Dynamo's limit on recompiles
+        assert meshfuse.explain(network, arguments, options=FORCE).applied["affine"] == 2
+
+
+def test_it_sees_through_an_earlier_compile():
+    network, arguments = Network(), graph()
+    wrapped = torch.compile(network, backend="meshfuse")
+    assert meshfuse.explain(wrapped, arguments, options=FORCE).applied["affine"] == 2
+    network.compile(backend="meshfuse")
+    assert meshfuse.explain(network, arguments, options=FORCE).applied["affine"] == 2
+
+
+def test_it_leaves_state_as_it_was():
+    model = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(4), nn.Dropout())
+    x = torch.randn(8, 4)
+    before = [t.clone() for t in (x, *model.buffers(), torch.get_rng_state())]
+    meshfuse.explain(model, (x,))
+    assert all(map(torch.equal, before, (x, *model.buffers(), torch.get_rng_state())))
+
+
+@pytest.mark.parametrize("function", [meshfuse.explain, meshfuse.compare])
+def test_bad_calls_are_named(function):
+    with pytest.raises(TypeError, match=r"tuple of arguments.* got Tensor"):
+        function(torch.sin, rand(2))
+    with pytest.raises(TypeError, match="function or a module, got str"):
+        function("model", ())
+
+
+def test_users_text_stays_text(tmp_path):
+    line = "<script>[bold]{x}.py:3"
+    report = Report(Record(declined=[Decision("norm", line, "a & b")]))
+    assert line in str(report)
+    report.save(tmp_path / "x.html")
+    page = (tmp_path / "x.html").read_text()
+    assert "<td>&lt;script&gt;[bold]{x}.py:3</td><td>a &amp; b</td>" in page
+    assert [path.name for path in tmp_path.iterdir()] == ["x.html"]
+
+
+def test_saving_refuses_a_bad_path(tmp_path):
+    with pytest.raises(ValueError, match=r"x\.png"):
+        Report(Record()).save(tmp_path / "x.png")
+    with pytest.raises(FileNotFoundError, match="folder does not exist"):
+        Report(Record()).save(tmp_path / "absent" / "x.html")

@@ -1,0 +1,72 @@
+"""Compile, with no GPU, every kernel that a training step launches; print what each one uses.
+
+Run as a script with a compute capability, since a process with the interpreter on cannot compile.
+"""
+
+import json
+import re
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from meshfuse.kernels import norm, plan, product, segments
+
+ROWS, SEGMENTS = 256, 64
+
+
+class AbsentCard:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", int(sys.argv[1]), 32)
+
+
+def compile_only(kernel, grid, tensors, counts, constants, **options):
+    compiled = kernel.warmup(*tensors, *counts, *constants, grid=grid, **options)
+    ptx = compiled.asm["ptx"]
+    facts = {
+        "kernel": compiled.name,
+        "half": any(getattr(t, "dtype", None) in (torch.half, torch.bfloat16) for t in tensors),
+        "shared": compiled.metadata.shared,
+        "instructions": sorted(set(re.findall(r"\b(?:wgmma|mma|atom|red)\.|st\.global\.v4", ptx))),
+    }
+    print(json.dumps(facts))
+
+
+def launch_all(dtype, width, activation):
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype)
+
+    edges, nodes, square, row = (empty(n, width) for n in (ROWS, SEGMENTS, width, 1))
+    index, order = empty(ROWS, dtype=torch.int32), empty(ROWS, dtype=torch.int64)
+    items, statistics = empty(72, 4, dtype=torch.int32), empty(ROWS, 2, dtype=torch.float32)
+    sums = empty(3, width, dtype=torch.float32)
+
+    plan.flat_index(order, index, SEGMENTS, 1, True)
+    plan.work_items(index, items)
+    segments.segment_sum(edges, order, items, nodes, True)
+    flags = 1e-5, True, False, False
+    norm.norm(edges, row, row, edges, order, items, edges, None, statistics, nodes, *flags)
+    norm.norm(edges, row, None, edges, None, None, edges, edges, None, None, *flags)
+    norm.norm_backward(edges, nodes, index, edges, statistics, row, edges, edges, sums, True)
+    gathered = {"addends": [nodes, nodes], "indices": [index, index]}
+    product.product([edges], [square], edges, activation=activation, side=edges, **gathered)
+    product.product([edges] * 3, [square.T] * 3, edges, bias=row, addends=[edges])
+    backward = {"saved": edges, "side": edges, "column_sums": sums[0]}
+    product.product([edges], [square.T], edges, activation=activation, **backward)
+
+
+if __name__ == "__main__":
+    triton.runtime.driver.set_active(AbsentCard())
+    for module in (norm, plan, product, segments):
+        module.launch = compile_only
+    launch_all(torch.bfloat16, 512, "silu")
+    launch_all(torch.float16, 72, "gelu")
+    launch_all(torch.float32, 32, "relu")
+    launch_all(torch.bfloat16, 2048, "gelu_tanh")

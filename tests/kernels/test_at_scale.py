@@ -1,0 +1,74 @@
+"""What only a GPU can show: real tiles, the same bits every run, and offsets beyond 2^31."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from meshfuse.ops import segment_sum
+from networks import Network
+from support import Traced, check, error, evaluate, graph, index
+
+pytestmark = pytest.mark.gpu
+
+
+def lopsided(width, dtype):
+    x, e, senders, receivers = graph(3001, 20011, width, dtype=dtype)
+    receivers[::7], senders[:3000] = 5, 2999
+    return x, e, senders, receivers
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "style"),
+    [
+        (torch.bfloat16, 512, {}),
+        (torch.bfloat16, 384, {"activation": "gelu", "depth": 3, "sums_residual": True}),
+        (torch.bfloat16, 200, {"activation": "gelu_tanh", "sum": "mean"}),
+        (torch.float16, 128, {"activation": "relu", "sum": "mean"}),
+        (torch.float16, 1024, {"norm": torch.nn.RMSNorm}),
+        (torch.float32, 256, {}),
+    ],
+    ids=str,
+)
+def test_wide_networks_are_accurate_and_repeat_their_bits(dtype, width, style):
+    network, arguments = Network(2, dtype, width=width, hidden=width, **style), lopsided(width, dtype)
+    assert check(network, arguments).applied["affine"] == 4
+    backend = Traced()
+    runs = [evaluate(network, arguments, lambda fn: torch.compile(fn, backend=backend)) for _ in "ab"]
+    first, second = (run[0] + run[2] for run in runs)
+    assert all(map(torch.equal, first, second))
+
+
+def test_more_than_two_billion_elements():
+    rows, width, nodes, tail = 4_200_000, 512, 1000, 3000
+    if torch.cuda.mem_get_info()[0] < 44 << 30:
+        pytest.skip("needs 44 GiB of free GPU memory")
+
+    def step(e, table, w, i):
+        m = F.layer_norm(F.linear(F.silu(F.linear(e, w) + table[i]), w), (width,))
+        return e + m, torch.zeros_like(table).index_add(0, i, m)
+
+    e, table, w = (
+        torch.randn(n, width, device="cuda", dtype=torch.half).requires_grad_()
+        for n in (rows, nodes, width)
+    )
+    w = w.detach() / width**0.5
+    i = index(nodes - 1, rows)
+    i[-tail:] = nodes - 1  # the last rows alone reach the last node
+
+    def last_rows(fn, e, table, w, i):
+        out, sums = fn(e, table, w, i)
+        grads = torch.autograd.grad((out, sums), (e, table), (e.detach(), table.detach()))
+        return out[-tail:], sums[-1], grads[0][-tail:], grads[1][-1]
+
+    ours = last_rows(torch.compile(step, backend=Traced()), e, table, w, i)
+    alone = last_rows(step, e[-tail:].double(), table.double(), w.double(), i[-tail:])
+    assert max(map(error, ours, alone)) < 5e-3
+
+
+def test_one_huge_segment_is_not_slow():
+    from triton.testing import do_bench
+
+    values = torch.randn(300_000, 512, device="cuda", dtype=torch.bfloat16)
+    even = index(10_000, len(values))
+    times = [do_bench(lambda i=i: segment_sum(values, i, 10_000)) for i in (even, even * 0)]
+    assert times[1] < 5 * times[0]

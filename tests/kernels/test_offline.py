@@ -1,0 +1,27 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from support import run_python
+
+# The most shared memory that one program may have, in KiB.
+SHARED_MEMORY = {80: 163, 89: 99, 90: 227}
+WITH_ROWS = {"product_kernel", "norm_kernel", "norm_backward_kernel", "segment_sum_kernel"}
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+def test_kernels_compile_for(capability):
+    finished = run_python(Path(__file__).with_name("compile_offline.py"), capability)
+    assert finished.returncode == 0, finished.stderr
+    kernels = [json.loads(line) for line in finished.stdout.splitlines()]
+    assert {facts["kernel"] for facts in kernels} > WITH_ROWS
+    for facts in kernels:
+        instructions = facts["instructions"]
+        assert facts["shared"] <= SHARED_MEMORY[capability] * 1024, facts
+        assert not {"atom.", "red."} & set(instructions), facts
+        if facts["kernel"] in WITH_ROWS and facts["half"]:
+            assert "st.global.v4" in instructions, facts
+        if facts["kernel"] == "product_kernel":
+            tensor_cores = "wgmma." if capability == 90 else "mma."
+            assert (tensor_cores in instructions) == facts["half"], facts

@@ -1,0 +1,83 @@
+"""Every registered operator, through `torch.library.opcheck`."""
+
+import pytest
+import torch
+
+import meshfuse.compiler.backend  # noqa: F401  (registers them all)
+from support import EDGES, NODES, WIDTH, index, rand, weight
+
+ops = torch.ops.meshfuse
+F32 = torch.float32
+
+
+def plan():
+    return list(ops.index_plan(index(), NODES, [], [], False))
+
+
+def edges(grad=False):
+    return rand(EDGES, WIDTH, grad=grad)
+
+
+def nodes(grad=False):
+    return rand(NODES, WIDTH, grad=grad)
+
+
+def square(grad=False):
+    return weight(WIDTH, WIDTH, grad=grad)
+
+
+def vector(grad=False):
+    return rand(WIDTH, grad=grad)
+
+
+def mlp():
+    weights, biases = [square(True), square(True)], [vector(True), None]
+    gathered = [nodes(True)], plan()
+    return [edges(True)], weights, biases, ["silu", "identity"], *gathered, [EDGES, WIDTH], F32
+
+
+def norm():
+    operands = edges(True), vector(True), vector(True), 1e-5, True, edges(True)
+    return *operands, F32, plan(), [NODES, WIDTH], F32, False, True
+
+
+def norm_forward():
+    operands = vector(), None, edges(), *plan()[1:]
+    return edges(), F32, torch.half, F32, True, NODES, *operands, 1e-5, True, False, False
+
+
+def norm_backward():
+    return edges(), F32, edges(), nodes(), plan()[0], rand(EDGES, 2, grad=False), vector(), True
+
+
+ARGUMENTS = {
+    "checked_index": lambda: (index(device="cpu"), NODES, False),
+    "flat_index": lambda: (index(), NODES, 2, 3, True),
+    "sort_index": lambda: (plan()[0], NODES),
+    "index_plan": lambda: (index(), NODES, [2], [], True),
+    "sum_segments": lambda: (edges(), *plan()[1:], NODES, True),
+    "planned_sum": lambda: (edges(True), plan(), [NODES, WIDTH], True),
+    "planned_gather": lambda: (nodes(True), plan(), [EDGES, WIDTH]),
+    "reference_sum": lambda: (edges(True), index(), 0, NODES, True, True),
+    "sum_by_index": lambda: (edges(True), index(), NODES),
+    "product_forward": lambda: (
+        *([edges()], [square()], vector(), [nodes()], plan()[:1]),
+        *("gelu", F32, True),
+    ),
+    "product_backward": lambda: (edges(), square(), edges(), "silu", True, True),
+    "mlp": mlp,
+    "norm_forward": norm_forward,
+    "norm_backward": norm_backward,
+    "norm": norm,
+}
+REGISTERED = sorted(
+    name.removeprefix("meshfuse::")
+    for name in torch._C._dispatch_get_all_op_names()
+    if name.startswith("meshfuse::")
+)
+
+
+@pytest.mark.parametrize("name", REGISTERED)
+def test_opcheck(name):
+    outcomes = torch.library.opcheck(getattr(ops, name).default, ARGUMENTS[name]())
+    assert set(outcomes.values()) == {"SUCCESS"}
