@@ -7,9 +7,6 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
     torch.set_num_threads(1)  # the workers of pytest-xdist share the cores
 
-import meshfuse.kernels.norm
-import meshfuse.kernels.product  # noqa: F401
-
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():

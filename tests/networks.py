@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 
 import torch
+from support import DEVICE, WIDTH
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-from support import DEVICE, WIDTH
 
 ACTIVATIONS = {
     "relu": nn.ReLU,
@@ -39,7 +38,9 @@ SUMS = {
     "unsqueeze": lambda m, i, zeros: zeros.scatter_add(-2, i.unsqueeze(-1).expand(m.shape), m),
     "repeat": lambda m, i, zeros: zeros.scatter_add(0, i[:, None].repeat(1, m.shape[1]), m),
     "index_put": lambda m, i, zeros: zeros.index_put((i,), m, accumulate=True),
-    "scatter_reduce": lambda m, i, zeros: zeros.scatter_reduce(-2, i[:, None].expand_as(m), m, "sum"),
+    "scatter_reduce": lambda m, i, zeros: zeros.scatter_reduce(
+        -2, i[:, None].expand_as(m), m, "sum"
+    ),
     "mean": lambda m, i, zeros: zeros.scatter_reduce_(
         -2, i[:, None].expand_as(m), m, reduce="mean", include_self=False
     ),

@@ -139,7 +139,9 @@ def assert_accurate(ours, eager, exact, eps):
         elif mine.numel():
             pooled.append(errors)
     if pooled:
-        mine, theirs = (math.hypot(*side) / len(pooled) ** 0.5 for side in zip(*pooled, strict=True))
+        mine, theirs = (
+            math.hypot(*side) / len(pooled) ** 0.5 for side in zip(*pooled, strict=True)
+        )
         assert mine <= 2 * theirs + eps, pooled
 
 
@@ -162,7 +164,7 @@ def assert_same(fn, args, wrap, *, context=nullcontext, eps=None):
 def check(fn, args, options=FORCE, *, dynamic=False, fullgraph=True, **kwargs):
     """Compile `fn` with the quick backend, assert the promise, and return the backend."""
     backend = Traced(options)
-    compiler = dict(backend=backend, dynamic=dynamic, fullgraph=fullgraph)
+    compiler = {"backend": backend, "dynamic": dynamic, "fullgraph": fullgraph}
     assert_same(fn, args, lambda fn: torch.compile(fn, **compiler), **kwargs)
     return backend
 

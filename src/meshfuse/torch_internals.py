@@ -13,6 +13,12 @@ from torch import fx
 
 GraphPass = Callable[[fx.GraphModule], None]
 
+# What Inductor's generated code calls: each takes a fraction of its public form's time. A build of
+# PyTorch without CUDA lacks the first two, and never needs them.
+current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
+raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+empty_on_current_gpu: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+
 
 def register_backend(name: str, backend: Callable[..., Any]) -> None:
     from torch._dynamo import register_backend as register
@@ -44,6 +50,23 @@ def compile_with_inductor(
     return compile_fx(module, inputs, inner_compile=inner_compile, config_patches=config)
 
 
+def call_directly(implementations: Mapping[Any, Callable[..., Any]]) -> None:
+    """Have Inductor's generated code call these operators' functions, skipping the dispatcher."""
+    from torch._inductor.codegen import custom_extern_kernel_codegen as custom
+
+    def write_call(node: Any, write_line: Callable[[str], None]) -> None:
+        arguments = ", ".join([*node.codegen_args(), *node.codegen_kwargs()])
+        write_line(f"{node.get_name()} = {node.python_kernel_name}.directly({arguments})")
+        for output in node.outputs:  # the fake implementation is the code that allocates them
+            if output is not None:
+                output.skip_size_stride_alignment_checks = True
+
+    for operator, function in implementations.items():
+        operator.directly = function
+        name = f"torch.ops.{operator}"
+        custom.CUSTOM_EXTERN_KERNEL_CODEGEN[name] = custom.CustomCodegen(python=write_call)
+
+
 def tagged_caches(tag: str) -> AbstractContextManager[None]:
     """Add `tag` to the keys of PyTorch's compile caches."""
     config: Any = torch.compiler.config
@@ -57,7 +80,7 @@ def reset_cuda_graphs() -> None:
 
 
 def is_plain_fake(value: Any) -> bool:
-    """Whether `value` stands for a dense tensor: no subclass, sparse layout or functorch wrapper."""
+    """Whether `value` stands for a dense tensor, and no subclass or functorch wrapper."""
     from torch._subclasses.fake_tensor import FakeTensor
 
     return (
@@ -149,12 +172,15 @@ def cpu_allocations(step: Callable[[], Any]) -> list[int]:
     # The legacy profiler, since the newer one prints to the terminal as it starts and stops.
     profiler = torch._C._profiler
     flags = (False, True, False, False, False)  # only profile_memory
-    config = profiler.ProfilerConfig(profiler.ProfilerState.CPU, *flags, profiler._ExperimentalConfig())
-    torch.autograd._enable_profiler_legacy(config)
+    config = profiler.ProfilerConfig(
+        profiler.ProfilerState.CPU, *flags, profiler._ExperimentalConfig()
+    )
+    autograd: Any = torch.autograd
+    autograd._enable_profiler_legacy(config)
     try:
         step()
     finally:
-        threads = torch.autograd._disable_profiler_legacy()
+        threads = autograd._disable_profiler_legacy()
     events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
     return [event.cpu_memory_usage() for event in sorted(events, key=lambda e: e.start_us())]
 

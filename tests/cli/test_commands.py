@@ -4,12 +4,12 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from support import run_python
 from typer.testing import CliRunner
 
 from meshfuse.bench import cases, demo
 from meshfuse.bench.icosahedron import multimesh
 from meshfuse.cli.app import app
-from support import run_python
 
 
 def run(*arguments):

@@ -20,7 +20,10 @@ RANKS = 2
 def train(rank, rendezvous):
     dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=RANKS)
     torch.manual_seed(0)
-    network, meshes = Network(2, width=256, hidden=256), [graph(width=256, grad=False) for _ in range(RANKS)]
+    network, meshes = (
+        Network(2, width=256, hidden=256),
+        [graph(width=256, grad=False) for _ in range(RANKS)],
+    )
 
     def loss(fn, mesh):
         return sum(output.sin().sum() for output in fn(*mesh))

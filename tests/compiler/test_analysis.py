@@ -3,7 +3,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-
 from support import EDGES, WIDTH, Traced, check, graph, rand, weight
 
 
@@ -53,7 +52,10 @@ def test_a_tensor_subclass_is_left_alone():
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_active_dropout_stays_between_the_layers(dynamic):
     model = torch.nn.Sequential(
-        torch.nn.Linear(WIDTH, WIDTH), torch.nn.SiLU(), torch.nn.Dropout(0.5), torch.nn.Linear(WIDTH, 8)
+        torch.nn.Linear(WIDTH, WIDTH),
+        torch.nn.SiLU(),
+        torch.nn.Dropout(0.5),
+        torch.nn.Linear(WIDTH, 8),
     ).to(rand(1).device)
     backend, x = Traced(), rand(EDGES, WIDTH)
     compiled = torch.compile(model, backend=backend, dynamic=dynamic)

@@ -6,10 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from torch._dynamo.exc import BackendCompilerFailed
-from torch._dynamo.utils import counters
-
-import meshfuse
 from networks import Network
 from support import (
     DEVICE,
@@ -25,6 +21,10 @@ from support import (
     rand,
     run_python,
 )
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.utils import counters
+
+import meshfuse
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -65,7 +65,9 @@ def test_a_new_mesh_size_does_not_recompile(dynamic, style):
         with torch.compiler.set_stance("fail_on_recompile") if settled else nullcontext():
             ours = compiled(*arguments)
         eager = network(*arguments)
-        grads = [torch.autograd.grad(sum(o.sin().sum() for o in r), arguments[:2]) for r in (ours, eager)]
+        grads = [
+            torch.autograd.grad(sum(o.sin().sum() for o in r), arguments[:2]) for r in (ours, eager)
+        ]
         torch.testing.assert_close((ours, grads[0]), (eager, grads[1]), rtol=1e-3, atol=1e-3)
 
 
@@ -182,6 +184,8 @@ def test_inductors_options_reach_it():
 @pytest.mark.parametrize("installed", [True, False])
 def test_the_name_is_registered(installed):
     hide = "import importlib.metadata as m; m.entry_points = lambda **_: m.EntryPoints();"
-    program = f"{'' if installed else hide}import torch, meshfuse; torch.compile(abs, backend='meshfuse')"
+    program = (
+        f"{'' if installed else hide}import torch, meshfuse; torch.compile(abs, backend='meshfuse')"
+    )
     finished = run_python("-c", program)
     assert finished.returncode == 0, finished.stderr

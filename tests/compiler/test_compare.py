@@ -2,11 +2,11 @@ import math
 
 import pytest
 import torch
+from networks import Network
+from support import DEVICE, FORCE, graph, rand
 
 import meshfuse
 from meshfuse.compiler.measure import extra_bytes, relative_errors
-from networks import Network
-from support import DEVICE, FORCE, graph, rand
 
 
 @pytest.fixture(autouse=True)

@@ -2,13 +2,13 @@ import inspect
 
 import pytest
 import torch
+from networks import Network
+from support import FORCE, graph, rand
 from torch import nn
 
 import meshfuse
 from meshfuse.compiler.report import Report
 from meshfuse.graph.decisions import Decision, Record
-from networks import Network
-from support import FORCE, graph, rand
 
 
 def test_it_names_the_rule_the_line_and_the_reason():

@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, assume, given, note, settings
 from hypothesis import strategies as st
-from torch.utils.checkpoint import checkpoint
-
 from support import Traced, evaluate, index, rand, weight
+from torch.utils.checkpoint import checkpoint
 
 NODES, EDGES, WIDTH = 5, 11, 8
 # {n} and {e} stand for a tensor on the nodes and on the edges, and {i} for an index.

@@ -5,13 +5,15 @@ Run as a script with a compute capability, since a process with the interpreter 
 
 import json
 import re
+import subprocess
 import sys
+import tempfile
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from meshfuse.kernels import norm, plan, product, segments
+from meshfuse.kernels import columns, norm, plan, product, segments, sort
 
 ROWS, SEGMENTS = 256, 64
 
@@ -27,12 +29,21 @@ class AbsentCard:
         return GPUTarget("cuda", int(sys.argv[1]), 32)
 
 
+def spilled_bytes(compiled):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+        return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
+
+
 def compile_only(kernel, grid, tensors, counts, constants, **options):
     compiled = kernel.warmup(*tensors, *counts, *constants, grid=grid, **options)
     ptx = compiled.asm["ptx"]
     facts = {
         "kernel": compiled.name,
         "half": any(getattr(t, "dtype", None) in (torch.half, torch.bfloat16) for t in tensors),
+        "spilled": spilled_bytes(compiled),
         "shared": compiled.metadata.shared,
         "instructions": sorted(set(re.findall(r"\b(?:wgmma|mma|atom|red)\.|st\.global\.v4", ptx))),
     }
@@ -44,18 +55,18 @@ def launch_all(dtype, width, activation):
         return torch.empty(shape, dtype=dtype)
 
     edges, nodes, square, row = (empty(n, width) for n in (ROWS, SEGMENTS, width, 1))
-    index, order = empty(ROWS, dtype=torch.int32), empty(ROWS, dtype=torch.int64)
+    index, order = empty(ROWS, dtype=torch.int32), empty(ROWS, dtype=torch.int32)
     items, statistics = empty(72, 4, dtype=torch.int32), empty(ROWS, 2, dtype=torch.float32)
-    sums = empty(3, width, dtype=torch.float32)
+    sums = list(empty(3, width))
 
     plan.flat_index(order, index, SEGMENTS, 1, True)
-    plan.work_items(index, items)
+    plan.work_items(sort.sort(index, order, SEGMENTS), items)
     segments.segment_sum(edges, order, items, nodes, True)
     flags = 1e-5, True, False, False
     norm.norm(edges, row, row, edges, order, items, edges, None, statistics, nodes, *flags)
     norm.norm(edges, row, None, edges, None, None, edges, edges, None, None, *flags)
     norm.norm_backward(edges, nodes, index, edges, statistics, row, edges, edges, sums, True)
-    gathered = {"addends": [nodes, nodes], "indices": [index, index]}
+    gathered = {"bias": row, "addends": [nodes, nodes], "indices": [index, index]}
     product.product([edges], [square], edges, activation=activation, side=edges, **gathered)
     product.product([edges] * 3, [square.T] * 3, edges, bias=row, addends=[edges])
     backward = {"saved": edges, "side": edges, "column_sums": sums[0]}
@@ -64,7 +75,7 @@ def launch_all(dtype, width, activation):
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentCard())
-    for module in (norm, plan, product, segments):
+    for module in (columns, norm, plan, product, segments, sort):
         module.launch = compile_only
     launch_all(torch.bfloat16, 512, "silu")
     launch_all(torch.float16, 72, "gelu")

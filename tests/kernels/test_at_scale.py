@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
-
-from meshfuse.ops import segment_sum
 from networks import Network
 from support import Traced, check, error, evaluate, graph, index
+
+from meshfuse.ops import segment_sum
 
 pytestmark = pytest.mark.gpu
 
@@ -30,10 +30,15 @@ def lopsided(width, dtype):
     ids=str,
 )
 def test_wide_networks_are_accurate_and_repeat_their_bits(dtype, width, style):
-    network, arguments = Network(2, dtype, width=width, hidden=width, **style), lopsided(width, dtype)
+    network, arguments = (
+        Network(2, dtype, width=width, hidden=width, **style),
+        lopsided(width, dtype),
+    )
     assert check(network, arguments).applied["affine"] == 4
     backend = Traced()
-    runs = [evaluate(network, arguments, lambda fn: torch.compile(fn, backend=backend)) for _ in "ab"]
+    runs = [
+        evaluate(network, arguments, lambda fn: torch.compile(fn, backend=backend)) for _ in "ab"
+    ]
     first, second = (run[0] + run[2] for run in runs)
     assert all(map(torch.equal, first, second))
 

@@ -2,7 +2,6 @@ import json
 from pathlib import Path
 
 import pytest
-
 from support import run_python
 
 # The most shared memory that one program may have, in KiB.

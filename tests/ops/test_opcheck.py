@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from support import EDGES, NODES, WIDTH, index, rand, weight
 
 import meshfuse.compiler.backend  # noqa: F401  (registers them all)
-from support import EDGES, NODES, WIDTH, index, rand, weight
 
 ops = torch.ops.meshfuse
 F32 = torch.float32
@@ -47,7 +47,18 @@ def norm_forward():
 
 
 def norm_backward():
-    return edges(), F32, edges(), nodes(), plan()[0], rand(EDGES, 2, grad=False), vector(), True
+    return (
+        edges(),
+        F32,
+        F32,
+        torch.half,
+        edges(),
+        nodes(),
+        plan()[0],
+        rand(EDGES, 2, grad=False),
+        vector(),
+        True,
+    )
 
 
 ARGUMENTS = {

@@ -1,9 +1,9 @@
 import pytest
 import torch
+from support import DEVICE, DTYPES, assert_same, index, rand, run_python
 
 from meshfuse.kernels.limits import CHUNK_ROWS as CHUNK
 from meshfuse.ops import segment_sum
-from support import DEVICE, DTYPES, assert_same, index, rand, run_python
 
 
 def by_index_add(values, index, segments):
@@ -42,7 +42,9 @@ def test_it_is_twice_differentiable(dtype):
     values, receivers = rand(20, 4, dtype=dtype), index(5, 20)
 
     def second_derivative(total):
-        [slope] = torch.autograd.grad(total(values, receivers, 5).sin().sum(), values, create_graph=True)
+        [slope] = torch.autograd.grad(
+            total(values, receivers, 5).sin().sum(), values, create_graph=True
+        )
         return torch.autograd.grad(slope.square().sum(), values)
 
     torch.testing.assert_close(second_derivative(segment_sum), second_derivative(by_index_add))

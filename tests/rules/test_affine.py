@@ -1,7 +1,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-
 from support import DEVICE, DTYPES, EDGES, WIDTH, Traced, check, graph, rand, weight
 
 
@@ -110,7 +109,9 @@ def test_a_weight_written_on_the_way_declines():
 
 @pytest.mark.parametrize("shape", [(WIDTH, 1), (1, WIDTH), (1,), (2, WIDTH, WIDTH)])
 def test_an_addend_that_broadcasts_is_added_where_the_program_said(shape):
-    check(lambda x, w, b: (x @ w + b).relu(), (rand(WIDTH, WIDTH), rand(WIDTH, WIDTH), rand(*shape)))
+    check(
+        lambda x, w, b: (x @ w + b).relu(), (rand(WIDTH, WIDTH), rand(WIDTH, WIDTH), rand(*shape))
+    )
 
 
 def test_one_tensor_in_several_roles():

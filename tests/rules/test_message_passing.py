@@ -4,10 +4,9 @@ from itertools import permutations
 
 import pytest
 import torch
-from torch import nn
-
 from networks import ACTIVATIONS, GATHERS, SUMS, Network
 from support import DEVICE, DTYPES, EDGES, NODES, WIDTH, check, graph, index, rand
+from torch import nn
 
 ONE_STEP = {"split_linear": 1, "affine": 2, "norm": 2, "segment_sum": 1}
 
@@ -156,7 +155,9 @@ def test_autocast(dtype, style):
 def test_float64_gets_the_algebra_only():
     backend = check(Network(dtype=torch.float64), graph(dtype=torch.float64))
     assert fused(backend) == {"split_linear": 1}
-    assert all("torch.float64" in backend.reasons(rule) for rule in ("affine", "norm", "segment_sum"))
+    assert all(
+        "torch.float64" in backend.reasons(rule) for rule in ("affine", "norm", "segment_sum")
+    )
 
 
 def test_a_plain_cpu_gets_the_algebra_only(plain_cpu):

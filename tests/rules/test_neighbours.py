@@ -1,7 +1,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-
 from networks import Network
 from support import DEVICE, EDGES, NODES, WIDTH, check, graph, index, rand
 
@@ -15,7 +14,11 @@ def test_backward_makes_no_pass_of_its_own_to_add_or_sum(batch):
     arguments = rand(*batch, NODES, WIDTH), rand(*batch, EDGES, WIDTH), index(), index()
     backend = check(Network(2), arguments)
     assert not backend.calls("add")
-    assert not edge_sized(backend.calls("sum"))
+    assert not backend.calls("sum")
+    blocks = [block for node in backend.calls("cat") for block in node.all_input_nodes]
+    assert {block.target for block in blocks if block.op != "placeholder"} == {
+        torch.ops.aten.mm.default
+    }
     # A node's gradient: the node network's share and both projections', in one product.
     assert max(len(node.args[0]) for node in backend.calls("product_forward")) == 3
 

@@ -1,7 +1,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-
 from support import DTYPES, EDGES, NODES, WIDTH, Traced, check, index, rand
 
 

@@ -1,6 +1,5 @@
 import pytest
 import torch
-
 from support import DEVICE, DTYPES, EDGES, NODES, WIDTH, Traced, check, index, rand
 
 

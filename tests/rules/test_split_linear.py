@@ -1,7 +1,6 @@
 import pytest
 import torch
 import torch.nn.functional as F
-
 from support import DEVICE, EDGES, NODES, WIDTH, check, graph, index, rand, weight
 
 ALONE = {"meshfuse.force": True, "meshfuse.disable": ["affine", "segment_sum"]}

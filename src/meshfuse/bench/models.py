@@ -9,7 +9,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-
 Features = tuple[Tensor, Tensor]
 Layer = Callable[[int], nn.Module]
 

@@ -14,9 +14,11 @@ from meshfuse.compiler.options import read_options
 from meshfuse.compiler.pipeline import rewrite
 from meshfuse.compiler.report import Report
 from meshfuse.graph.decisions import Record
+from meshfuse.ops.library import KERNEL_OPERATORS
 from meshfuse.rules.neighbours import absorb_neighbours
 
 logger = logging.getLogger("meshfuse")
+torch_internals.call_directly(KERNEL_OPERATORS)
 
 
 @functools.cache

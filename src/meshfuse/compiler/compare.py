@@ -66,7 +66,7 @@ class Comparison:
 
 
 def _sources(outputs: Sequence[Tensor], arguments: Sequence[Tensor]) -> list[Tensor]:
-    """What gradients of `outputs` are taken for: the arguments, then other leaves as they are met."""
+    """What gradients are taken for: the arguments, then the other leaves as they are met."""
     sources = {id(tensor): tensor for tensor in arguments if tensor.requires_grad and outputs}
     seen = {tensor.grad_fn for tensor in arguments}
     pending = [output.grad_fn for output in outputs]
@@ -112,7 +112,7 @@ class _Work:
                 grads = torch.autograd.grad(
                     flowing, self.sources, self.cotangents, materialize_grads=True
                 )
-        return [result.detach() for result in (*outputs, *grads)]
+        return [*outputs, *grads]
 
 
 def _in_float64(function: Any, work: _Work) -> list[Tensor]:
@@ -128,7 +128,7 @@ def _in_float64(function: Any, work: _Work) -> list[Tensor]:
         function = twin if function is module else getattr(twin, function.__name__)
     with undisturbed(function, args, kwargs):
         exact = _Work(function, args, kwargs, work.cotangents)
-    return exact(function)
+    return [result.detach() for result in exact(function)]
 
 
 def _epsilon(results: Sequence[Tensor], device: torch.device) -> float:
@@ -191,7 +191,8 @@ def _compare(
         torch.compile(function, options=inductor_options(options)),
         torch.compile(function, backend="meshfuse", options=dict(options or {})),
     ]
-    first_seconds, errors, eager_results = [], [], []
+    first_seconds, errors = [], []
+    eager_results: list[Tensor] = []
     for variant in variants:
         restore()
         synchronize(work.device)
@@ -200,7 +201,7 @@ def _compare(
         synchronize(work.device)
         first_seconds.append(time.perf_counter() - start)
         errors.append([] if is_random else relative_errors(results, exact))
-        eager_results = eager_results or [result.clone() for result in results]
+        eager_results = eager_results or [result.detach().clone() for result in results]
     from_eager = None if is_random else max(relative_errors(results, eager_results))
     epsilon = _epsilon(results, work.device)
     del exact, results, eager_results

@@ -46,7 +46,7 @@ def explain(
 
     torch.compiler.reset()
     try:
-        with undisturbed(fn, args, kwargs):
+        with undisturbed(function, args, kwargs):
             torch.compile(function, backend=backend)(*args, **(kwargs or {}))
     finally:
         torch.compiler.reset()

@@ -69,7 +69,8 @@ def extra_bytes(step: Step, device: torch.device) -> int:
 
 def relative_errors(results: Sequence[Tensor], references: Sequence[Tensor]) -> list[float]:
     """Each tensor's relative L2 error (absolute, for a zero reference); the small ones pooled."""
-    large, small = [], []
+    large: list[float] = []
+    small: list[float] = []
     for result, reference in zip(results, references, strict=True):
         wide = torch.promote_types(reference.dtype, torch.float64)
         actual, exact = result.detach().to(wide), reference.detach().to(wide)

@@ -47,7 +47,9 @@ def _count_calls(modules: list[GraphModule]) -> int:
     return sum(node.op.startswith("call") for module in modules for node in module.graph.nodes)
 
 
-def _rewrite_graph(module: GraphModule, grad_enabled: bool | None, settings: Settings, record: Record) -> None:
+def _rewrite_graph(
+    module: GraphModule, grad_enabled: bool | None, settings: Settings, record: Record
+) -> None:
     normalise(module)
     editor = Editor(module, grad_enabled)
     editor.erase_unused(module.graph.nodes)
@@ -73,5 +75,7 @@ def rewrite(module: GraphModule, settings: Settings, record: Record) -> None:
                 record.decline(name, node, f"the graph is left as it is, because it {reason}")
     else:
         for graph in modules:
-            _rewrite_graph(graph, torch.is_grad_enabled() if graph is module else None, settings, record)
+            _rewrite_graph(
+                graph, torch.is_grad_enabled() if graph is module else None, settings, record
+            )
     record.nodes_after += _count_calls(modules)

@@ -12,7 +12,7 @@ _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 
 
-class Decline(Exception):  # noqa: N818  (an answer, not an error)
+class Decline(Exception):
     """Raised by a rule, before it edits anything, with the reason why it leaves a match alone."""
 
 

@@ -77,7 +77,7 @@ class Editor:
 
         for node in self.graph.nodes:
             if matches(example(node)):
-                return node  # type: ignore[no-any-return]
+                return node
             if is_tensor(node):
                 for axis, length in enumerate(tensor(node).shape):
                     if matches(length):
@@ -142,7 +142,7 @@ class Editor:
         pending = list(nodes)
         while pending:
             node = pending.pop()
-            if self.effects.is_removable(node) and not node.users:
-                if not torch_internals.is_erased(node):
-                    pending += node.all_input_nodes
-                    self.graph.erase_node(node)
+            unused = not node.users and not torch_internals.is_erased(node)
+            if unused and self.effects.is_removable(node):
+                pending += node.all_input_nodes
+                self.graph.erase_node(node)

@@ -158,12 +158,12 @@ def as_norm(node: Node, effects: Effects) -> Norm | None:
     return Norm(node, call.first, weight, bias, eps, call.name == "layer_norm", len(shape))
 
 
-def _only_index(key: Any, rank: int, everything: Any) -> tuple[Any, int] | None:
-    """The one entry of an indexing key that does not select `everything`, and its axis."""
+def _only_index(key: Any, rank: int, everything: Any) -> tuple[Any, Any]:
+    """The one entry of an indexing key that does not select `everything` and its axis, or Nones."""
     entries = list(key) if isinstance(key, tuple | list) else [key]
     chosen = [at for at, entry in enumerate(entries) if entry not in (everything, Ellipsis)]
     if len(chosen) != 1:
-        return None
+        return None, None
     [at] = chosen
     return entries[at], at + rank - len(entries) if Ellipsis in entries[:at] else at
 
@@ -204,7 +204,7 @@ def as_gather(node: Node, effects: Effects) -> Gather | None:
         return None
     if wrap := call.name in ("getitem", "index"):
         everything = slice(None) if call.name == "getitem" else None
-        index, dim = _only_index(call.argument(1, "indices"), rank, everything) or (None, 0)
+        index, dim = _only_index(call.argument(1, "indices"), rank, everything)
     else:
         dim, index = call.argument(1, "dim"), call.argument(2, "index")
     if not isinstance(dim, int) or not _is_index(index, table):
@@ -237,7 +237,7 @@ def as_segment_sum(node: Node, effects: Effects) -> SegmentSum | None:
     if call.name == "index_put":
         if call.argument(3, "accumulate") is not True:
             return None
-        index, dim = _only_index(call.argument(1, "indices"), len(shape), None) or (None, 0)
+        index, dim = _only_index(call.argument(1, "indices"), len(shape), None)
         values = call.argument(2, "values")
     else:
         dim, index = call.argument(1, "dim"), call.argument(2, "index")

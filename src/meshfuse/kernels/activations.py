@@ -23,7 +23,9 @@ def sigmoid(z: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def activate(z: tl.tensor, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def activate(
+    z: tl.tensor, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
     """Return act(z) and act'(z). The compiler drops whichever the caller does not use."""
     if ACTIVATION == "relu":
         value = tl.where(z < 0.0, 0.0, z)  # tl.maximum would swallow NaN

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshfuse.kernels import replay
+
 # triton.cdiv and triton.next_power_of_2 cost microseconds a call on the host.
 
 
@@ -34,8 +36,12 @@ def launch(
     tensors: tuple[Any, ...],
     counts: tuple[int, ...],
     constants: tuple[Any, ...],
-    **options: int | bool | None,
+    **options: int | bool,
 ) -> None:
-    """Run `kernel(*tensors, *counts, *constants)` on the current device; `options` are Triton's."""
+    """Run `kernel(*tensors, *counts, *constants)` on the current stream; `options` are Triton's.
+
+    An entry of `tensors` may also be None or a tuple of tensors.
+    """
     if grid[0] and grid[1]:
-        kernel[grid](*tensors, *counts, *constants, **options)
+        compiled = kernel[grid](*tensors, *counts, *constants, **options)
+        replay.note(replay.Launch(compiled, grid, tensors, (*counts, *constants)))

@@ -3,15 +3,17 @@
 A row stays in registers from its load to its store, and all arithmetic is float32.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from meshfuse.kernels.columns import sum_partials
 from meshfuse.kernels.launch import ceil_div, launch, multiprocessors, power_of_two, row_stride
 from meshfuse.kernels.limits import piece_count
+from meshfuse.kernels.replay import scratch
 from meshfuse.kernels.segments import Walk, allocate_pieces, claim_items, join_pieces, store_totals
 
 
@@ -78,7 +80,7 @@ def norm_kernel(
     for step in range(0, longest, LANES):
         position = start[:, None] + step + tl.arange(0, LANES)[None, :]
         live = position < stop[:, None]
-        row = position.to(tl.int64) if sums is None else tl.load(order + position, live, other=0)
+        row = (position if sums is None else tl.load(order + position, live, other=0)).to(tl.int64)
         down, across, mask = row[:, :, None], column[None, None, :], live[:, :, None] & inside
         values = tl.load(x + down * X_STRIDE + across, mask, other=0.0).to(tl.float32)
         if residual is not None:
@@ -221,15 +223,15 @@ def norm_backward(
     weight: Tensor | None,
     grad_x: Tensor,
     grad_total: Tensor | None,
-    column_sums: Tensor,
+    column_sums: Sequence[Tensor],
     centre: bool,
 ) -> None:
-    """Fill `grad_x`, `grad_total` and `column_sums` [3, width]."""
+    """Fill `grad_x`, `grad_total` and the three `column_sums`."""
     rows, width = x.shape
     columns = power_of_two(width)
     sweep = choose_sweep(columns)
     programs = min(ceil_div(rows, sweep.rows), sweep.occupancy * multiprocessors(x.device))
-    partials = x.new_empty((programs, 3, width), dtype=torch.float32)
+    partials = scratch(x, programs, 3, width)
     layout = (width, row_stride(grad_out), row_stride(grad_sums), x.stride(0))
     launch(
         norm_backward_kernel,
@@ -239,4 +241,4 @@ def norm_backward(
         (*layout, centre, sweep.rows, columns, sweep.stages),
         num_warps=sweep.warps,
     )
-    torch.sum(partials, 0, out=column_sums)
+    sum_partials(partials, column_sums)

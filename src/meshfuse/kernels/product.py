@@ -7,13 +7,14 @@ Backward:  out = (grad W) * act'(saved),                  side = act(saved)
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from meshfuse.kernels.activations import activate
+from meshfuse.kernels.columns import sum_partials
 from meshfuse.kernels.launch import ceil_div, launch, power_of_two
+from meshfuse.kernels.replay import scratch
 
 
 class Tile(NamedTuple):
@@ -100,7 +101,7 @@ def product_kernel(
     target = band * ROWS + tl.arange(0, ROWS)
     row = tl.minimum(target, rows - 1)  # rows past the end repeat the last and are not stored
 
-    sources = ()
+    sources: tl.tuple = ()
     for i in tl.static_range(len(ADDEND_STRIDES)):
         if i < GATHERS:
             sources += (tl.load(indices[i] + row).to(tl.int64),)
@@ -110,7 +111,9 @@ def product_kernel(
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     column = left + tl.arange(0, COLUMNS)
     for i in tl.static_range(len(LAYOUTS)):
-        total = accumulate(total, inputs[i], weights[i], row, column, LAYOUTS, i, WIDTH, RAGGED, STEP)
+        total = accumulate(
+            total, inputs[i], weights[i], row, column, LAYOUTS, i, WIDTH, RAGGED, STEP
+        )
 
     # The epilogue takes half of the tile at a time, which keeps it within MAX_REGISTERS.
     halves = tl.split(tl.permute(tl.reshape(total, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
@@ -126,7 +129,9 @@ def product_kernel(
         for i in tl.static_range(len(ADDEND_STRIDES)):
             value += load_rows(addends[i], sources[i], part, ADDEND_STRIDES[i], WIDTH, RAGGED)
         if saved is not None:
-            extra, slope = activate(load_rows(saved, row, part, WIDTH, WIDTH, RAGGED), ACTIVATION, PRECISE)
+            extra, slope = activate(
+                load_rows(saved, row, part, WIDTH, WIDTH, RAGGED), ACTIVATION, PRECISE
+            )
             # ReLU selects, as in eager: an infinite gradient times zero would be NaN.
             value = tl.where(slope > 0, value, 0.0) if ACTIVATION == "relu" else value * slope
         else:
@@ -172,7 +177,7 @@ def product(
     )
     tile = choose_tile(width, max(layout[0] for layout in layouts), inputs[0].element_size())
     bands = ceil_div(rows, tile.rows)
-    tile_sums = None if column_sums is None else column_sums.new_empty((bands, width))
+    tile_sums = None if column_sums is None else scratch(out, bands, 1, width)
     operands = (tuple(inputs), tuple(weights), bias, tuple(addends) or None, tuple(indices) or None)
     strides = tuple(addend.stride(0) for addend in addends)
     launch(
@@ -185,5 +190,5 @@ def product(
         num_stages=tile.stages,
         maxnreg=MAX_REGISTERS,
     )
-    if tile_sums is not None:
-        torch.sum(tile_sums, 0, out=column_sums)
+    if tile_sums is not None and column_sums is not None:
+        sum_partials(tile_sums, [column_sums])

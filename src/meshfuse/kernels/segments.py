@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -10,6 +9,7 @@ from torch import Tensor
 from meshfuse.kernels.launch import ceil_div, launch, power_of_two
 from meshfuse.kernels.limits import piece_count
 from meshfuse.kernels.plan import CHUNK
+from meshfuse.kernels.replay import scratch
 
 MAX_COLUMNS = 1024  # wider rows are split over programs
 
@@ -81,7 +81,7 @@ def segment_sum_kernel(
     for step in range(0, tl.max(stop - start), LANES):
         position = start[:, None] + step + tl.arange(0, LANES)[None, :]
         live = position < stop[:, None]
-        row = tl.load(order + position, live, other=0)
+        row = tl.load(order + position, live, other=0).to(tl.int64)
         source = values + row[:, :, None] * STRIDE + column[None, None, :]
         mask = live[:, :, None] & (column < WIDTH)[None, None, :]
         totals += tl.load(source, mask, other=0.0).to(tl.float32)
@@ -127,7 +127,7 @@ def choose_walk(columns: int) -> Walk:
 def allocate_pieces(values: Tensor) -> Tensor:
     """Room for the pieces of long segments. Only the rows of real pieces are ever touched."""
     rows, width = values.shape
-    return values.new_empty((piece_count(rows), width), dtype=torch.float32)
+    return scratch(values, piece_count(rows), width)
 
 
 def join_pieces(pieces: Tensor, items: Tensor, sums: Tensor, mean: bool) -> None:

@@ -13,8 +13,14 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from meshfuse import torch_internals
+from meshfuse.kernels.limits import interpreting
+from meshfuse.kernels.replay import Replayed
+
 Operator: TypeAlias = Callable[..., Any]
 
+# Each kernel operator, and the Python function that the dispatcher would end up calling.
+KERNEL_OPERATORS: dict[Operator, Operator] = {}
 _library = torch.library.Library("meshfuse", "DEF")
 
 
@@ -24,25 +30,35 @@ def _define(name: str, schema: str) -> Operator:
     return operator
 
 
-def kernel_operator(schema: str, allocate: Callable[..., Any]) -> Callable[[Operator], Operator]:
+def kernel_operator(
+    schema: str, allocate: Callable[..., Any], *, only_launches: bool = True
+) -> Callable[[Operator], Operator]:
     """Register `fill(outputs, *arguments)`, where `outputs = allocate(*arguments)`.
 
-    `allocate` is also the operator's fake implementation, so the two cannot disagree.
+    `allocate` is also the operator's fake implementation, so the two cannot disagree. If `fill`
+    writes its outputs by our kernels alone, its calls are replayed (see `kernels.replay`).
     """
 
     def register(fill: Operator) -> Operator:
-        def run(*arguments: Any) -> Any:
+        def as_written(*arguments: Any) -> Any:
             outputs = allocate(*arguments)
-            first = arguments[0]
-            device = (first[0] if isinstance(first, list) else first).get_device()
-            if device < 0 or device == torch.cuda.current_device():
-                fill(outputs, *arguments)
-            else:
-                with torch.cuda.device(device):  # Triton launches on the current device
-                    fill(outputs, *arguments)
+            fill(outputs, *arguments)
             return outputs
 
+        replayed = Replayed(as_written) if only_launches and not interpreting() else None
+
+        def run(*arguments: Any) -> Any:
+            first = arguments[0]
+            device = (first[0] if type(first) is list else first).get_device()
+            if device >= 0 and device != torch_internals.current_gpu():
+                with torch.cuda.device(device):  # Triton launches on the current device
+                    return run(*arguments)
+            return (
+                replayed(device, arguments) if replayed and device >= 0 else as_written(*arguments)
+            )
+
         operator = _define(fill.__name__, schema)
+        KERNEL_OPERATORS[operator] = run
         _library.impl(fill.__name__, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"meshfuse::{fill.__name__}", allocate, lib=_library)
         return operator

@@ -74,7 +74,7 @@ class _Mlp(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     @without_autocast
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> Any:  # type: ignore[override]
         # Every gradient is written down; AOTAutograd removes those that nothing needs.
         layout: _Layout = ctx.layout
         inputs, first_weights, later_weights, plans, saved = _split(
@@ -86,13 +86,13 @@ class _Mlp(torch.autograd.Function):
         )
         if (last := layout.activations[-1]) is not None:
             grad = GRADIENTS[last](grad, saved[-1])
-        weight_grads, bias_grads = [], [grad.sum(0)]
+        weight_grads: list[Tensor] = []
+        bias_grads: list[Any] = [grad.sum(0)]
         for depth in reversed(range(len(later_weights))):
             activation = layout.activations[depth]
             assert activation is not None
-            sum_columns = ctx.has_bias[depth] and (depth > 0 or not layout.gathers)
             earlier, hidden, column_sums = through_layer(
-                grad, later_weights[depth], saved[depth], activation, sum_columns
+                grad, later_weights[depth], saved[depth], activation, ctx.has_bias[depth]
             )
             weight_grads.insert(0, grad.T @ hidden)
             bias_grads.insert(0, column_sums)
@@ -101,7 +101,7 @@ class _Mlp(torch.autograd.Function):
             sum_segments(grad, plan.order, plan.items, rows, False)
             for plan, rows in zip(_plans(plans), ctx.table_rows, strict=True)
         ]
-        if table_grads:
+        if table_grads and not later_weights:
             bias_grads[0] = table_grads[0].sum(0)  # the same total, from far fewer rows
         return (
             None,

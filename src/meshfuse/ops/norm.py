@@ -24,6 +24,7 @@ from meshfuse.ops.library import (
 from meshfuse.ops.plan import Plan
 
 _Outputs = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+_Gradients = tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor]
 
 
 def _allocate_forward(
@@ -81,24 +82,34 @@ def norm_forward(
 
 
 def _allocate_backward(
-    x: Tensor, total_dtype: torch.dtype | None, *_: Any
-) -> tuple[Tensor, Tensor | None, Tensor]:
+    x: Tensor,
+    total_dtype: torch.dtype | None,
+    weight_dtype: torch.dtype,
+    bias_dtype: torch.dtype,
+    *_: Any,
+) -> _Gradients:
+    rows, width = x.shape
     return (
-        x.new_empty(x.shape),
-        None if total_dtype is None else x.new_empty(x.shape, dtype=total_dtype),
-        x.new_empty((3, x.shape[1]), dtype=torch.float32),
+        x.new_empty((rows, width)),
+        None if total_dtype is None else x.new_empty((rows, width), dtype=total_dtype),
+        x.new_empty(width, dtype=weight_dtype),
+        x.new_empty(width, dtype=bias_dtype),
+        x.new_empty(width),
     )
 
 
 @kernel_operator(
-    "(Tensor x, ScalarType? total_dtype, Tensor? grad_out, Tensor? grad_sums, Tensor? index,"
-    " Tensor statistics, Tensor? weight, bool centre) -> (Tensor, Tensor?, Tensor)",
+    "(Tensor x, ScalarType? total_dtype, ScalarType weight_dtype, ScalarType bias_dtype,"
+    " Tensor? grad_out, Tensor? grad_sums, Tensor? index, Tensor statistics, Tensor? weight,"
+    " bool centre) -> (Tensor, Tensor?, Tensor, Tensor, Tensor)",
     _allocate_backward,
 )
 def norm_backward(
-    outputs: tuple[Tensor, Tensor | None, Tensor],
+    outputs: _Gradients,
     x: Tensor,
     total_dtype: torch.dtype | None,
+    weight_dtype: torch.dtype,
+    bias_dtype: torch.dtype,
     grad_out: Tensor | None,
     grad_sums: Tensor | None,
     index: Tensor | None,
@@ -106,15 +117,15 @@ def norm_backward(
     weight: Tensor | None,
     centre: bool,
 ) -> None:
-    """Outputs: x's gradient, `grad_out + grad_sums[index]`, and three rows of column sums.
+    """Outputs: x's gradient, `grad_out + grad_sums[index]`, and three vectors.
 
-    The rows are the gradients of the weight, of the bias, and of a bias added to x.
+    Those are the gradients of the weight, of the bias, and of a bias that was added to x.
     """
     from meshfuse.kernels import norm
 
     grads = (optional_rows(grad_out), optional_rows(grad_sums), index)
     kept = (dense_rows(x), statistics.contiguous(), optional_rows(weight))
-    norm.norm_backward(*grads, *kept, *outputs, centre)
+    norm.norm_backward(*grads, *kept, *outputs[:2], outputs[2:], centre)
 
 
 @dataclass(frozen=True)
@@ -162,15 +173,16 @@ class _Norm(torch.autograd.Function):
             if how.mean:
                 grad_sums = grad_sums.float() / Plan(*plan).counts(how.segments)
         total_dtype = ctx.dtypes[2] if how.sum_residual and grad_sums is not None else None
-        grad_x, grad_total, column_sums = norm_backward(
-            x, total_dtype, grad_out, grad_sums, index, statistics, weight, how.centre
+        dtypes = (total_dtype, *(dtype or x.dtype for dtype in ctx.dtypes[:2]))
+        grad_x, grad_total, grad_weight, grad_bias, _ = norm_backward(
+            x, *dtypes, grad_out, grad_sums, index, statistics, weight, how.centre
         )
-        grads = (column_sums[0], column_sums[1], grad_out if total_dtype is None else grad_total)
+        grads = (grad_weight, grad_bias, grad_out if total_dtype is None else grad_total)
         return (
             None,
             grad_x,
             *(
-                None if dtype is None or grad is None else grad.to(dtype, copy=grad.ndim == 1)
+                None if dtype is None or grad is None else grad.to(dtype)
                 for grad, dtype in zip(grads, ctx.dtypes, strict=True)
             ),
             *[None] * len(plan),

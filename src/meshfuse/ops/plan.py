@@ -16,7 +16,7 @@ from meshfuse.ops.library import fused_operator, kernel_operator
 
 class Plan(NamedTuple):
     index: Tensor  # type: ignore[assignment]  # int32 [rows]: each row's segment, in range
-    order: Tensor  # int64 [rows]: the rows, stably sorted by segment
+    order: Tensor  # int32 [rows]: the rows, stably sorted by segment
     items: Tensor  # int32 [pieces + segments, 4]: see `kernels.plan`
 
     def counts(self, segments: int) -> Tensor:
@@ -37,6 +37,7 @@ def check_bounds(index: Tensor, size: int, wrap: bool) -> None:
 @kernel_operator(
     "(Tensor index, SymInt size, bool wrap) -> Tensor",
     lambda index, size, wrap: index.new_empty(index.shape),
+    only_launches=False,
 )
 def checked_index(checked: Tensor, index: Tensor, size: int, wrap: bool) -> None:
     """A copy of a CPU index, or an IndexError: Inductor's threaded loops abort the process."""
@@ -63,18 +64,15 @@ def flat_index(flat: Tensor, index: Tensor, size: int, outer: int, inner: int, w
 
 def _allocate_sorted(flat: Tensor, segments: int) -> tuple[Tensor, Tensor]:
     rows = flat.shape[0]
-    order = flat.new_empty(rows, dtype=torch.int64)
-    return order, flat.new_empty((piece_count(rows) + segments, 4))
+    return flat.new_empty(rows), flat.new_empty((piece_count(rows) + segments, 4))
 
 
 @kernel_operator("(Tensor flat, SymInt segments) -> (Tensor, Tensor)", _allocate_sorted)
 def sort_index(outputs: tuple[Tensor, Tensor], flat: Tensor, segments: int) -> None:
-    from meshfuse.kernels import plan
+    from meshfuse.kernels import plan, sort
 
     order, items = outputs
-    keys = flat.new_empty(flat.shape)
-    torch.sort(flat, stable=True, out=(keys, order))
-    plan.work_items(keys, items)
+    plan.work_items(sort.sort(flat, order, segments), items)
 
 
 @fused_operator(

@@ -95,7 +95,7 @@ def _allocate_backward(
     return (
         saved.new_empty(saved.shape),
         saved.new_empty(saved.shape) if recompute else None,
-        saved.new_empty(saved.shape[1], dtype=torch.float32) if sum_columns else None,
+        saved.new_empty(saved.shape[1]) if sum_columns else None,
     )
 
 

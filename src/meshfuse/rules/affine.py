@@ -30,7 +30,6 @@ from meshfuse.ops.product import kernel_wins
 from meshfuse.rules.context import Context, require_kernels, require_regular
 from meshfuse.rules.plans import PlanRequest
 
-
 # A layer's sum nests no deeper than this, so that a long residual stream is not taken for one.
 _MAX_SUMS = 6
 
@@ -125,6 +124,11 @@ def _pieces(linear: Linear, effects: Effects) -> list[Node]:
         if kernel_wins([_width(piece) for piece in pieces], _width(result), tensor(result).dtype):
             return pieces
     return [linear.x]
+
+
+def is_product(node: Node, context: Context) -> bool:
+    """Whether `node` comes from a product, fused or not, and so is in memory whatever reads it."""
+    return node.target is mlp or as_linear(node, context.editor.effects) is not None
 
 
 def affine(node: Node, context: Context) -> str | None:

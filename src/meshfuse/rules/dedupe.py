@@ -17,7 +17,7 @@ from meshfuse.graph.values import storages
 from meshfuse.rules.context import Context
 
 
-def _freeze(value: Any) -> Hashable:
+def _freeze(value: Any) -> Any:
     if isinstance(value, Node):
         return value
     if isinstance(value, tuple | list):

@@ -3,6 +3,7 @@
     norm.out.to(half)                    ->   the norm writes that copy too
     grad + dy W [+ dp V ...]             ->   one product with an addend
     norm_backward.grad_x.sum(0)          ->   the column sums that the kernel already has
+    (x^T dp)^T                           ->   dp^T x, written straight into the weight's gradient
     an output that nothing reads         ->   is not written
 
 These graphs are functional and in ATen's spelling, so an edit needs no analysis of effects. Only
@@ -119,14 +120,15 @@ def _absorb_column_sum(total: Node) -> None:
         return
     if total.args[1] != [0] or not same_shape(tensor(source).shape, example(call)[0].shape):
         return
-    sums = _emit(total, aten.select.int, _emit(total, operator.getitem, call, 2), 0, 2)
-    if len(total.args) > 2 and total.args[2]:
+    sums = _emit(total, operator.getitem, call, 4)
+    if len(total.args) > 2 and total.args[2]:  # keepdim
         sums = _emit(total, aten.unsqueeze.default, sums, 0)
-    _replace(
-        total,
-        _emit(total, _CAST, _emit(total, aten.clone.default, sums), tensor(total).dtype),
-        total,
-    )
+    _replace(total, sums, total)
+
+
+def _is_our_gradient(node: Any) -> bool:
+    producer, _ = _output_of(node) or (_without_views(node), 0)
+    return producer.target in (product_backward, sum_segments)
 
 
 def _as_product(term: Node) -> tuple[list[Node], list[Node], list[Node]] | None:
@@ -136,13 +138,10 @@ def _as_product(term: Node) -> tuple[list[Node], list[Node], list[Node]] | None:
     if len(term.users) != 1:
         return None
     if term.target is aten.mm.default:
-        x, weight = term.args
-        assert isinstance(x, Node) and isinstance(weight, Node)
-        producer, _ = _output_of(x) or (_without_views(x), 0)
-        is_ours = producer.target in (product_backward, sum_segments)
-        return ([x], [weight], []) if is_ours else None
+        x, weight = term.all_input_nodes[0], term.all_input_nodes[-1]
+        return ([x], [weight], []) if _is_our_gradient(x) else None
     call, _ = _output_of(term) or (term, 0)
-    return call.meta.get(_ABSORBED) if len(call.users) == 1 else None  # type: ignore[no-any-return]
+    return call.meta.get(_ABSORBED) if len(call.users) == 1 else None
 
 
 def _is_widening(node: Node) -> bool:
@@ -186,6 +185,16 @@ def _absorb_add(add: Node) -> None:
     _replace(add, _emit(add, operator.getitem, call, 0), view)
 
 
+def _absorb_transpose(transpose: Node) -> None:
+    product = transpose.all_input_nodes[0]
+    if product.target is not aten.mm.default or len(product.users) > 1:
+        return
+    feeds_only_cat = all(user.target is aten.cat.default for user in transpose.users)
+    if feeds_only_cat and transpose.args[1] == [1, 0] and _is_our_gradient(product.args[1]):
+        operands = (_emit(transpose, aten.permute.default, x, [1, 0]) for x in product.args[::-1])
+        _replace(transpose, _emit(transpose, aten.mm.default, *operands), transpose)
+
+
 def _drop_unread_outputs(call: Node) -> None:
     read = {user.args[1] for user in call.users if user.users}
     for user in [user for user in call.users if not user.users]:
@@ -210,6 +219,9 @@ def absorb_neighbours(module: GraphModule) -> None:
         _absorb_column_sum(total)
     for add in _calls(graph, aten.add.Tensor):
         _absorb_add(add)
+    for transpose in _calls(graph, aten.permute.default):
+        if not torch_internals.is_erased(transpose):
+            _absorb_transpose(transpose)
     for call in _calls(graph, *_OPTIONAL_OUTPUTS):
         _drop_unread_outputs(call)
     module.recompile()

@@ -14,11 +14,11 @@ from torch.fx import Node
 
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
-from meshfuse.graph.spellings import Norm, SegmentSum, as_add, as_linear, as_norm, as_segment_sum
+from meshfuse.graph.spellings import Norm, SegmentSum, as_add, as_norm, as_segment_sum
 from meshfuse.graph.values import elements, same_shape, tensor
 from meshfuse.kernels.limits import MAX_NORM_WIDTH
 from meshfuse.ops import norm as operators
-from meshfuse.ops.mlp import mlp
+from meshfuse.rules.affine import is_product
 from meshfuse.rules.context import Context, require_kernels, require_regular
 from meshfuse.rules.plans import PlanRequest
 
@@ -88,7 +88,7 @@ def norm(node: Node, context: Context) -> str | None:
     if (width := elements(tensor(node).shape[-1:]) or 0) > MAX_NORM_WIDTH:
         raise Decline(f"rows of {width} are wider than the kernel's {MAX_NORM_WIDTH}")
     context.require_large(node)
-    after_product = found.x.target is mlp or as_linear(found.x, effects) is not None
+    after_product = is_product(found.x, context)
     reasons = []
     for match in _matches(found, context):
         try:

@@ -6,6 +6,7 @@ out of checkpointed regions, so that backward does not sort again, and merges th
 
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from torch.fx import Node
 
@@ -90,7 +91,7 @@ def hoist_plans(editor: Editor) -> None:
         [body] = subgraphs(call)
         inner = Editor(body)
         inputs = body.graph.find_nodes(op="placeholder")
-        outside = dict(zip(inputs, call.args[1:], strict=True))
+        outside: dict[Node, Any] = dict(zip(inputs, call.args[1:], strict=True))
         for plan in body.graph.find_nodes(op="call_function", target=index_plan):
             steps = _derivation(plan, inner.effects)
             if steps is None or inner.effects.writes_to_inputs:

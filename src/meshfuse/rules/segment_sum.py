@@ -18,6 +18,7 @@ from meshfuse.graph.editor import Editor, source_nodes
 from meshfuse.graph.spellings import Gather, SegmentSum, as_gather, as_segment_sum
 from meshfuse.graph.values import elements, tensor
 from meshfuse.ops.segments import planned_gather, planned_sum, reference_sum
+from meshfuse.rules.affine import is_product
 from meshfuse.rules.context import Context, require_kernels, require_regular
 from meshfuse.rules.plans import PlanRequest
 
@@ -30,6 +31,12 @@ def _require_gain(rows: Node, context: Context) -> None:
     context.require_large(rows)
     size = (elements(value.shape[-1:]) or 0) * value.element_size()
     context.require_gain(size >= MIN_ROW_BYTES, f"rows of {size} bytes do not repay a sort")
+    context.require_gain(
+        value.dtype != torch.float32
+        or is_product(rows, context)
+        or torch.are_deterministic_algorithms_enabled(),
+        "float32 atomics are faster here, because Inductor adds the rows as it computes them",
+    )
 
 
 def _finish(editor: Editor, total: SegmentSum, sums: Node) -> None:

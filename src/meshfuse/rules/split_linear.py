@@ -1,10 +1,10 @@
 """split_linear: project each node once and then gather, instead of projecting once per edge.
 
-    linear(cat(e, x[s], x[r]), W, b)   ->   e We^T + (x Ws^T)[s] + (x Wr^T + b)[r]
+    linear(cat(e, x[s], x[r]), W, b)   ->   e We^T + b + (x Ws^T)[s] + (x Wr^T)[r]
 
 W's columns are cut as the concatenation is, in any order, and `linear(x[s])` is the case of one
-piece. The bias joins a projection, where its gradient sums fewer rows. Each term is rounded on its
-own. Near miss: a table with more rows than are gathered from it.
+piece. Each term is rounded on its own.
+Near miss: a table with more rows than are gathered from it.
 """
 
 import operator
@@ -78,8 +78,9 @@ def split_linear(node: Node, context: Context) -> str | None:
         editor.check_movable(linear.x, node, [*pieces, linear.x])
 
     terms: list[_Term] = []
-    for projected, run in groupby(pieces, key=gathers.__contains__):
-        terms += [_Term([p], gathers[p]) for p in run] if projected else [_Term(list(run), None)]
+    for projected, group in groupby(pieces, key=gathers.__contains__):
+        run = list(group)
+        terms += [_Term([p], gathers[p]) for p in run] if projected else [_Term(run, None)]
     _rewrite(editor, linear, terms)
     return f"projected {len(gathers)} of {len(pieces)} inputs before gathering"
 
@@ -87,7 +88,7 @@ def split_linear(node: Node, context: Context) -> str | None:
 def _rewrite(editor: Editor, linear: Linear, terms: list[_Term]) -> None:
     node, dtype = linear.node, tensor(linear.node).dtype
     widths = [sum(int(tensor(piece).shape[-1]) for piece in term.pieces) for term in terms]
-    biased = next(term for term in reversed(terms) if term.gather)
+    biased = next((term for term in terms if not term.gather), terms[0])
     results = []
     for term, columns in zip(terms, editor.emit_columns(node, linear, widths), strict=True):
         if term.gather:

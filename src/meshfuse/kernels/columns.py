@@ -1,0 +1,41 @@
+"""The last step of a parameter's gradient: add up the partial sums that programs left."""
+
+from collections.abc import Sequence
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from meshfuse.kernels.launch import ceil_div, launch
+
+ROWS, COLUMNS = 256, 16  # thin tiles, so that a few hundred columns still spread over the chip
+
+
+@triton.jit(do_not_specialize=["rows"])
+def sum_partials_kernel(
+    partials: tl.tensor,
+    totals: tl.tuple,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    which = tl.program_id(1)
+    partials += which * WIDTH + column[None, :]
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for first in tl.range(0, rows, ROWS, loop_unroll_factor=2):
+        row = first + tl.arange(0, ROWS).to(tl.int64)
+        mask = (row < rows)[:, None] & (column < WIDTH)[None, :]
+        total += tl.load(partials + row[:, None] * (len(totals) * WIDTH), mask, other=0.0)
+    sums = tl.sum(total, 0)
+    for i in tl.static_range(len(totals)):
+        tl.store(totals[i] + column, sums, (column < WIDTH) & (which == i))
+
+
+def sum_partials(partials: Tensor, totals: Sequence[Tensor]) -> None:
+    """Fill `totals[i]`, in its own dtype, with the sum of `partials[:, i]` [rows, width]."""
+    rows, count, width = partials.shape
+    grid = (ceil_div(width, COLUMNS), count)
+    constants = (width, ROWS, COLUMNS)
+    launch(sum_partials_kernel, grid, (partials, tuple(totals)), (rows,), constants, num_warps=8)

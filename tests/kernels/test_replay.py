@@ -1,0 +1,89 @@
+"""The tape's bookkeeping, with a stand-in kernel that notes the pointers it is started on."""
+
+import pytest
+import torch
+
+from meshfuse.kernels import replay
+
+
+class Kernel:
+    function = packed_metadata = None
+
+    def __init__(self):
+        self.started = []
+
+    def run(self, *arguments):
+        self.started.append(arguments[9:])
+
+
+@pytest.fixture
+def operator(monkeypatch):
+    def allocate(shape, strides, dtype):
+        return torch.empty_strided(shape, strides, dtype=dtype)
+
+    monkeypatch.setattr("meshfuse.torch_internals.empty_on_current_gpu", allocate)
+    monkeypatch.setattr("meshfuse.torch_internals.raw_stream", lambda device: 0)
+    kernel = Kernel()
+
+    def run(inputs, bias, scale):
+        out, spare = torch.empty_like(inputs[0]), replay.scratch(inputs[0], 3)
+        operands = (tuple(x.contiguous() for x in reversed(inputs)), bias, out, spare)
+        replay.note(replay.Launch(kernel, (1, 1), operands, (scale,)))
+        return None, out
+
+    replayed = replay.Replayed(run)
+    return (lambda *arguments: replayed(0, arguments)), kernel.started
+
+
+def pair(rows=4, dtype=torch.float32):
+    return [torch.empty(rows, 4, dtype=dtype) for _ in range(2)]
+
+
+def test_a_second_call_starts_the_kernel_on_its_own_tensors(operator):
+    call, started = operator
+    first, second = pair(), pair()
+    _, kept = call(first, None, 2)
+    nothing, out = call(second, None, 2)
+    [(inputs, bias, result, spare, scale)] = started
+    assert inputs == (second[1].data_ptr(), second[0].data_ptr())
+    assert (nothing, bias, result, scale) == (None, None, out.data_ptr(), 2)
+    assert len({kept.data_ptr(), result, spare}) == 3
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda: (pair(5), None, 2),
+        lambda: (pair(dtype=torch.int32), None, 2),
+        lambda: ([x.T for x in pair()], None, 2),
+        lambda: ([torch.empty(17)[1:].view(4, 4) for _ in range(2)], None, 2),
+        lambda: (pair()[:1], None, 2),
+        lambda: (pair(), torch.empty(4), 2),
+        lambda: (pair(), None, 3),
+    ],
+    ids=["shape", "dtype", "strides", "alignment", "count", "presence", "scalar"],
+)
+def test_another_signature_is_not_replayed(operator, other):
+    call, started = operator
+    call(pair(), None, 2)
+    call(*other())
+    assert not started
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [(pair()[:1] * 2, pair()), ([x.T for x in pair()], [x.T for x in pair()])],
+    ids=["one tensor twice", "copied by PyTorch"],
+)
+def test_a_call_whose_pointers_mislead_is_not_taped(operator, first, second):
+    call, started = operator
+    call(first, None, 2)
+    call(second, None, 2)
+    assert not started
+
+
+def test_old_tapes_are_dropped(operator):
+    call, started = operator
+    for rows in (*range(1, replay.MAX_TAPES + 2), 1):
+        call(pair(rows), None, 2)
+    assert not started

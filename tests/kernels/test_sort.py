@@ -1,0 +1,19 @@
+import pytest
+import torch
+from support import index
+
+from meshfuse.kernels.sort import sort
+
+ON_A_GPU = pytest.param(3_000_001, 70_000, marks=pytest.mark.gpu)  # several steps of the scan
+
+
+@pytest.mark.parametrize(
+    ("rows", "limit"), [(0, 5), (1, 1), (128, 256), (300, 257), (300, 2**24 + 1), ON_A_GPU]
+)
+def test_it_is_torchs_stable_sort(rows, limit):
+    keys = index(limit, rows, torch.int32)
+    keys[::3] = limit - 1
+    order = torch.empty_like(keys)
+    expected = torch.sort(keys, stable=True)
+    assert torch.equal(sort(keys, order, limit), expected.values)
+    assert torch.equal(order.long(), expected.indices)
