@@ -102,7 +102,7 @@ def test_new_weights_and_new_edges_are_used():
 
 
 def test_reduce_overhead(monkeypatch):
-    monkeypatch.setattr("meshfuse.rules.context.MIN_BYTES_IN_CUDA_GRAPH", 0)
+    monkeypatch.setattr("meshfuse.rules.context.MIN_BYTES", 0)
     counters.clear()
     network = Network(2)
     assert meshfuse.explain(network, graph(), options={"triton.cudagraphs": True}).applied["norm"]

@@ -76,6 +76,7 @@ ARGUMENTS = {
         *("gelu", F32, True),
     ),
     "product_backward": lambda: (edges(), square(), edges(), "silu", True, True),
+    "library_product": lambda: (edges(), square(), vector()),
     "mlp": mlp,
     "norm_forward": norm_forward,
     "norm_backward": norm_backward,

@@ -34,6 +34,8 @@ def test_under_autocast_only_the_first_edges_are_cast_on_their_own(mode):
     )
     casts = edge_sized(backend.calls("convert_element_type"))
     assert casts
+    read = [node.args[5] for node in backend.calls("norm_backward") if node.args[5]]
+    assert all(grad.meta["val"].dtype == torch.half for grad in read)
     assert all(cast.all_input_nodes[0].op == "placeholder" for cast in casts)
 
 

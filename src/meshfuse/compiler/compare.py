@@ -4,6 +4,7 @@ import copy
 import functools
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -108,7 +109,8 @@ class _Work:
         grads: Sequence[Tensor] = ()
         if self.sources:
             flowing = [outputs[at] for at in self.flowing]
-            with torch.autocast(self.device.type, enabled=False):
+            casting = torch.is_autocast_enabled(self.device.type)  # backward belongs outside it
+            with torch.autocast(self.device.type, enabled=False) if casting else nullcontext():
                 grads = torch.autograd.grad(
                     flowing, self.sources, self.cotangents, materialize_grads=True
                 )

@@ -142,7 +142,7 @@ class Editor:
         pending = list(nodes)
         while pending:
             node = pending.pop()
-            unused = not node.users and not torch_internals.is_erased(node)
-            if unused and self.effects.is_removable(node):
+            if not node.users and self.effects.is_removable(node):
+                self.effects.forget(node)
                 pending += node.all_input_nodes
                 self.graph.erase_node(node)

@@ -205,6 +205,10 @@ class Effects:
         self._removable.add(node)
         self._modes[node] = self._modes[beside]
 
+    def forget(self, node: Node) -> None:
+        """Tell that `node` is erased, so that no spelling matches it any more."""
+        self._removable.discard(node)
+
     @property
     def writes_to_inputs(self) -> bool:
         return _ANY_INPUT in self._writes

@@ -17,7 +17,7 @@ from torch.autograd.function import once_differentiable
 
 from meshfuse.ops.library import as_rows, fused_operator, with_shape, without_autocast
 from meshfuse.ops.plan import Plan
-from meshfuse.ops.product import GRADIENTS, layer, through_layer
+from meshfuse.ops.product import GRADIENTS, layer, matmul, through_layer
 from meshfuse.ops.segments import sum_segments
 
 IDENTITY = "identity"  # stands for no activation; only the last layer may have none
@@ -94,7 +94,7 @@ class _Mlp(torch.autograd.Function):
             earlier, hidden, column_sums = through_layer(
                 grad, later_weights[depth], saved[depth], activation, ctx.has_bias[depth]
             )
-            weight_grads.insert(0, grad.T @ hidden)
+            weight_grads.insert(0, matmul(grad.T, hidden, layer=later_weights[depth]))
             bias_grads.insert(0, column_sums)
             grad = earlier
         table_grads = [
@@ -105,8 +105,8 @@ class _Mlp(torch.autograd.Function):
             bias_grads[0] = table_grads[0].sum(0)  # the same total, from far fewer rows
         return (
             None,
-            *(grad @ weight for weight in first_weights),
-            *(grad.T @ x for x in inputs),
+            *(matmul(grad, weight, layer=weight) for weight in first_weights),
+            *(matmul(grad.T, x, layer=w) for x, w in zip(inputs, first_weights, strict=True)),
             *weight_grads,
             *(
                 total.to(grad.dtype) if present else None

@@ -31,7 +31,7 @@ GRADIENTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 # Past this depth cuBLAS's faster inner loop outweighs the pass that the epilogue saves.
-MAX_DEPTH = 1024
+MAX_DEPTH = 768
 MAX_FLOAT32_DEPTH = 32
 
 
@@ -43,6 +43,29 @@ def kernel_wins(depths: Sequence[int], width: int, dtype: torch.dtype) -> bool:
         and all(size > 0 and size % 8 == 0 for size in (*depths, width))  # 128-bit accesses
         and max(depths) <= deepest
     )
+
+
+@kernel_operator(
+    "(Tensor left, Tensor right, Tensor? bias) -> Tensor",
+    lambda left, right, bias: left.new_empty((left.shape[0], right.shape[1])),
+    only_launches=False,
+)
+def library_product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> None:
+    """cuBLAS's product under a name of ours, until `rules.neighbours` gives it its own back.
+
+    In between, Inductor would try padding the row count, which copies the rows and aligns nothing.
+    """
+    if bias is None:
+        torch.mm(left, right, out=out)
+    else:
+        torch.addmm(bias, left, right, out=out)
+
+
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, *, layer: Tensor) -> Tensor:
+    """left @ right + bias, in a layer whose weight is `layer`. Odd widths do gain from padding."""
+    if all(size % 8 == 0 for size in layer.shape):
+        return library_product(left, right, bias)
+    return left @ right if bias is None else torch.addmm(bias, left, right)
 
 
 def _allocate_forward(
@@ -147,7 +170,7 @@ def layer(
             out, pre = product_forward(*arguments)
             return out, pre if keep_pre else out
     biases = [bias] + [None] * len(inputs)
-    terms = list(map(F.linear, inputs, weights, biases))
+    terms = [matmul(x, w.T, b, layer=w) for x, w, b in zip(inputs, weights, biases, strict=False)]
     terms += [table[index] for table, index in zip(addends, indices, strict=False)]
     terms += addends[len(indices) :]
     pre = functools.reduce(torch.add, terms if inputs or bias is None else [*terms, bias])
@@ -168,6 +191,6 @@ def through_layer(
             grad, weight, saved, activation, recompute, sum_columns
         )
         return grad, hidden if recompute else saved, sums
-    grad = GRADIENTS[activation](grad @ weight, saved)
+    grad = GRADIENTS[activation](matmul(grad, weight, layer=weight), saved)
     hidden = ACTIVATIONS[activation](saved) if recompute else saved
     return grad, hidden, grad.sum(0) if sum_columns else None

@@ -24,7 +24,7 @@ from meshfuse.graph.spellings import (
     as_gather,
     as_linear,
 )
-from meshfuse.graph.values import elements, same_shape, tensor
+from meshfuse.graph.values import elements, is_row_major, same_shape, tensor
 from meshfuse.ops.mlp import IDENTITY, mlp
 from meshfuse.ops.product import kernel_wins
 from meshfuse.rules.context import Context, require_kernels, require_regular
@@ -156,7 +156,7 @@ def affine(node: Node, context: Context) -> str | None:
         f"cuBLAS is faster at {tensor(node).dtype} with {sum(depths)} inputs "
         f"and {_width(node)} outputs",
     )
-    context.require_large(node)
+    context.require_large(node, with_plan=bool(first.gathers))
 
     plans = [PlanRequest.of(editor, g.index, g.table, g.dim, g.wrap) for g in first.gathers]
     members = [member for layer in layers for member in layer.members]
@@ -167,7 +167,20 @@ def affine(node: Node, context: Context) -> str | None:
     shape = [editor.locate(size) for size in tensor(result).shape]
     anchor = editor.place(members, inputs + source_nodes(shape))
     editor.replace((result, _emit(editor, anchor, layers, pieces, plans, shape)))
+    for gather in first.gathers:
+        _adopt_projection(editor, gather.table)
     return f"fused {len(linears)} linears and {len(first.gathers)} gathers"
+
+
+def _adopt_projection(editor: Editor, table: Node) -> None:
+    """Make the linear behind a table a run of one, so that its gradients join the others'."""
+    linear = as_linear(table, editor.effects)
+    if linear is None or not is_row_major(tensor(table)):
+        return
+    layer = _Layer([linear], biases=[] if linear.bias is None else [linear.bias], members=[table])
+    shape: list[SizeSource] = [(linear.x, axis) for axis in range(tensor(table).ndim - 1)]
+    shape.append(int(tensor(table).shape[-1]))
+    editor.replace((table, _emit(editor, table, [layer], [[linear.x]], [], shape)))
 
 
 def _emit(

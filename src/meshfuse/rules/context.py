@@ -10,10 +10,11 @@ from meshfuse.graph.editor import Editor
 from meshfuse.graph.values import elements, is_row_major, tensor
 from meshfuse.kernels.limits import MAX_ROWS, why_no_kernels
 
-# A fused operator costs the host more than one of Inductor's kernels, so it pays only when the GPU
-# has enough to do meanwhile. A CUDA graph takes the host out of it.
-MIN_BYTES = 24 << 20
-MIN_BYTES_IN_CUDA_GRAPH = 4 << 20
+# Below this the library's kernels are as fast as ours, and launches are most of the time.
+MIN_BYTES = 8 << 20
+# Projections and index plans add launches, so the GPU needs more to do while the host makes them.
+# In a CUDA graph the host makes none.
+MIN_BYTES_WITH_PLAN = 64 << 20
 
 
 @dataclass(frozen=True)
@@ -45,10 +46,10 @@ class Context:
         if not condition and not self.settings.force:
             raise Decline(reason)
 
-    def require_large(self, node: Node) -> None:
+    def require_large(self, node: Node, *, with_plan: bool) -> None:
         value = tensor(node)
         size = (elements(value.shape) or 0) * value.element_size()
-        least = MIN_BYTES_IN_CUDA_GRAPH if self.settings.cuda_graphs else MIN_BYTES
+        least = MIN_BYTES_WITH_PLAN if with_plan and not self.settings.cuda_graphs else MIN_BYTES
         self.require_gain(
             size >= least or value.is_cpu,
             f"{size / 2**20:.1f} MiB is too small to repay the launches (from {least >> 20} MiB)",

@@ -57,7 +57,7 @@ class Repeats:
                 self._seen[key] = node
                 raise Decline(f"an input may be written in between, at {source_line(writer)}")
         node.replace_all_uses_with(earlier)
-        editor.graph.erase_node(node)
+        editor.erase_unused([node])
         return earlier
 
     def __call__(self, node: Node, context: Context) -> str | None:

@@ -3,7 +3,7 @@
     norm.out.to(half)                    ->   the norm writes that copy too
     grad + dy W [+ dp V ...]             ->   one product with an addend
     norm_backward.grad_x.sum(0)          ->   the column sums that the kernel already has
-    (x^T dp)^T                           ->   dp^T x, written straight into the weight's gradient
+    norm_backward(grad.to(float32))      ->   the kernel reads the narrow gradient
     an output that nothing reads         ->   is not written
 
 These graphs are functional and in ATen's spelling, so an edit needs no analysis of effects. Only
@@ -21,8 +21,7 @@ from meshfuse import torch_internals
 from meshfuse.graph.values import elements, example, is_row_major, same_shape, tensor, tensors_in
 from meshfuse.kernels.limits import why_no_kernels
 from meshfuse.ops.norm import norm_backward, norm_forward
-from meshfuse.ops.product import kernel_wins, product_backward, product_forward
-from meshfuse.ops.segments import sum_segments
+from meshfuse.ops.product import kernel_wins, library_product, product_backward, product_forward
 
 aten = torch.ops.aten
 _CAST = torch.ops.prims.convert_element_type.default
@@ -81,7 +80,7 @@ def _replace(old: Node, new: Node, shaped_like: Node) -> None:
             *_VIEWS,
             _CAST,
             operator.getitem,
-            aten.mm.default,
+            library_product,
             aten.permute.default,
             product_forward,
         )
@@ -126,20 +125,15 @@ def _absorb_column_sum(total: Node) -> None:
     _replace(total, sums, total)
 
 
-def _is_our_gradient(node: Any) -> bool:
-    producer, _ = _output_of(node) or (_without_views(node), 0)
-    return producer.target in (product_backward, sum_segments)
-
-
-def _as_product(term: Node) -> tuple[list[Node], list[Node], list[Node]] | None:
-    """The inputs, weights and addends of a term that is only a product of one of our gradients."""
+def _as_product(term: Node) -> tuple[list[Any], list[Any], list[Any]] | None:
+    """The inputs, weights and addends of a term that is nothing but a product of ours."""
     while len(term.users) == 1 and (term.target in _VIEWS or _is_widening(term)):
         term = term.all_input_nodes[0]
     if len(term.users) != 1:
         return None
-    if term.target is aten.mm.default:
-        x, weight = term.all_input_nodes[0], term.all_input_nodes[-1]
-        return ([x], [weight], []) if _is_our_gradient(x) else None
+    if term.target is library_product:
+        x, weight, bias = term.args
+        return ([x], [weight], []) if bias is None else None
     call, _ = _output_of(term) or (term, 0)
     return call.meta.get(_ABSORBED) if len(call.users) == 1 else None
 
@@ -185,14 +179,25 @@ def _absorb_add(add: Node) -> None:
     _replace(add, _emit(add, operator.getitem, call, 0), view)
 
 
-def _absorb_transpose(transpose: Node) -> None:
-    product = transpose.all_input_nodes[0]
-    if product.target is not aten.mm.default or len(product.users) > 1:
-        return
-    feeds_only_cat = all(user.target is aten.cat.default for user in transpose.users)
-    if feeds_only_cat and transpose.args[1] == [1, 0] and _is_our_gradient(product.args[1]):
-        operands = (_emit(transpose, aten.permute.default, x, [1, 0]) for x in product.args[::-1])
-        _replace(transpose, _emit(transpose, aten.mm.default, *operands), transpose)
+def _absorb_widening(call: Node) -> None:
+    """`norm_backward` reads its incoming gradients in any dtype."""
+    for position in (4, 5):
+        grad = call.args[position]
+        if (
+            isinstance(grad, Node)
+            and _is_exclusive(grad)
+            and _is_widening(cast := _without_views(grad))
+        ):
+            narrow = cast.all_input_nodes[0]
+            if not why_no_kernels(tensor(narrow).device, tensor(narrow).dtype):
+                width = elements(tensor(grad).shape[1:])
+                _replace(grad, _emit(grad, aten.reshape.default, narrow, [-1, width]), cast)
+
+
+def _rename_product(call: Node) -> None:
+    left, right, bias = call.args
+    target, arguments = (aten.mm, ()) if bias is None else (aten.addmm, (bias,))
+    _replace(call, _emit(call, target.default, *arguments, left, right), call)
 
 
 def _drop_unread_outputs(call: Node) -> None:
@@ -211,7 +216,7 @@ def _calls(graph: Graph, *targets: Any) -> list[Node]:
 
 def absorb_neighbours(module: GraphModule) -> None:
     graph = module.graph
-    if not _calls(graph, sum_segments, *_OPTIONAL_OUTPUTS):
+    if not _calls(graph, library_product, *_OPTIONAL_OUTPUTS):
         return
     for cast in _calls(graph, _CAST):
         _absorb_cast(cast)
@@ -219,9 +224,10 @@ def absorb_neighbours(module: GraphModule) -> None:
         _absorb_column_sum(total)
     for add in _calls(graph, aten.add.Tensor):
         _absorb_add(add)
-    for transpose in _calls(graph, aten.permute.default):
-        if not torch_internals.is_erased(transpose):
-            _absorb_transpose(transpose)
+    for call in _calls(graph, norm_backward):
+        _absorb_widening(call)
+    for call in _calls(graph, library_product):
+        _rename_product(call)
     for call in _calls(graph, *_OPTIONAL_OUTPUTS):
         _drop_unread_outputs(call)
     module.recompile()

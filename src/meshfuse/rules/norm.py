@@ -79,15 +79,13 @@ def _matches(found: Norm, context: Context) -> list[_Match]:
 
 
 def norm(node: Node, context: Context) -> str | None:
-    effects = context.editor.effects
-    if (found := as_norm(node, effects)) is None:
+    if (found := as_norm(node, context.editor.effects)) is None:
         return None
     require_kernels(found.x, node)
     if found.axes != 1:
         raise Decline(f"it normalises over {found.axes} axes")
     if (width := elements(tensor(node).shape[-1:]) or 0) > MAX_NORM_WIDTH:
         raise Decline(f"rows of {width} are wider than the kernel's {MAX_NORM_WIDTH}")
-    context.require_large(node)
     after_product = is_product(found.x, context)
     reasons = []
     for match in _matches(found, context):
@@ -97,6 +95,7 @@ def norm(node: Node, context: Context) -> str | None:
             context.require_gain(
                 pays, "it has no segment sum, nor a product and a residual, to take in"
             )
+            context.require_large(node, with_plan=match.total is not None)
             return _fuse(match, context)
         except Decline as reason:
             reasons.append(reason)

@@ -28,7 +28,7 @@ MIN_ROW_BYTES = 64
 
 def _require_gain(rows: Node, context: Context) -> None:
     value = tensor(rows)
-    context.require_large(rows)
+    context.require_large(rows, with_plan=True)
     size = (elements(value.shape[-1:]) or 0) * value.element_size()
     context.require_gain(size >= MIN_ROW_BYTES, f"rows of {size} bytes do not repay a sort")
     context.require_gain(

@@ -65,7 +65,7 @@ def split_linear(node: Node, context: Context) -> str | None:
     context.require_gain(
         any(saved.values()), "each table is too thin, or has no fewer rows than are gathered"
     )
-    context.require_large(node)
+    context.require_large(node, with_plan=True)
     if tensor(node).is_cpu:
         context.require_gain(sum(saved.values()) >= MIN_CPU_MULTIPLIES, "it would save too little")
     if not context.settings.force:
