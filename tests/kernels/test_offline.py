@@ -18,6 +18,7 @@ def test_kernels_compile_for(capability):
     for facts in kernels:
         instructions = facts["instructions"]
         assert facts["shared"] <= SHARED_MEMORY[capability] * 1024, facts
+        assert facts["spilled"] <= 64, facts
         assert not {"atom.", "red."} & set(instructions), facts
         if facts["kernel"] in WITH_ROWS and facts["half"]:
             assert "st.global.v4" in instructions, facts

@@ -121,7 +121,7 @@ def test_large_means_and_constant_rows():
     ],
 )
 def test_near_misses(fn, shape, reason, monkeypatch):
-    monkeypatch.setattr("meshfuse.rules.context.MIN_BYTES", 0)
+    monkeypatch.setattr("meshfuse.rules.norm.MIN_BYTES", 0)
     assert reason in check(fn, (rand(*shape),), {}).reasons("norm")
 
 

@@ -2,6 +2,8 @@ import pytest
 import torch
 from support import DEVICE, DTYPES, EDGES, NODES, WIDTH, Traced, check, index, rand
 
+import meshfuse
+
 
 def spread(i, m):
     return i[:, None].expand_as(m)
@@ -65,6 +67,17 @@ def test_near_misses(fn, reason):
     backend = check(fn, [tensor.detach() for tensor in arguments()])
     assert "segment_sum" not in backend.applied
     assert reason in backend.reasons("segment_sum")
+
+
+def test_float32_sums_of_pointwise_work_are_left_to_atomics_unless_determinism_is_on(monkeypatch):
+    monkeypatch.setattr("meshfuse.rules.segment_sum.MIN_BYTES_FOR_PLAN_ALONE", 0)
+
+    def fn(m, i, x):
+        return torch.zeros_like(x).index_add(0, i, m.sin())
+
+    assert "atomics are faster" in check(fn, arguments(), {}).reasons("segment_sum")
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    assert meshfuse.explain(fn, arguments()).applied == {"segment_sum": 1}
 
 
 def test_a_square_index_repeated_the_other_way():

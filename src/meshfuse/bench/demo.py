@@ -35,10 +35,11 @@ class Demo:
     def sized_to_device() -> "Demo":
         if not torch.cuda.is_available():
             return Demo.build(4, 128, 2, "cpu", torch.float32)
-        roomy = torch.cuda.mem_get_info()[0] > 24 << 30  # the float64 reference takes most of it
+        free = torch.cuda.mem_get_info()[0] >> 30  # the float64 reference takes most of it
+        level, width = (6, 512) if free >= 48 else (6, 256) if free >= 24 else (5, 256)
         has_kernels = why_no_kernels(torch.device("cuda"), torch.bfloat16) is None
         dtype = torch.bfloat16 if has_kernels else torch.float32
-        return Demo.build(6 if roomy else 5, 256, 3, "cuda", dtype)
+        return Demo.build(level, width, 3, "cuda", dtype)
 
     @staticmethod
     def build(level: int, width: int, layers: int, device: str, dtype: torch.dtype) -> "Demo":

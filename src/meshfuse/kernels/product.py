@@ -146,13 +146,15 @@ def product_kernel(
             tl.store(tile_sums + band * WIDTH + part, column_sum, part < WIDTH)
 
 
-def choose_tile(width: int, depth: int, element_size: int) -> Tile:
+def choose_tile(width: int, depth: int, element_size: int, outputs: int) -> Tile:
     columns = min(max(power_of_two(width), 32), 128)
     if element_size == 4:
         return Tile(64, min(columns, 64), 16, warps=4, stages=3)
     step = min(max(power_of_two(depth), 16), 64)
     if depth <= 128:  # bound by memory: more, smaller programs
         return Tile(64, columns, step, warps=4, stages=2)
+    if outputs > 1:  # stores delay the loads, so the pipeline is cut finer
+        return Tile(128, columns, 32, warps=8, stages=6)
     return Tile(128, columns, step, warps=8, stages=3)
 
 
@@ -175,7 +177,8 @@ def product(
         (x.shape[1], x.stride(0), *weight.stride())
         for x, weight in zip(inputs, weights, strict=True)
     )
-    tile = choose_tile(width, max(layout[0] for layout in layouts), inputs[0].element_size())
+    depth = max(layout[0] for layout in layouts)
+    tile = choose_tile(width, depth, inputs[0].element_size(), 1 if side is None else 2)
     bands = ceil_div(rows, tile.rows)
     tile_sums = None if column_sums is None else scratch(out, bands, 1, width)
     operands = (tuple(inputs), tuple(weights), bias, tuple(addends) or None, tuple(indices) or None)

@@ -27,7 +27,13 @@ from meshfuse.graph.spellings import (
 from meshfuse.graph.values import elements, is_row_major, same_shape, tensor
 from meshfuse.ops.mlp import IDENTITY, mlp
 from meshfuse.ops.product import kernel_wins
-from meshfuse.rules.context import Context, require_kernels, require_regular
+from meshfuse.rules.context import (
+    MIN_BYTES,
+    MIN_BYTES_WITH_PLAN,
+    Context,
+    require_kernels,
+    require_regular,
+)
 from meshfuse.rules.plans import PlanRequest
 
 # A layer's sum nests no deeper than this, so that a long residual stream is not taken for one.
@@ -156,7 +162,7 @@ def affine(node: Node, context: Context) -> str | None:
         f"cuBLAS is faster at {tensor(node).dtype} with {sum(depths)} inputs "
         f"and {_width(node)} outputs",
     )
-    context.require_large(node, with_plan=bool(first.gathers))
+    context.require_large(node, MIN_BYTES_WITH_PLAN if first.gathers else MIN_BYTES)
 
     plans = [PlanRequest.of(editor, g.index, g.table, g.dim, g.wrap) for g in first.gathers]
     members = [member for layer in layers for member in layer.members]

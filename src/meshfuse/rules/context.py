@@ -12,9 +12,10 @@ from meshfuse.kernels.limits import MAX_ROWS, why_no_kernels
 
 # Below this the library's kernels are as fast as ours, and launches are most of the time.
 MIN_BYTES = 8 << 20
-# Projections and index plans add launches, so the GPU needs more to do while the host makes them.
-# In a CUDA graph the host makes none.
-MIN_BYTES_WITH_PLAN = 64 << 20
+# Projections and index plans add launches, so the GPU needs more to do while the host makes them;
+# more still where the plan is all that is gained. In a CUDA graph the host makes none.
+MIN_BYTES_WITH_PLAN = 32 << 20
+MIN_BYTES_FOR_PLAN_ALONE = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -46,10 +47,10 @@ class Context:
         if not condition and not self.settings.force:
             raise Decline(reason)
 
-    def require_large(self, node: Node, *, with_plan: bool) -> None:
+    def require_large(self, node: Node, least: int) -> None:
         value = tensor(node)
         size = (elements(value.shape) or 0) * value.element_size()
-        least = MIN_BYTES_WITH_PLAN if with_plan and not self.settings.cuda_graphs else MIN_BYTES
+        least = MIN_BYTES if self.settings.cuda_graphs else least
         self.require_gain(
             size >= least or value.is_cpu,
             f"{size / 2**20:.1f} MiB is too small to repay the launches (from {least >> 20} MiB)",

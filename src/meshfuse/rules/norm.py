@@ -19,7 +19,13 @@ from meshfuse.graph.values import elements, same_shape, tensor
 from meshfuse.kernels.limits import MAX_NORM_WIDTH
 from meshfuse.ops import norm as operators
 from meshfuse.rules.affine import is_product
-from meshfuse.rules.context import Context, require_kernels, require_regular
+from meshfuse.rules.context import (
+    MIN_BYTES,
+    MIN_BYTES_WITH_PLAN,
+    Context,
+    require_kernels,
+    require_regular,
+)
 from meshfuse.rules.plans import PlanRequest
 
 
@@ -95,7 +101,7 @@ def norm(node: Node, context: Context) -> str | None:
             context.require_gain(
                 pays, "it has no segment sum, nor a product and a residual, to take in"
             )
-            context.require_large(node, with_plan=match.total is not None)
+            context.require_large(node, MIN_BYTES_WITH_PLAN if match.total else MIN_BYTES)
             return _fuse(match, context)
         except Decline as reason:
             reasons.append(reason)

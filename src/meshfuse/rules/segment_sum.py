@@ -19,7 +19,13 @@ from meshfuse.graph.spellings import Gather, SegmentSum, as_gather, as_segment_s
 from meshfuse.graph.values import elements, tensor
 from meshfuse.ops.segments import planned_gather, planned_sum, reference_sum
 from meshfuse.rules.affine import is_product
-from meshfuse.rules.context import Context, require_kernels, require_regular
+from meshfuse.rules.context import (
+    MIN_BYTES_FOR_PLAN_ALONE,
+    MIN_BYTES_WITH_PLAN,
+    Context,
+    require_kernels,
+    require_regular,
+)
 from meshfuse.rules.plans import PlanRequest
 
 # Sorting moves about this much for each row, so thinner rows are better added with atomics.
@@ -28,13 +34,12 @@ MIN_ROW_BYTES = 64
 
 def _require_gain(rows: Node, context: Context) -> None:
     value = tensor(rows)
-    context.require_large(rows, with_plan=True)
+    in_memory = is_product(rows, context)
+    context.require_large(rows, MIN_BYTES_WITH_PLAN if in_memory else MIN_BYTES_FOR_PLAN_ALONE)
     size = (elements(value.shape[-1:]) or 0) * value.element_size()
     context.require_gain(size >= MIN_ROW_BYTES, f"rows of {size} bytes do not repay a sort")
     context.require_gain(
-        value.dtype != torch.float32
-        or is_product(rows, context)
-        or torch.are_deterministic_algorithms_enabled(),
+        value.dtype != torch.float32 or in_memory or torch.are_deterministic_algorithms_enabled(),
         "float32 atomics are faster here, because Inductor adds the rows as it computes them",
     )
 

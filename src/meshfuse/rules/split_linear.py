@@ -20,7 +20,7 @@ from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.spellings import Gather, Linear, as_concatenation, as_gather, as_linear
 from meshfuse.graph.values import elements, tensor
-from meshfuse.rules.context import Context, require_regular
+from meshfuse.rules.context import MIN_BYTES_WITH_PLAN, Context, require_regular
 
 # The gather moves rows of the output's width instead of the table's, so thin tables stay.
 MAX_WIDENING = 4
@@ -65,7 +65,7 @@ def split_linear(node: Node, context: Context) -> str | None:
     context.require_gain(
         any(saved.values()), "each table is too thin, or has no fewer rows than are gathered"
     )
-    context.require_large(node, with_plan=True)
+    context.require_large(node, MIN_BYTES_WITH_PLAN)
     if tensor(node).is_cpu:
         context.require_gain(sum(saved.values()) >= MIN_CPU_MULTIPLIES, "it would save too little")
     if not context.settings.force:
