@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from networks import Network
-from support import DEVICE, EDGES, NODES, WIDTH, check, graph, index, rand
+from support import DEVICE, EDGES, NODES, WIDTH, Traced, assert_same, check, graph, index, rand
 
 
 def edge_sized(nodes):
@@ -44,6 +44,16 @@ def test_a_sum_over_other_axes_is_not_the_kernels():
         return y + F.layer_norm(y + per_row + per_batch, (WIDTH,))
 
     check(fn, (rand(2, EDGES, WIDTH), rand(EDGES, WIDTH), rand(2, EDGES, 1)))
+
+
+def test_widths_that_vary_are_not_baked_in():
+    def fn(x, skip, w, v):
+        return skip + F.linear(F.silu(F.linear(x, w)), v)
+
+    compiled = torch.compile(fn, backend=Traced(), dynamic=True)
+    for width in (16, 8):
+        arguments = rand(EDGES, WIDTH), rand(EDGES, width), rand(24, WIDTH), rand(width, 24)
+        assert_same(fn, arguments, lambda _: compiled)
 
 
 def test_other_graphs_are_not_touched():

@@ -13,7 +13,7 @@ from meshfuse import torch_internals
 from meshfuse.graph.decisions import Decline, source_line
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.spellings import Linear
-from meshfuse.graph.values import Size, example, is_tensor, tensor, tensors_in
+from meshfuse.graph.values import Size, example, fixed_size, is_tensor, tensor, tensors_in
 
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
@@ -66,11 +66,8 @@ class Editor:
 
     def locate(self, size: Size) -> SizeSource:
         """The earliest place that has `size`, so that equal sizes become equal nodes."""
-        if isinstance(size, int):
-            return size
-        hint = torch_internals.size_hint(size)
-        if hint is not None and torch_internals.known_true(size == hint):
-            return hint
+        if (fixed := fixed_size(size)) is not None:
+            return fixed
 
         def matches(other: Any) -> bool:
             return isinstance(other, torch.SymInt) and torch_internals.known_true(other == size)

@@ -59,6 +59,12 @@ def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
     return len(a) == len(b) and all(map(same_size, a, b))
 
 
+def fixed_size(size: Size) -> int | None:
+    """The size, if it is the same in every call."""
+    hint = torch_internals.size_hint(size)
+    return hint if hint is not None and torch_internals.known_true(size == hint) else None
+
+
 def is_one(size: Size) -> bool:
     return torch_internals.known_true(size == 1)
 

@@ -18,7 +18,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from meshfuse import torch_internals
-from meshfuse.graph.values import elements, example, is_row_major, same_shape, tensor, tensors_in
+from meshfuse.graph.values import example, fixed_size, is_row_major, same_shape, tensor, tensors_in
 from meshfuse.kernels.limits import why_no_kernels
 from meshfuse.ops.norm import norm_backward, norm_forward
 from meshfuse.ops.product import kernel_wins, library_product, product_backward, product_forward
@@ -71,7 +71,7 @@ def _output_of(node: Node) -> tuple[Node, int] | None:
 
 def _replace(old: Node, new: Node, shaped_like: Node) -> None:
     if shaped_like.target in _VIEWS:
-        new = _emit(old, aten.view.default, new, shaped_like.args[1])
+        new = _emit(old, aten.reshape.default, new, shaped_like.args[1])
     old.replace_all_uses_with(new)
     pending = [old]
     while pending:  # only the few pure kinds of node that these edits leave behind
@@ -145,7 +145,7 @@ def _is_widening(node: Node) -> bool:
 def _absorb_add(add: Node) -> None:
     terms = [term for term in add.args if isinstance(term, Node)]
     result = tensor(add)
-    if len(set(terms)) != 2 or add.kwargs or not is_row_major(result):
+    if len(set(terms)) != 2 or add.kwargs or not result.ndim or not is_row_major(result):
         return
     if not all(
         isinstance(example(term), torch.Tensor)
@@ -158,12 +158,12 @@ def _absorb_add(add: Node) -> None:
     if not products or why_no_kernels(result.device, result.dtype):
         return
     inputs, weights, addends = ([n for p in products.values() for n in p[k]] for k in range(3))
-    width = elements(result.shape[-1:]) or 0
-    depths = [elements(tensor(x).shape[1:]) or 0 for x in inputs]
+    width = fixed_size(result.shape[-1]) or 0  # the kernel has its widths compiled in
+    depths = [fixed_size(tensor(x).shape[1]) or 0 for x in inputs]
     dtypes = {tensor(x).dtype for x in inputs}
     if len(dtypes) > 1 or not kernel_wins(depths, width, *dtypes):
         return
-    if any(elements(tensor(weight).shape[1:]) != width for weight in weights):
+    if any(fixed_size(tensor(weight).shape[1]) != width for weight in weights):
         return
     addends += [
         _emit(add, aten.reshape.default, t, [-1, width]) for t in terms if t not in products
@@ -183,15 +183,12 @@ def _absorb_widening(call: Node) -> None:
     """`norm_backward` reads its incoming gradients in any dtype."""
     for position in (4, 5):
         grad = call.args[position]
-        if (
-            isinstance(grad, Node)
-            and _is_exclusive(grad)
-            and _is_widening(cast := _without_views(grad))
-        ):
+        if not isinstance(grad, Node) or not _is_exclusive(grad):
+            continue
+        if _is_widening(cast := _without_views(grad)):
             narrow = cast.all_input_nodes[0]
             if not why_no_kernels(tensor(narrow).device, tensor(narrow).dtype):
-                width = elements(tensor(grad).shape[1:])
-                _replace(grad, _emit(grad, aten.reshape.default, narrow, [-1, width]), cast)
+                _replace(grad, narrow, grad)
 
 
 def _rename_product(call: Node) -> None:

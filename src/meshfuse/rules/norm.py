@@ -121,6 +121,7 @@ def _fuse(match: _Match, context: Context) -> str:
     inputs += plan.inputs if plan else []
     anchor = editor.place({found.node, *results}, inputs, ignoring=_scaffolding(total, editor))
 
+    int(tensor(found.x).shape[-1])  # guards on the width, which the kernel has compiled in
     fused = editor.emit(
         anchor,
         operators.norm,
