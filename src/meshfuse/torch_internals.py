@@ -105,7 +105,9 @@ def run_on_examples(function: Callable[..., Any], arguments: Sequence[Any], near
     from torch._dispatch.python import enable_python_dispatcher
 
     with near.fake_mode, enable_python_dispatcher(), torch._C._DisableAutocast():
-        return function(*arguments)
+        # Later writes may have left an example's autograd history unusable.
+        leaves = map_tensors(lambda t: t.detach().requires_grad_(t.requires_grad), arguments)
+        return function(*leaves)
 
 
 def size_hint(size: int | torch.SymInt) -> int | None:

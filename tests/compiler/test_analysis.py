@@ -1,9 +1,11 @@
 """Programs that the effects analysis has to give up on, in part or whole."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import EDGES, WIDTH, Traced, check, graph, rand, weight
+from support import EDGES, WIDTH, Traced, assert_same, check, graph, rand, weight
 
 
 def layer(x, i, w):
@@ -78,6 +80,63 @@ def test_a_write_inside_a_checkpointed_region_is_seen_outside():
 
     with torch.no_grad():
         assert not check(fn, (rand(4, grad=False),), fullgraph=False).applied
+
+
+def test_a_hook_acts_on_the_earlier_readers_of_its_own_tensor_only():
+    def fn(x, i, w):
+        rows, twin = x[i], x[i]
+        out = F.linear(rows, w) + twin
+        rows.register_hook(lambda grad: grad * 3)
+        return out
+
+    check(fn, arguments(), fullgraph=False)
+
+
+def test_augmented_matmul_makes_a_new_tensor():
+    def fn(x, i, w):
+        y = z = x * 2
+        z @= w
+        return y + z
+
+    check(fn, arguments())
+
+
+def test_equal_operands_of_a_loop_stay_apart():
+    def fn(x):
+        start = (x.new_zeros((), dtype=torch.long), torch.zeros_like(x), torch.zeros_like(x))
+        return torch.while_loop(lambda n, a, b: n < 3, lambda n, a, b: (n + 1, a + x, b + a), start)
+
+    x = rand(8, grad=False)
+    _, a, b = torch.compile(fn, backend=Traced(), fullgraph=True)(x)
+    torch.testing.assert_close((a, b), (3 * x, 3 * x))
+
+
+def test_a_view_whose_base_is_written_later():
+    def fn(x, i, w):
+        base = x[i] * 2
+        with torch.no_grad():
+            view = base[:]
+        out = F.linear(torch.cat([x[i], view], -1), torch.cat([w, w], 1))
+        return out, base.sin_()
+
+    assert check(fn, arguments()).applied["split_linear"] == 1
+
+
+@pytest.mark.parametrize("kind", ["reentrant", "selective", "nested"])
+def test_other_kinds_of_checkpointing(kind):
+    from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+    keep_products = partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    plain = partial(checkpoint, use_reentrant=False)
+    wrapped = {
+        "reentrant": lambda *given: checkpoint(layer, *given, use_reentrant=True),
+        "selective": lambda *given: plain(layer, *given, context_fn=keep_products),
+        "nested": lambda *given: plain(lambda *inner: plain(layer, *inner).sin(), *given),
+    }[kind]
+    eager = (lambda *given: layer(*given).sin()) if kind == "nested" else layer
+    backend = Traced()
+    assert_same(eager, arguments(), lambda _: torch.compile(wrapped, backend=backend))
+    assert backend.applied["affine"] == 1
 
 
 def test_a_gradient_of_a_gradient_is_an_error_not_a_dropped_term():

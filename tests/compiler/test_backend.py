@@ -71,6 +71,31 @@ def test_a_new_mesh_size_does_not_recompile(dynamic, style):
         torch.testing.assert_close((ours, grads[0]), (eager, grads[1]), rtol=1e-3, atol=1e-3)
 
 
+@pytest.mark.parametrize("kernels", [True, False], ids=["kernels", "plain"])
+@pytest.mark.parametrize("inside", [True, False], ids=["in the graph", "by the caller"])
+def test_inputs_may_be_overwritten_before_backward(kernels, inside, monkeypatch):
+    """Eager keeps only concatenations of them. Inductor matters here: it removes clones."""
+    if not kernels:
+        monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    device = DEVICE if kernels else "cpu"
+    network, (x, e, *indices) = Network(device=device), graph(grad=False, device=device)
+
+    def update(x, e, new):
+        x += new[0]
+        e += new[1]
+        return x.sin().sum() + e.sin().sum()
+
+    def step(x, e):
+        return update(x, e, network(x, e, *indices))
+
+    compiled = compile_for_real(step if inside else network)
+    ours = compiled if inside else lambda x, e: update(x, e, compiled(x, e, *indices))
+    grads = [
+        torch.autograd.grad(f(x.clone(), e.clone()), [*network.parameters()]) for f in (ours, step)
+    ]
+    torch.testing.assert_close(*grads, rtol=1e-3, atol=1e-3)
+
+
 def test_graph_breaks():
     def fn(network, x, e, senders, receivers):
         x, e = network(x, e, senders, receivers)

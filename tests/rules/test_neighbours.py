@@ -33,10 +33,9 @@ def test_under_autocast_only_the_first_edges_are_cast_on_their_own(mode):
         fn, (Network(3), *graph()), context=lambda: torch.autocast(DEVICE, torch.half), eps=1e-3
     )
     casts = edge_sized(backend.calls("convert_element_type"))
-    assert casts
+    assert len(casts + edge_sized(backend.calls("opaque_copy"))) == 1
     read = [node.args[5] for node in backend.calls("norm_backward") if node.args[5]]
     assert all(grad.meta["val"].dtype == torch.half for grad in read)
-    assert all(cast.all_input_nodes[0].op == "placeholder" for cast in casts)
 
 
 def test_a_sum_over_other_axes_is_not_the_kernels():
@@ -54,6 +53,15 @@ def test_widths_that_vary_are_not_baked_in():
     for width in (16, 8):
         arguments = rand(EDGES, WIDTH), rand(EDGES, width), rand(24, WIDTH), rand(width, 24)
         assert_same(fn, arguments, lambda _: compiled)
+
+
+def test_two_casts_stay_two_tensors():
+    def fn(y):
+        m = y + F.layer_norm(y, (WIDTH,))
+        return m.half(), m.half()
+
+    first, second = torch.compile(fn, backend=Traced())(rand(EDGES, WIDTH, grad=False))
+    assert first.data_ptr() != second.data_ptr()
 
 
 def test_other_graphs_are_not_touched():

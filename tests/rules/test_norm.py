@@ -65,6 +65,15 @@ def test_a_residual_that_needs_the_sum_stays_outside():
     assert "took in the sum" in str(check(fn, arguments()).report)
 
 
+def test_a_residual_that_is_the_sum_stays_outside():
+    def fn(y, i):
+        m = norm(y)
+        return m + total(m, i)
+
+    backend = check(fn, (rand(NODES, WIDTH), index(count=NODES)), dynamic=True)
+    assert "took in the sum" in str(backend.report)
+
+
 def test_a_residual_written_after_the_norm_is_read_late():
     def fn(y, e, w, b, i):
         e = e * 2

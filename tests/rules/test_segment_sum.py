@@ -76,8 +76,11 @@ def test_float32_sums_of_pointwise_work_are_left_to_atomics_unless_determinism_i
         return torch.zeros_like(x).index_add(0, i, m.sin())
 
     assert "atomics are faster" in check(fn, arguments(), {}).reasons("segment_sum")
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    assert meshfuse.explain(fn, arguments()).applied == {"segment_sum": 1}
+    torch.use_deterministic_algorithms(True)
+    try:
+        assert meshfuse.explain(fn, arguments()).applied == {"segment_sum": 1}
+    finally:
+        torch.use_deterministic_algorithms(False)
 
 
 def test_a_square_index_repeated_the_other_way():

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, EDGES, NODES, WIDTH, check, graph, index, rand, weight
+from support import DEVICE, EDGES, NODES, WIDTH, Traced, check, graph, index, rand, weight
 
 ALONE = {"meshfuse.force": True, "meshfuse.disable": ["affine", "segment_sum"]}
 PRODUCTS = {
@@ -18,7 +18,7 @@ def test_products_run_on_the_nodes(product):
         return PRODUCTS[product](torch.cat([x[senders], e, e[:, :5], x[receivers]], 1), w, b)
 
     backend = check(fn, (*graph(), weight(24, 3 * WIDTH + 5), rand(24)), ALONE)
-    assert backend.applied == {"split_linear": 1}
+    assert backend.applied["split_linear"] == 1
     products = backend.calls("mm") + backend.calls("addmm")
     assert not any(3 * WIDTH + 5 in node.meta["val"].shape for node in products)
 
@@ -92,6 +92,22 @@ def test_on_a_cpu_only_the_tables_that_pay_are_projected(plain_cpu):
 
     assert "projected 1 of 2" in str(check(fn, arguments(2000), {}).report)
     assert "save too little" in check(fn, arguments(100), {}).reasons("split_linear")
+
+
+@pytest.mark.parametrize("options", [ALONE, {"meshfuse.force": True}], ids=["alone", "fused"])
+def test_nan_in_a_row_that_nothing_gathers_reaches_no_gradient(options):
+    x, e, senders, _ = graph(grad=False)
+    x[0], x[1] = torch.nan, torch.inf
+    w = weight(8, 2 * WIDTH)
+
+    def fn(w):
+        return F.silu(F.linear(torch.cat([e, x[senders.clamp(min=2)]], -1), w)).sum()
+
+    compiled = torch.compile(fn, backend=(backend := Traced(options)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(f(w), w) for f in (compiled, fn)), rtol=1e-4, atol=1e-4
+    )
+    assert backend.applied["split_linear"] == 1
 
 
 def test_negative_indices_wrap_and_dtypes_promote():

@@ -45,7 +45,7 @@ def undisturbed(
 
     def restore() -> None:
         for tensor, before in copies:
-            if not torch.equal(tensor, before):
+            if not ((tensor == before) | (tensor.isnan() & before.isnan())).all():
                 with torch.inference_mode(tensor.is_inference()):
                     tensor.detach().copy_(before)
         torch.set_rng_state(cpu_state)

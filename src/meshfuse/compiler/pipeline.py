@@ -1,6 +1,5 @@
 """The ordered list of rules, and the four phases that one graph goes through."""
 
-import torch
 from torch.fx import GraphModule
 
 from meshfuse import torch_internals
@@ -48,10 +47,10 @@ def _count_calls(modules: list[GraphModule]) -> int:
 
 
 def _rewrite_graph(
-    module: GraphModule, grad_enabled: bool | None, settings: Settings, record: Record
+    module: GraphModule, checkpointed: bool, settings: Settings, record: Record
 ) -> None:
     normalise(module)
-    editor = Editor(module, grad_enabled)
+    editor = Editor(module, checkpointed=checkpointed)
     editor.erase_unused(module.graph.nodes)
     context = Context(editor, settings, record)
     for name, rule in ordered_rules():
@@ -75,7 +74,5 @@ def rewrite(module: GraphModule, settings: Settings, record: Record) -> None:
                 record.decline(name, node, f"the graph is left as it is, because it {reason}")
     else:
         for graph in modules:
-            _rewrite_graph(
-                graph, torch.is_grad_enabled() if graph is module else None, settings, record
-            )
+            _rewrite_graph(graph, graph is not module, settings, record)
     record.nodes_after += _count_calls(modules)

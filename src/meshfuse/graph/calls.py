@@ -25,8 +25,7 @@ _OPERATORS = {
 }
 _OPERATORS |= {"and_": "bitwise_and", "or_": "bitwise_or", "xor": "bitwise_xor"}
 _AUGMENTED = frozenset(
-    f"i{name}"
-    for name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()
+    f"i{name}" for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
 )
 # Functions written in Python may do more than the operator of the same name, so each is listed.
 _PYTHON_FUNCTIONS = frozenset(

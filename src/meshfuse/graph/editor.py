@@ -14,6 +14,7 @@ from meshfuse.graph.decisions import Decline, source_line
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.spellings import Linear
 from meshfuse.graph.values import Size, example, fixed_size, is_tensor, tensor, tensors_in
+from meshfuse.ops.projection import snapshot
 
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
@@ -30,9 +31,10 @@ def sole_user(node: Node) -> Node | None:
 
 
 class Editor:
-    def __init__(self, module: GraphModule, grad_enabled: bool | None = None) -> None:
+    def __init__(self, module: GraphModule, *, checkpointed: bool) -> None:
+        self.checkpointed = checkpointed  # then backward recomputes, and the mode is the call's
         self.graph = module.graph
-        self.effects = Effects(module, grad_enabled)
+        self.effects = Effects(module, None if checkpointed else torch.is_grad_enabled())
 
     def nodes(self) -> Iterable[Node]:
         """The present calls in order, less those that are erased on the way."""
@@ -59,6 +61,8 @@ class Editor:
         for earlier, later in pairwise(ordered):
             self.check_movable(earlier, later, [*inputs, *members])
         anchor = next((m for m in ordered if all(value < m for value in inputs)), None)
+        if any(value in members for value in inputs):
+            anchor = None
         outside = (user for member in members for user in member.users if user not in members)
         if anchor is None or any(user < anchor and user not in ignoring for user in outside):
             raise Decline("a result is needed before all the inputs exist")
@@ -123,10 +127,18 @@ class Editor:
             return [weight]
         return self.emit_items(anchor, self.emit(anchor, torch.split, weight, widths, 1))
 
-    def emit_stable(self, anchor: Node, value: Node) -> Node:
-        """`value`, copied if it is written later: backward is about to keep it."""
-        later = self.effects.write_between(value, anchor)
-        return self.emit(anchor, "clone", value) if later else value
+    def emit_kept(self, anchor: Node, piece: Node, linear: Linear) -> Node:
+        """A `piece` of a linear's input, in its dtype, that backward may keep.
+
+        Eager keeps the concatenated or gathered copy, so the program is free to write to the piece
+        afterwards, in this graph or after it. Where it could, backward gets a copy.
+        """
+        result = tensor(linear.node)
+        exposed = self.effects.is_callers(piece) and not self.checkpointed
+        is_kept = result.requires_grad and tensor(linear.weight).requires_grad
+        if is_kept and (exposed or self.effects.write_between(piece, anchor)):
+            return self.emit(anchor, snapshot, piece, result.dtype)
+        return self.emit_cast(anchor, piece, result.dtype)
 
     def replace(self, *pairs: tuple[Node, Node]) -> None:
         """Put each new node in the place of an old one, and erase what that leaves unused."""

@@ -23,6 +23,7 @@ from torch.fx import GraphModule, Node
 from meshfuse import torch_internals
 from meshfuse.graph.calls import Call, as_call
 from meshfuse.graph.values import STALE_EXAMPLE, example, storages, tensors_in
+from meshfuse.torch_internals import is_checkpoint
 
 _ANY_INPUT = -1  # stands for the storages of all graph inputs
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -35,6 +36,7 @@ _HIDDEN_WRITES = re.compile(r"batch_norm|instance_norm|fake_quant")
 _BEYOND_ANALYSIS = {
     re.compile(r"^(set_|resize_|resize_as_|_set_data|swap_tensors)$"): "swaps a tensor's memory",
     re.compile(r"^(grad|backward|_autograd_grad)$"): "takes a gradient inside the graph",
+    re.compile(r"^(register_hook|retain_grad)$"): "hooks the gradient of a tensor",
     re.compile(r"_increment_nesting$|^_enter_dual_level$"): "uses torch.func or forward-mode AD",
 }
 
@@ -166,6 +168,9 @@ class Effects:
                 for source in node.all_input_nodes:
                     self._overwritten |= storages(source)
                     self._record_write(node, source)
+            elif torch_internals.is_higher_order(node.target) and not is_checkpoint(node.target):
+                # `cond`, `scan` and their kin refuse operands that alias: none may be merged.
+                self._overwritten.update(*map(storages, node.all_input_nodes))
             if not storages(node) and not isinstance(example(node), _NUMBERS):
                 self._switch_mode(node)
 
@@ -218,7 +223,7 @@ class Effects:
         return node in self._removable
 
     def is_overwritten(self, node: Node) -> bool:
-        """Whether anything in the graph, even privately, writes to the memory of `node`."""
+        """Whether anything in the graph, even privately, may write to the memory of `node`."""
         return bool(storages(node) & self._overwritten)
 
     def escapes(self, node: Node) -> bool:
@@ -226,6 +231,10 @@ class Effects:
         return bool(storages(node) & self._outputs - self._inputs) or any(
             user.op == "output" for user in node.users
         )
+
+    def is_callers(self, node: Node) -> bool:
+        """Whether the caller holds the memory of `node` after the graph: an input or an output."""
+        return bool(storages(node) & self._inputs or storages(node) & self._outputs)
 
     def same_mode(self, a: Node, b: Node) -> bool:
         return self._modes[a] == self._modes[b]

@@ -14,7 +14,15 @@ from torch.fx import Node
 from meshfuse.graph.calls import Call, call_named
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.effects import Effects
-from meshfuse.graph.values import is_one, is_tensor, same_shape, same_size, storages, tensor
+from meshfuse.graph.values import (
+    example,
+    is_one,
+    is_tensor,
+    same_shape,
+    same_size,
+    storages,
+    tensor,
+)
 
 _SUMS = ("index_add", "scatter_add", "scatter_reduce", "index_reduce", "index_put")
 _BROADCASTS = ("expand", "expand_as", "broadcast_to", "repeat", "tile", "contiguous", "clone")
@@ -153,7 +161,7 @@ def as_norm(node: Node, effects: Effects) -> Norm | None:
         return None
     if eps is None:
         eps = torch.finfo(torch.promote_types(tensor(call.first).dtype, torch.float32)).eps
-    if not isinstance(shape, list | tuple):
+    if not isinstance(shape := example(shape) if isinstance(shape, Node) else shape, list | tuple):
         return None
     return Norm(node, call.first, weight, bias, eps, call.name == "layer_norm", len(shape))
 

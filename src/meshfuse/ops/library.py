@@ -49,7 +49,8 @@ def kernel_operator(
 
         def run(*arguments: Any) -> Any:
             first = arguments[0]
-            device = (first[0] if type(first) is list else first).get_device()
+            first = first[0] if type(first) is list else first
+            device = first.get_device() if first.is_cuda else -1
             if device >= 0 and device != torch_internals.current_gpu():
                 with torch.cuda.device(device):  # Triton launches on the current device
                     return run(*arguments)

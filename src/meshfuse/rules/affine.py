@@ -24,7 +24,7 @@ from meshfuse.graph.spellings import (
     as_gather,
     as_linear,
 )
-from meshfuse.graph.values import elements, is_row_major, same_shape, tensor
+from meshfuse.graph.values import elements, same_shape, tensor
 from meshfuse.ops.mlp import IDENTITY, mlp
 from meshfuse.ops.product import kernel_wins
 from meshfuse.rules.context import (
@@ -173,20 +173,7 @@ def affine(node: Node, context: Context) -> str | None:
     shape = [editor.locate(size) for size in tensor(result).shape]
     anchor = editor.place(members, inputs + source_nodes(shape))
     editor.replace((result, _emit(editor, anchor, layers, pieces, plans, shape)))
-    for gather in first.gathers:
-        _adopt_projection(editor, gather.table)
     return f"fused {len(linears)} linears and {len(first.gathers)} gathers"
-
-
-def _adopt_projection(editor: Editor, table: Node) -> None:
-    """Make the linear behind a table a run of one, so that its gradients join the others'."""
-    linear = as_linear(table, editor.effects)
-    if linear is None or not is_row_major(tensor(table)):
-        return
-    layer = _Layer([linear], biases=[] if linear.bias is None else [linear.bias], members=[table])
-    shape: list[SizeSource] = [(linear.x, axis) for axis in range(tensor(table).ndim - 1)]
-    shape.append(int(tensor(table).shape[-1]))
-    editor.replace((table, _emit(editor, table, [layer], [[linear.x]], [], shape)))
 
 
 def _emit(
@@ -198,8 +185,10 @@ def _emit(
     shape: list[SizeSource],
 ) -> Node:
     first, result = layers[0], tensor(layers[-1].result)
-    weights = []
+    inputs, weights = [], []
     for linear, group in zip(first.linears, pieces, strict=True):
+        is_whole = group == [linear.x]
+        inputs += group if is_whole else [editor.emit_kept(anchor, p, linear) for p in group]
         weights += editor.emit_columns(anchor, linear, [int(tensor(p).shape[-1]) for p in group])
     for layer in layers[1:]:
         weights += editor.emit_columns(anchor, layer.linears[0], [])
@@ -212,7 +201,7 @@ def _emit(
     return editor.emit(
         anchor,
         mlp,
-        [editor.emit_stable(anchor, piece) for group in pieces for piece in group],
+        inputs,
         weights,
         biases,
         [layer.activation or IDENTITY for layer in layers],

@@ -97,6 +97,13 @@ def _is_exclusive(node: Node) -> bool:
     )
 
 
+def _is_returned(node: Node) -> bool:
+    return any(
+        user.op == "output" or (getattr(user.target, "is_view", False) and _is_returned(user))
+        for user in node.users
+    )
+
+
 def _absorb_cast(cast: Node) -> None:
     source, dtype = cast.all_input_nodes[0], cast.args[1]
     call, position = _output_of(source) or (cast, 0)
@@ -104,7 +111,8 @@ def _absorb_cast(cast: Node) -> None:
         return
     if tensor(source).dtype != torch.float32:
         return
-    if position == 0 and call.args[2] in (None, dtype):
+    may_share = call.args[2] == dtype and not _is_returned(cast)  # two results are two tensors
+    if position == 0 and (call.args[2] is None or may_share):
         position = 1
     elif position != 2 or not _is_exclusive(source):
         return

@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Node
 
 from meshfuse import torch_internals
@@ -15,9 +16,12 @@ from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor, SizeSource, source_nodes
 from meshfuse.graph.effects import Effects, subgraphs
 from meshfuse.graph.spellings import Gather, as_gather, as_segment_sum
-from meshfuse.graph.values import example, is_tensor, tensor, tensors_in
+from meshfuse.graph.values import elements, example, is_tensor, tensor, tensors_in
 from meshfuse.ops.plan import checked_index, index_plan
 from meshfuse.rules.dedupe import Repeats
+
+MAX_THIN_CHECK = 4096
+MIN_CHECKED_ROW_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -47,12 +51,21 @@ class PlanRequest:
         return editor.emit_items(anchor, plan)
 
 
+def _check_costs_too_much(index: Node, rows: Tensor) -> bool:
+    """For a long index into thin rows, the check would take as long as the work."""
+    count, moved = elements(tensor(index).shape) or 0, elements(rows.shape) or 0
+    return count > MAX_THIN_CHECK and moved * rows.element_size() < count * MIN_CHECKED_ROW_BYTES
+
+
 def check_cpu_indices(editor: Editor) -> None:
     """Check the indices that are left to Inductor on a CPU, where a bad one would abort Python."""
     for node in editor.nodes():
         with suppress(Decline):  # a scatter that is no segment sum stays as it is
             use = as_gather(node, editor.effects) or as_segment_sum(node, editor.effects)
             if use is None or not tensor(node).is_cpu:
+                continue
+            rows = tensor(node if isinstance(use, Gather) else use.values)
+            if _check_costs_too_much(use.index, rows):
                 continue
             indexed = tensor(use.table if isinstance(use, Gather) else node)
             [size] = editor.emit_sizes(node, [editor.locate(indexed.shape[use.dim])])
@@ -89,7 +102,7 @@ def hoist_plans(editor: Editor) -> None:
         if not torch_internals.is_checkpoint(call.target):
             continue
         [body] = subgraphs(call)
-        inner = Editor(body)
+        inner = Editor(body, checkpointed=True)
         inputs = body.graph.find_nodes(op="placeholder")
         outside: dict[Node, Any] = dict(zip(inputs, call.args[1:], strict=True))
         for plan in body.graph.find_nodes(op="call_function", target=index_plan):

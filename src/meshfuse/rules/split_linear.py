@@ -3,7 +3,7 @@
     linear(cat(e, x[s], x[r]), W, b)   ->   e We^T + b + (x Ws^T)[s] + (x Wr^T)[r]
 
 W's columns are cut as the concatenation is, in any order, and `linear(x[s])` is the case of one
-piece. Each term is rounded on its own.
+piece. Each term is rounded on its own, which shows where large terms cancel.
 Near miss: a table with more rows than are gathered from it.
 """
 
@@ -20,6 +20,7 @@ from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.spellings import Gather, Linear, as_concatenation, as_gather, as_linear
 from meshfuse.graph.values import elements, tensor
+from meshfuse.ops.projection import project
 from meshfuse.rules.context import MIN_BYTES_WITH_PLAN, Context, require_regular
 
 # The gather moves rows of the output's width instead of the table's, so thin tables stay.
@@ -97,10 +98,10 @@ def _rewrite(editor: Editor, linear: Linear, terms: list[_Term]) -> None:
             [x] = term.pieces
         else:
             x = editor.emit(node, torch.cat, term.pieces, -1)
-        operands = [editor.emit_stable(node, x), columns]
-        if term is biased and linear.bias is not None:
-            operands.append(linear.bias)
-        result = editor.emit(node, F.linear, *(editor.emit_cast(node, o, dtype) for o in operands))
+        parameters = [columns] + ([linear.bias] if term is biased and linear.bias else [])
+        operands = [editor.emit_cast(node, parameter, dtype) for parameter in parameters]
+        product = project if term.gather else F.linear
+        result = editor.emit(node, product, editor.emit_kept(node, x, linear), *operands)
         results.append(_emit_gather(editor, node, result, term.gather) if term.gather else result)
     total = reduce(lambda a, b: editor.emit(node, operator.add, a, b), results)
     editor.replace((node, total))
