@@ -6,6 +6,7 @@ from networks import Network
 from support import DEVICE, FORCE, graph, rand
 
 import meshfuse
+import meshfuse.compiler.backend
 from meshfuse.compiler.measure import extra_bytes, relative_errors
 
 
@@ -27,10 +28,9 @@ def test_training_is_measured_against_float64():
 
 
 def test_a_wrong_gradient_is_caught(monkeypatch):
-    from meshfuse.kernels import segments
-
-    right = segments.segment_sum
-    monkeypatch.setattr(segments, "segment_sum", lambda values, *rest: right(values * 1.001, *rest))
+    operator = torch.ops.meshfuse.sum_segments.default
+    right = operator.directly
+    monkeypatch.setattr(operator, "directly", lambda *arguments: right(*arguments) * 1.001)
     assert meshfuse.compare(Network(), graph(), options=FORCE).accurate is False
 
 

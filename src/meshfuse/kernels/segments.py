@@ -12,6 +12,7 @@ from meshfuse.kernels.plan import CHUNK
 from meshfuse.kernels.replay import scratch
 
 MAX_COLUMNS = 1024  # wider rows are split over programs
+JOINED_CHUNKS = 16
 
 
 class Walk(NamedTuple):
@@ -89,25 +90,24 @@ def segment_sum_kernel(
 
 
 @triton.jit
-def join_pieces_kernel(
+def join_segment(
     pieces: tl.tensor,
     items: tl.tensor,
     sums: tl.tensor,
+    chunk: tl.tensor,
+    column: tl.tensor,
     WIDTH: tl.constexpr,
     MEAN: tl.constexpr,
     LANES: tl.constexpr,
-    COLUMNS: tl.constexpr,
 ) -> None:
-    """One program a chunk: finish the long segment that starts there, if one does."""
-    chunk = tl.program_id(0)
-    items += 4 * (2 * chunk + 1)
-    start = tl.load(items)
-    if tl.load(items + 1) > start:
-        segment = tl.load(items + 2).to(tl.int64)
-        stop = tl.load(items + 3)
-        column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    """Finish the long segment that starts in `chunk`, if one does."""
+    item = items + 4 * (2 * chunk + 1)
+    start = tl.load(item)
+    if tl.load(item + 1) > start:
+        segment = tl.load(item + 2).to(tl.int64)
+        stop = tl.load(item + 3)
         end = tl.cdiv(stop, CHUNK)
-        totals = tl.zeros((LANES, COLUMNS), tl.float32)
+        totals = tl.zeros((LANES, column.shape[0]), tl.float32)
         for first in range(chunk, end, LANES):
             source = first + tl.arange(0, LANES)[:, None]
             piece = 2 * source.to(tl.int64) + (source == chunk)
@@ -117,6 +117,29 @@ def join_pieces_kernel(
         if MEAN:
             total /= stop - start
         tl.store(sums + segment * WIDTH + column, total, column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["chunks"])
+def join_pieces_kernel(
+    pieces: tl.tensor,
+    items: tl.tensor,
+    sums: tl.tensor,
+    chunks: tl.tensor,
+    WIDTH: tl.constexpr,
+    MEAN: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    LANES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """On most meshes no segment is long, and one look at its chunks tells a program so."""
+    first = tl.program_id(0) * CHUNKS
+    own = first + tl.arange(0, CHUNKS)
+    item = items + 4 * (2 * own + 1)
+    lengths = tl.load(item + 1, own < chunks, other=0) - tl.load(item, own < chunks, other=0)
+    if tl.max(lengths) > 0:
+        column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+        for chunk in range(first, tl.minimum(first + CHUNKS, chunks)):
+            join_segment(pieces, items, sums, chunk, column, WIDTH, MEAN, LANES)
 
 
 def choose_walk(columns: int) -> Walk:
@@ -131,14 +154,14 @@ def allocate_pieces(values: Tensor) -> Tensor:
 
 
 def join_pieces(pieces: Tensor, items: Tensor, sums: Tensor, mean: bool) -> None:
-    width = sums.shape[1]
-    columns = min(power_of_two(width), 512)
+    width, chunks = sums.shape[1], pieces.shape[0] // 2
+    columns = min(power_of_two(width), 128)  # a tall tile: one segment may have thousands of pieces
     launch(
         join_pieces_kernel,
-        (pieces.shape[0] // 2, ceil_div(width, columns)),
+        (ceil_div(chunks, JOINED_CHUNKS), ceil_div(width, columns)),
         (pieces, items, sums),
-        (),
-        (width, mean, min(4096 // columns, 64), columns),
+        (chunks,),
+        (width, mean, JOINED_CHUNKS, 64, columns),
         num_warps=4,
     )
 
