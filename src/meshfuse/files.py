@@ -1,14 +1,19 @@
 """Writing files so that a failure leaves the old one whole."""
 
 import os
+import shutil
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+PathLike = str | os.PathLike[str]
 
-def check_writable(path: str | os.PathLike[str]) -> None:
-    """Raise now what `write_atomically` would raise later."""
+
+def check_writable(path: PathLike, *, folder: bool = False) -> None:
+    """Raise now what writing would raise later. With `folder`, it is a folder that is written."""
     target = Path(path)
-    if target.is_dir():
+    if target.is_dir() and not folder:
         raise IsADirectoryError(f"cannot write {str(target)!r}: it is a folder")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {str(target)!r}: its folder does not exist")
@@ -16,14 +21,38 @@ def check_writable(path: str | os.PathLike[str]) -> None:
         raise PermissionError(f"cannot write {str(target)!r}: its folder is read-only")
 
 
-def write_atomically(path: str | os.PathLike[str], text: str) -> None:
-    check_writable(path)
-    draft = Path(path).with_name(f".{uuid.uuid4().hex}.tmp")
+def _beside(path: Path, suffix: str) -> Path:
+    return path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:12]}.{suffix}")
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+@contextmanager
+def drafted(path: PathLike, *, folder: bool = False) -> Iterator[Path]:
+    """A hidden path to write to, which takes the place of `path` if the block ends without error."""
+    check_writable(path, folder=folder)
+    target = Path(path).resolve()  # a link stays a link
+    draft = _beside(target, "partial")
     try:
-        with draft.open("x", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        yield draft
+        for part in filter(Path.is_file, draft.rglob("*") if folder else [draft]):
+            with part.open("rb+") as file:
+                os.fsync(file.fileno())
+        if folder and target.exists():  # folders cannot be swapped in one step
+            old = target.rename(_beside(target, "old"))
+            draft.rename(target)
+            _remove(old)
+        else:
+            draft.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        _remove(draft)
+
+
+def write_atomically(path: PathLike, text: str) -> None:
+    with drafted(path) as draft:
+        draft.write_text(text, encoding="utf-8")

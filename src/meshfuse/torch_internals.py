@@ -74,6 +74,13 @@ def tagged_caches(tag: str) -> AbstractContextManager[None]:
     return patch
 
 
+def mark_varying(tensor: torch.Tensor, axis: int) -> None:
+    """Have a graph that takes `tensor` compiled for any length of `axis`, from the first call."""
+    from torch._dynamo import maybe_mark_dynamic
+
+    maybe_mark_dynamic(tensor, axis)
+
+
 def reset_cuda_graphs() -> None:
     if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
         trees.reset_cudagraph_trees()

@@ -1,0 +1,1 @@
+"""Reading weather files as people have them."""

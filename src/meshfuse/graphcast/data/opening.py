@@ -1,0 +1,55 @@
+"""Opening netCDF, Zarr and GRIB lazily, whatever the file is called."""
+
+from pathlib import Path
+
+import xarray as xr
+
+from meshfuse.graphcast.errors import InputError
+
+_ZARR_MARKERS = ("zarr.json", ".zgroup", ".zmetadata")
+_NETCDF_SIGNATURES = (b"CDF", b"\x89HDF")
+_GRIB_HEADER_BYTES = 1024  # a bulletin's heading may come first
+
+
+def is_zarr(path: Path) -> bool:
+    return any((path / marker).is_file() for marker in _ZARR_MARKERS)
+
+
+def _open_grib(path: Path) -> list[xr.Dataset]:
+    import cfgrib
+    from eccodes import GribInternalError
+
+    try:  # no index file beside the data, and no message is skipped
+        return cfgrib.open_datasets(str(path), {"indexpath": "", "errors": "raise"})
+    except GribInternalError as error:
+        raise ValueError(str(error)) from error
+
+
+def _open(path: Path) -> list[xr.Dataset]:
+    if path.is_dir():
+        if not is_zarr(path):
+            raise ValueError("it is a folder, and no Zarr store")
+        consolidated = (path / ".zmetadata").exists()
+        store = xr.open_dataset(
+            path, engine="zarr", consolidated=consolidated, decode_timedelta=True, cache=False
+        )
+        return [store]
+    with path.open("rb") as file:
+        start = file.read(_GRIB_HEADER_BYTES)
+    if start.startswith(_NETCDF_SIGNATURES):
+        return [xr.open_dataset(path, decode_timedelta=True, cache=False)]
+    if b"GRIB" in start:
+        return _open_grib(path)
+    if start.startswith(b"PK"):
+        raise ValueError("it is a zip archive; unpack it, and pass each file in it")
+    raise ValueError("it is not netCDF, Zarr or GRIB")
+
+
+def open_datasets(path: Path) -> list[xr.Dataset]:
+    """One dataset, or for GRIB one for each kind of level."""
+    try:
+        return _open(path)
+    except OSError as error:
+        raise InputError(f"cannot read {str(path)!r}: {error.strerror or error}") from error
+    except (ValueError, EOFError) as error:
+        raise InputError(f"cannot read {str(path)!r}: {error}") from error

@@ -1,0 +1,168 @@
+"""GraphCast: the backbone, and around it everything that knows of weather."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain, repeat
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils import checkpoint as recomputation
+
+from meshfuse.graphcast.backbone import Backbone, Embeddings
+from meshfuse.graphcast.checkpoint import Checkpoint
+from meshfuse.graphcast.errors import InputError, listed
+from meshfuse.graphcast.forcings import Times, compute_forcings
+from meshfuse.graphcast.geometry.graphs import build_graphs
+from meshfuse.graphcast.layout import Domain, Layout
+from meshfuse.graphcast.loss import WeightedLoss
+from meshfuse.graphcast.normalisation import Constants, Normalisation
+from meshfuse.graphcast.schedule import Schedule, Scheduled
+from meshfuse.graphcast.statistics import Statistics
+from meshfuse.graphcast.variables import COMPUTED, Frame
+from meshfuse.graphcast.weights import export_weights, import_weights
+
+
+class GraphCast(nn.Module):
+    """A checkpoint's model on one domain. A checkpoint without weights gives random ones.
+
+    `dtype` is what the backbone computes in. The parameters, the frames and the normalisation stay
+    in float32, so do not cast the module to half precision.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        statistics: Statistics,
+        domain: Domain,
+        *,
+        dtype: torch.dtype | None = None,
+        schedule: Schedule | None = None,
+    ) -> None:
+        super().__init__()
+        self.task, self.domain, self.compute_dtype = checkpoint.task, domain, dtype
+        self.layout = Layout(self.task, domain)
+        self.layout.check(dict(domain.statics), list(self._among_statics()), "the domain")
+        self.statics = Constants({name: domain.statics[name] for name in self._among_statics()})
+        self.normalisation = Normalisation(self.task, statistics, domain.upper_air)
+        sizes = (self.layout.inputs, self.layout.outputs, checkpoint.architecture)
+        with torch.device("meta" if checkpoint.weights else "cpu"):
+            backbone = Backbone(*sizes)
+        unread = import_weights(backbone, checkpoint.weights) if checkpoint.weights else {}
+        resolution = checkpoint.resolution if checkpoint.weights else domain.grid.resolution
+        self._origin = replace(checkpoint, weights=unread, resolution=resolution)
+        graphs = build_graphs(domain.grid, checkpoint.architecture)
+        self.network = Scheduled(backbone, graphs, schedule or Schedule())
+        self.input_names = sorted(set(self.task.inputs) - set(domain.statics))
+        self.forcing_names = sorted(set(self.task.forcings) - set(domain.statics))
+
+    def _among_statics(self) -> Iterator[str]:
+        return (name for name in self.task.variables if name in self.domain.statics)
+
+    @property
+    def backbone(self) -> Backbone:
+        return self.network.backbone
+
+    @property
+    def _like(self) -> Tensor:
+        """A tensor with the device and the dtype of frames."""
+        return next(self.normalisation.buffers())
+
+    def checkpoint(self) -> Checkpoint:
+        """With the weights as they are now."""
+        return replace(self._origin, weights=export_weights(self.backbone, self._origin.weights))
+
+    def criterion(self, weights: Mapping[str, float] | None = None) -> WeightedLoss:
+        """The loss of one step. `weights` replace those of the variables that they name."""
+        scales = self.normalisation.output_scales()
+        return WeightedLoss(self.task, self.domain.grid, self.domain.upper_air, scales, weights or {})
+
+    def _encode(self, frames: Sequence[Frame]) -> Tensor:
+        normalised = [self.normalisation.normalise(frame) for frame in frames]
+        statics = self.normalisation.normalise(self.statics())
+        return self.layout.stack(normalised, statics, self.compute_dtype or self._like.dtype)
+
+    def forward(
+        self, history: Sequence[Frame], forcings: Frame, embeddings: Embeddings | None = None
+    ) -> Frame:
+        """The targets one step on, from every input in `history` and every forcing at that time."""
+        y = self.network(self._encode([*history, forcings]), embeddings)
+        return self.normalisation.restore(self.layout.unstack(y), history[-1])
+
+    def complete(self, frame: Frame, time: Times, names: Sequence[str], what: str) -> Frame:
+        """`names` alone and on the model's device, with the clock and the sun where they lack."""
+        like, absent = self._like, [name for name in names if name not in frame]
+        frame = {**frame, **compute_forcings(absent, time, self.domain.grid, like.device)}
+        self.layout.check(frame, names, what)
+        if odd := [name for name in names if len(frame[name]) not in (1, len(time))]:
+            raise InputError(f"{listed(odd)} in {what} must have a batch of {len(time)}")
+        return {name: frame[name].to(like) for name in names}
+
+    def check_rollout(self, steps: int) -> None:
+        """Refuse a rollout whose later steps would lack an input."""
+        renewed = {*self.task.targets, *self.task.forcings, *COMPUTED}
+        if steps > 1 and (stale := [name for name in self.input_names if name not in renewed]):
+            raise InputError(
+                f"the model can take one step only: it needs {listed(stale)} as input, "
+                "which it neither predicts nor has as a forcing"
+            )
+
+    def rollout(
+        self, history: Sequence[Frame], time: Any, steps: int, forcings: Iterable[Frame] = ()
+    ) -> Iterator[Frame]:
+        """Yield the targets of each step. Gradients flow through all steps, if they are on.
+
+        `time` is that of the newest frame of `history`: one, or one for each member of the batch.
+        `forcings` has a frame for each step, of those that are not to be computed.
+        """
+        if len(history) != self.task.history:
+            raise InputError(f"the model needs {self.task.history} frames, got {len(history)}")
+        self.check_rollout(steps)
+        batch = max((len(values) for frame in history for values in frame.values()), default=1)
+        times = np.array(time, "datetime64[s]").reshape(-1)
+        times = times.repeat(batch) if len(times) == 1 else times
+        frames = deque(maxlen=len(history))  # type: deque[Frame]
+        for at, frame in enumerate(history, 1 - len(history)):
+            when = times + at * self.task.step
+            frames.append(self.complete(frame, when, self.input_names, "the history"))
+        return self._steps(frames, times, steps, chain(forcings, repeat({})))
+
+    def _steps(
+        self, frames: deque[Frame], times: Times, steps: int, given: Iterator[Frame]
+    ) -> Iterator[Frame]:
+        embeddings = self.network.embed(self.compute_dtype or self._like.dtype)
+        for step in range(1, steps + 1):
+            when = times + step * self.task.step
+            forcings = self.complete(next(given), when, self.forcing_names, f"step {step}")
+            arguments = (tuple(frames), forcings, embeddings)
+            if self.network.schedule.recompute_steps and torch.is_grad_enabled() and step < steps:
+                prediction = recomputation.checkpoint(self, *arguments, use_reentrant=False)
+            else:
+                prediction = self(*arguments)
+            del arguments  # the oldest frame goes before the next step begins
+            if step < steps:
+                frames.append(self.complete(forcings | prediction, when, self.input_names, "a step"))
+            yield prediction
+
+    def loss(
+        self,
+        history: Sequence[Frame],
+        time: Any,
+        truth: Sequence[Frame],
+        criterion: nn.Module | None = None,
+    ) -> Tensor:
+        """The mean loss over the steps of `truth`, whose frames may also hold forcings."""
+        criterion = criterion or self.criterion()
+        if not truth:
+            raise InputError("the loss needs at least one true frame")
+        for frame in truth:
+            self.layout.check(frame, self.layout.targets, "the truth")
+        like = self._like
+        predictions = self.rollout(history, time, len(truth), truth)
+        losses = [
+            criterion(prediction, {name: frame[name].to(like) for name in prediction})[0]
+            for prediction, frame in zip(predictions, truth, strict=True)
+        ]
+        return torch.stack(losses).mean()

@@ -1,0 +1,159 @@
+"""Trading time for memory from outside the backbone: chunks of the grid, and recomputation.
+
+The encoder and the decoder treat each grid node, with its edges, on its own. So they can run on one
+chunk of the grid at a time, and only the sums that reach the mesh have to be added up.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from meshfuse import torch_internals
+from meshfuse.graphcast.backbone import Backbone, Edges, Embeddings, Graphs
+from meshfuse.graphcast.config import require_choice, require_whole
+
+MAX_CHUNKS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule:
+    chunks: int = 1
+    # What backward computes again: nothing, the encoder and the decoder, or the processor too.
+    recompute: Literal["none", "grid", "all"] = "none"
+    recompute_steps: bool = False  # whether a multi-step loss keeps only the frames between steps
+    cache: bool = True  # whether an unchunked rollout without gradients embeds the graphs once
+
+    def __post_init__(self) -> None:
+        require_whole("chunks", self.chunks, 1, MAX_CHUNKS)
+        require_choice("recompute", self.recompute, "none", "grid", "all")
+
+
+class _HeldEdges(nn.Module):
+    """Edges that move with their model, and stay out of its `state_dict`."""
+
+    def __init__(self, edges: Edges) -> None:
+        super().__init__()
+        self.senders, self.receivers, self.features = (
+            nn.Buffer(tensor, persistent=False) for tensor in edges
+        )
+
+    def get(self) -> Edges:
+        return Edges(self.senders, self.receivers, self.features)
+
+
+class _Chunk(NamedTuple):
+    x: Tensor
+    features: Tensor
+    grid2mesh: Edges  # grid nodes are numbered from the chunk's first
+    mesh2grid: Edges
+
+
+def _sorted(edges: Edges, end: str) -> Edges:
+    order = getattr(edges, end).argsort(stable=True)
+    return Edges(*(tensor[order] for tensor in edges))
+
+
+def _cut(edges: Edges, end: str, bounds: list[int]) -> nn.ModuleList:
+    """The edges whose `end` is in each chunk."""
+    edges = _sorted(edges, end)
+    nodes = getattr(edges, end)
+    cuts = torch.searchsorted(nodes, nodes.new_tensor(bounds)).tolist()
+    parts = nn.ModuleList()
+    for first, (start, stop) in zip(bounds, pairwise(cuts), strict=False):
+        part = Edges(*(tensor[start:stop].clone() for tensor in edges))
+        getattr(part, end).sub_(first)
+        parts.append(_HeldEdges(part))
+    return parts
+
+
+def _call(recompute: bool, function: Callable[..., Any], *arguments: Any) -> Any:
+    if recompute and torch.is_grad_enabled():
+        return checkpoint(function, *arguments, use_reentrant=False)
+    return function(*arguments)
+
+
+class Scheduled(nn.Module):
+    """A backbone on fixed graphs, run as `schedule` says. Only the order of sums changes."""
+
+    def __init__(self, backbone: Backbone, graphs: Graphs, schedule: Schedule) -> None:
+        super().__init__()
+        self.backbone, self.schedule = backbone, schedule
+        nodes = len(graphs.grid_nodes)
+        chunks = min(schedule.chunks, nodes)
+        bounds = [nodes * chunk // chunks for chunk in range(chunks + 1)]
+        self.sizes = [stop - start for start, stop in pairwise(bounds)]
+        self.grid_nodes = nn.Buffer(graphs.grid_nodes, persistent=False)
+        self.mesh_nodes = nn.Buffer(graphs.mesh_nodes, persistent=False)
+        self.mesh = _HeldEdges(_sorted(graphs.mesh, "receivers"))  # so that sums read in order
+        self.grid2mesh: Any = _cut(graphs.grid2mesh, "senders", bounds)
+        self.mesh2grid: Any = _cut(graphs.mesh2grid, "receivers", bounds)
+
+    def _whole_graphs(self) -> Graphs:
+        edges = self.grid2mesh[0].get(), self.mesh.get(), self.mesh2grid[0].get()
+        return Graphs(self.grid_nodes, self.mesh_nodes, *edges)
+
+    def embed(self, dtype: torch.dtype) -> Embeddings | None:
+        """The embeddings, if the schedule keeps them."""
+        if self.schedule.cache and len(self.sizes) == 1 and not torch.is_grad_enabled():
+            return self.backbone.embed(self._whole_graphs(), dtype)
+        return None
+
+    def forward(self, x: Tensor, embeddings: Embeddings | None = None) -> Tensor:
+        if len(self.sizes) > 1:
+            return self._in_chunks(x)
+        graphs = self._whole_graphs()
+        if self.schedule.recompute == "none" or not torch.is_grad_enabled():
+            return self.backbone(x, graphs, embeddings)
+        mesh = self._blank_mesh(x.dtype)
+        grid, incoming = self._encode(x, graphs.grid_nodes, mesh, graphs.grid2mesh)
+        return self._decode(self._process(mesh, incoming), grid, graphs.mesh2grid)
+
+    # The compiler skips the loops and takes each stage as a graph of its own. So a stage is
+    # compiled once for all chunks, and no reordering can bring two chunks into memory together.
+    @torch.compiler.disable(recursive=False)
+    def _in_chunks(self, x: Tensor) -> Tensor:
+        chunks, mesh = self._split(x), self._blank_mesh(x.dtype)
+        grids, outputs, incoming = [], [], None
+        for chunk in chunks:
+            grid, part = self._encode(chunk.x, chunk.features, mesh, chunk.grid2mesh)
+            incoming = part if incoming is None else incoming + part
+            grids.append(grid)
+        mesh = self._process(mesh, incoming)
+        for chunk in chunks:
+            outputs.append(self._decode(mesh, grids.pop(0), chunk.mesh2grid))
+        return torch.cat(outputs, -2)
+
+    @torch.compiler.disable
+    def _split(self, x: Tensor) -> list[_Chunk]:
+        rows = x.split(self.sizes, -2), self.grid_nodes.split(self.sizes)
+        chunks = [
+            _Chunk(inputs, features, up.get(), down.get())
+            for inputs, features, up, down in zip(*rows, self.grid2mesh, self.mesh2grid, strict=True)
+        ]
+        for chunk in chunks:
+            torch_internals.mark_varying(chunk.x, x.ndim - 2)
+            for tensor in (chunk.features, *chunk.grid2mesh, *chunk.mesh2grid):
+                torch_internals.mark_varying(tensor, 0)
+        return chunks
+
+    def _blank_mesh(self, dtype: torch.dtype) -> Tensor:
+        return self.backbone.encoder.blank_mesh(self.mesh_nodes.to(dtype))
+
+    def _encode(self, *arguments: Any) -> Any:
+        return _call(self.schedule.recompute != "none", self.backbone.encoder, *arguments)
+
+    def _process(self, mesh: Tensor, incoming: Any) -> Tensor:
+        processor, edges = self.backbone.processor, self.mesh.get()
+        mesh = self.backbone.encoder.receive(mesh, incoming)
+        e = processor.initial_edges(mesh, edges)
+        for step in processor.steps:
+            mesh, e = _call(self.schedule.recompute == "all", step, mesh, e, edges)
+        return mesh
+
+    def _decode(self, *arguments: Any) -> Any:
+        return _call(self.schedule.recompute != "none", self.backbone.decoder, *arguments)
