@@ -34,7 +34,7 @@ def _remove(path: Path) -> None:
 
 @contextmanager
 def drafted(path: PathLike, *, folder: bool = False) -> Iterator[Path]:
-    """A hidden path to write to, which takes the place of `path` if the block ends without error."""
+    """A hidden path to write to, which replaces `path` if the block ends without error."""
     check_writable(path, folder=folder)
     target = Path(path).resolve()  # a link stays a link
     draft = _beside(target, "partial")

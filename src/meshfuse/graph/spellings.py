@@ -26,6 +26,7 @@ from meshfuse.graph.values import (
 
 _SUMS = ("index_add", "scatter_add", "scatter_reduce", "index_reduce", "index_put")
 _BROADCASTS = ("expand", "expand_as", "broadcast_to", "repeat", "tile", "contiguous", "clone")
+_CASTS = ("to", "float", "type", "type_as", "_to_copy")
 _RESHAPES = ("view", "reshape", "unsqueeze", "getitem")
 
 
@@ -146,6 +147,16 @@ def as_activation(node: Node, effects: Effects) -> str | None:
         return None
     is_tanh = call.name == "gelu" and call.argument(1, "approximate") == "tanh"
     return "gelu_tanh" if is_tanh else call.name
+
+
+def is_widening(node: Node, source: Node, effects: Effects) -> bool:
+    """Whether `node` is `source`, a tensor of half precision, converted to float32."""
+    call = _functional(node, effects, *_CASTS)
+    if call is None or call.first is not source:
+        return False
+    before, after = tensor(source), tensor(node)
+    is_half = before.dtype in (torch.float16, torch.bfloat16)
+    return is_half and after.dtype == torch.float32 and after.device == before.device
 
 
 def as_norm(node: Node, effects: Effects) -> Norm | None:

@@ -59,13 +59,13 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         for depth, linear in enumerate(self.linears):
-            weight, bias = linear.weight.to(x.dtype), linear.bias.to(x.dtype)
-            x = F.linear(F.silu(x) if depth else x, weight, bias)  # type: ignore[arg-type]
+            x = F.silu(x) if depth else x
+            x = F.linear(x, linear.weight.to(x.dtype), linear.bias.to(x.dtype))  # type: ignore[arg-type]
         if self.scale is None:
             return x
         scale = self.scale.to(x.dtype)
         if self.offset is None:
-            return F.rms_norm(x, scale.shape, scale, EPSILON)  # type: ignore[arg-type]
+            return F.rms_norm(x, scale.shape, scale, EPSILON)
         return F.layer_norm(x, scale.shape, scale, self.offset.to(x.dtype), EPSILON)
 
 
@@ -75,8 +75,8 @@ def _shared(features: Tensor, batch: Tensor) -> Tensor:
 
 
 def _messages(block: Block, e: Tensor, source: Tensor, target: Tensor, edges: Edges) -> Tensor:
-    ends = source.index_select(-2, edges.senders), target.index_select(-2, edges.receivers)
-    return block(torch.cat([e, *ends], -1))
+    ends = (source, edges.senders), (target, edges.receivers)
+    return block(torch.cat([e, *(nodes.index_select(-2, index) for nodes, index in ends)], -1))
 
 
 def _sum(messages: Tensor, edges: Edges, target: Tensor) -> Tensor:

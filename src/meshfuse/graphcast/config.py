@@ -71,7 +71,9 @@ class Task:
         if not self.inputs or not self.targets:
             raise InputError("a task needs at least one input and one target")
         if known := set(self.targets) & {*self.forcings, *COMPUTED, *STATIC}:
-            raise InputError(f"a forcing or static field cannot be a target: {listed(sorted(known))}")
+            raise InputError(
+                f"a forcing or static field cannot be a target: {listed(sorted(known))}"
+            )
         for level in self.levels:
             require_whole("a level in hPa", level, 1, 1100)
         require_whole("history", self.history, 1, 64)

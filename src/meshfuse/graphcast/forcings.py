@@ -15,6 +15,7 @@ Times = NDArray[np.datetime64]  # [batch], UTC
 _DAY = 86400
 _DAYS_A_YEAR = 365.24219
 _SAMPLES, _SAMPLE_SECONDS = 361, 10  # over the hour that ends at the frame's time
+_FIXED_POINT = 2.0**32
 _J2000 = np.datetime64("2000-01-01T12:00:00")
 # ERA5's total solar irradiance less 1365 W/m², for the middle of each year from 1951. The last
 # cycle repeats until 2034.
@@ -79,11 +80,13 @@ def _radiation(beams: Tensor, lat: Tensor, lon: Tensor) -> Tensor:
     crossed = torch.searchsorted(edge, lat.expand(*edge.shape[:2], -1).contiguous())
 
     def lit(component: Tensor) -> Tensor:
-        at_south_pole = (component * (side < 0)).sum(-1, keepdim=True)
-        changes = (component * side).expand_as(edge).gather(-1, order)
-        return torch.cat([at_south_pole.expand(*edge.shape[:2], 1), changes], -1).cumsum(-1)
+        # In fixed point, which any device sums to the same bits, and to zero at night.
+        whole = (component * _FIXED_POINT).round().long()
+        at_south_pole = (whole * (side < 0)).sum(-1, keepdim=True).expand(*edge.shape[:2], 1)
+        changes = (whole * side.long()).expand_as(edge).gather(-1, order)
+        return torch.cat([at_south_pole, changes], -1).cumsum(-1).gather(-1, crossed)
 
-    total = lit(outward).gather(-1, crossed) * lat.cos() + lit(z).gather(-1, crossed) * lat.sin()
+    total = (lit(outward) * lat.cos() + lit(z) * lat.sin()) / _FIXED_POINT
     return total.clamp(min=0).mT
 
 

@@ -42,7 +42,10 @@ class Layout:
         self.targets = sorted(task.targets)
         self.slots = [
             _Slot(name, frame)
-            for names, frames in ((task.inputs, range(task.history)), (task.forcings, [task.history]))
+            for names, frames in (
+                (task.inputs, range(task.history)),
+                (task.forcings, [task.history]),
+            )
             for name in sorted(names)
             for frame in ([None] if name in domain.statics else frames)
         ]
@@ -66,7 +69,9 @@ class Layout:
             raise InputError(f"{what} lacks {listed(missing)}")
         for name in names:
             shape, levels = tuple(frame[name].shape), self.levels[name]
-            spans = all(size in (1, full) for size, full in zip(shape[2:], self.shape, strict=False))
+            spans = all(
+                size in (1, full) for size, full in zip(shape[2:], self.shape, strict=False)
+            )
             if len(shape) != 4 or shape[1] != levels or not spans:
                 expected = listed(("batch", levels, *self.shape))
                 raise InputError(f"{name} in {what} must have shape ({expected}), got {shape}")

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils import checkpoint as recomputation
 
 from meshfuse.graphcast.backbone import Backbone, Embeddings
 from meshfuse.graphcast.checkpoint import Checkpoint
@@ -19,6 +18,7 @@ from meshfuse.graphcast.geometry.graphs import build_graphs
 from meshfuse.graphcast.layout import Domain, Layout
 from meshfuse.graphcast.loss import WeightedLoss
 from meshfuse.graphcast.normalisation import Constants, Normalisation
+from meshfuse.graphcast.recomputation import recomputed
 from meshfuse.graphcast.schedule import Schedule, Scheduled
 from meshfuse.graphcast.statistics import Statistics
 from meshfuse.graphcast.variables import COMPUTED, Frame
@@ -77,7 +77,9 @@ class GraphCast(nn.Module):
     def criterion(self, weights: Mapping[str, float] | None = None) -> WeightedLoss:
         """The loss of one step. `weights` replace those of the variables that they name."""
         scales = self.normalisation.output_scales()
-        return WeightedLoss(self.task, self.domain.grid, self.domain.upper_air, scales, weights or {})
+        return WeightedLoss(
+            self.task, self.domain.grid, self.domain.upper_air, scales, weights or {}
+        )
 
     def _encode(self, frames: Sequence[Frame]) -> Tensor:
         normalised = [self.normalisation.normalise(frame) for frame in frames]
@@ -123,11 +125,14 @@ class GraphCast(nn.Module):
         batch = max((len(values) for frame in history for values in frame.values()), default=1)
         times = np.array(time, "datetime64[s]").reshape(-1)
         times = times.repeat(batch) if len(times) == 1 else times
-        frames = deque(maxlen=len(history))  # type: deque[Frame]
+        frames: deque[Frame] = deque(maxlen=len(history))
         for at, frame in enumerate(history, 1 - len(history)):
             when = times + at * self.task.step
             frames.append(self.complete(frame, when, self.input_names, "the history"))
         return self._steps(frames, times, steps, chain(forcings, repeat({})))
+
+    def _step(self, frames: list[Frame]) -> Frame:
+        return self(tuple(frames[:-1]), frames[-1], None)
 
     def _steps(
         self, frames: deque[Frame], times: Times, steps: int, given: Iterator[Frame]
@@ -136,14 +141,15 @@ class GraphCast(nn.Module):
         for step in range(1, steps + 1):
             when = times + step * self.task.step
             forcings = self.complete(next(given), when, self.forcing_names, f"step {step}")
-            arguments = (tuple(frames), forcings, embeddings)
             if self.network.schedule.recompute_steps and torch.is_grad_enabled() and step < steps:
-                prediction = recomputation.checkpoint(self, *arguments, use_reentrant=False)
+                inputs, parameters = [*frames, forcings], [*self.parameters()]
+                prediction = recomputed(self._step, inputs, self.layout.targets, parameters)
             else:
-                prediction = self(*arguments)
-            del arguments  # the oldest frame goes before the next step begins
+                prediction = self(tuple(frames), forcings, embeddings)
             if step < steps:
-                frames.append(self.complete(forcings | prediction, when, self.input_names, "a step"))
+                frames.append(
+                    self.complete(forcings | prediction, when, self.input_names, "a step")
+                )
             yield prediction
 
     def loss(

@@ -133,7 +133,9 @@ class Scheduled(nn.Module):
         rows = x.split(self.sizes, -2), self.grid_nodes.split(self.sizes)
         chunks = [
             _Chunk(inputs, features, up.get(), down.get())
-            for inputs, features, up, down in zip(*rows, self.grid2mesh, self.mesh2grid, strict=True)
+            for inputs, features, up, down in zip(
+                *rows, self.grid2mesh, self.mesh2grid, strict=True
+            )
         ]
         for chunk in chunks:
             torch_internals.mark_varying(chunk.x, x.ndim - 2)

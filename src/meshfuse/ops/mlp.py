@@ -5,6 +5,9 @@
 This is where saving is weighed against recomputing. Backward keeps one tensor for each activation:
 its input (for ReLU, its output). The kernel that takes the gradient back through the next linear
 reads that tensor for the slope, and writes the activation again for the weight's gradient.
+
+An odd width at either end of the run is padded with zeros to a multiple of 8, for the tensor cores.
+Inductor fuses that copy with whatever computes the input or reads the result.
 """
 
 from dataclasses import dataclass
@@ -12,12 +15,13 @@ from itertools import islice
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from meshfuse.ops.library import as_rows, fused_operator, with_shape, without_autocast
 from meshfuse.ops.plan import Plan
-from meshfuse.ops.product import GRADIENTS, layer, matmul, through_layer
+from meshfuse.ops.product import GRADIENTS, aligned, kernel_wins, layer, matmul, through_layer
 from meshfuse.ops.segments import sum_segments
 
 IDENTITY = "identity"  # stands for no activation; only the last layer may have none
@@ -118,6 +122,11 @@ class _Mlp(torch.autograd.Function):
         )
 
 
+def _padded(tensor: Tensor, axis: int = -1) -> Tensor:
+    extra = aligned(tensor.shape[axis]) - tensor.shape[axis]
+    return F.pad(tensor, [0, 0] * (-1 - axis) + [0, extra]) if extra else tensor
+
+
 @fused_operator(
     "(Tensor[] inputs, Tensor[] weights, Tensor?[] biases, str[] activations, Tensor[] addends,"
     " Tensor[] plans, SymInt[] shape, ScalarType dtype) -> Tensor"
@@ -137,12 +146,17 @@ def mlp(
     `plans` holds three tensors for each of the first addends, which are tables to gather from.
     """
     names = tuple(None if name == IDENTITY else name for name in activations)
-    out = _Mlp.apply(
-        _Layout(len(inputs), len(addends), len(plans) // 3, names),
-        *(as_rows(x.to(dtype)) for x in inputs),
-        *(weight.to(dtype) for weight in weights),
-        *(None if bias is None else bias.to(dtype) for bias in biases),
-        *(as_rows(addend) for addend in addends),
-        *plans,
-    )
+    inputs = [as_rows(x.to(dtype)) for x in inputs]
+    weights = [weight.to(dtype) for weight in weights]
+    biases = [None if bias is None else bias.to(dtype) for bias in biases]
+    count, width = len(inputs), weights[-1].shape[0]
+    if inputs and kernel_wins([aligned(x.shape[1]) for x in inputs], weights[0].shape[0], dtype):
+        inputs, weights[:count] = [*map(_padded, inputs)], map(_padded, weights[:count])
+    if len(names) > 1 and dtype != torch.float32:
+        weights[-1] = _padded(weights[-1], -2)
+        biases[-1] = None if biases[-1] is None else _padded(biases[-1])
+    layout = _Layout(count, len(addends), len(plans) // 3, names)
+    out = _Mlp.apply(layout, *inputs, *weights, *biases, *map(as_rows, addends), *plans)
+    if out.shape[1] != width:
+        out = out[:, :width].clone(memory_format=torch.contiguous_format)
     return with_shape(out, shape)

@@ -35,6 +35,10 @@ MAX_DEPTH = 768
 MAX_FLOAT32_DEPTH = 32
 
 
+def aligned(width: int) -> int:
+    return -(-width // 8) * 8
+
+
 def kernel_wins(depths: Sequence[int], width: int, dtype: torch.dtype) -> bool:
     """Whether the kernel beats the library for inputs of these depths and this output width."""
     deepest = MAX_FLOAT32_DEPTH if dtype == torch.float32 and not interpreting() else MAX_DEPTH

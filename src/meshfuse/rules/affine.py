@@ -26,7 +26,7 @@ from meshfuse.graph.spellings import (
 )
 from meshfuse.graph.values import elements, same_shape, tensor
 from meshfuse.ops.mlp import IDENTITY, mlp
-from meshfuse.ops.product import kernel_wins
+from meshfuse.ops.product import aligned, kernel_wins
 from meshfuse.rules.context import (
     MIN_BYTES,
     MIN_BYTES_WITH_PLAN,
@@ -158,7 +158,8 @@ def affine(node: Node, context: Context) -> str | None:
     pieces = [_pieces(linear, effects) for linear in first.linears]
     depths = [_width(piece) for group in pieces for piece in group]
     context.require_gain(
-        bool(first.gathers) or kernel_wins(depths, _width(node), tensor(node).dtype),
+        bool(first.gathers)
+        or kernel_wins([*map(aligned, depths)], _width(node), tensor(node).dtype),
         f"cuBLAS is faster at {tensor(node).dtype} with {sum(depths)} inputs "
         f"and {_width(node)} outputs",
     )

@@ -4,20 +4,23 @@
 
 The sum may be of m or of e + m, and either part may be absent. The add is taken in only if nothing
 but it and the sum reads m, and m then never reaches memory; the sum sees it before rounding.
-Near miss: a norm with neither, which Inductor already computes in one pass.
+A cast to float32 before the sum is taken in too.
+Near miss: a norm with neither, which Inductor fuses with the pointwise work beside it.
 """
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch.fx import Node
 
+from meshfuse.graph.calls import call_named
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
-from meshfuse.graph.spellings import Norm, SegmentSum, as_add, as_norm, as_segment_sum
+from meshfuse.graph.spellings import Norm, SegmentSum, as_add, as_norm, as_segment_sum, is_widening
 from meshfuse.graph.values import elements, same_shape, tensor
 from meshfuse.kernels.limits import MAX_NORM_WIDTH
 from meshfuse.ops import norm as operators
+from meshfuse.ops.projection import project
 from meshfuse.rules.affine import is_product
 from meshfuse.rules.context import (
     MIN_BYTES,
@@ -40,11 +43,15 @@ class _Match:
 def _sum_of(values: Node, context: Context) -> SegmentSum | None:
     if "segment_sum" in context.settings.disabled:
         return None
-    for user in values.users:
-        with suppress(Decline):  # `segment_sum` will meet it and say why
-            total = as_segment_sum(user, context.editor.effects)
-            if total and total.values is values and total.base is None:
-                return total
+    effects = context.editor.effects
+    casts = [user for user in values.users if is_widening(user, values, effects)]
+    for rows in (values, *(cast for cast in casts if not effects.is_overwritten(cast))):
+        for user in rows.users:
+            with suppress(Decline):  # `segment_sum` will meet it and say why
+                total = as_segment_sum(user, effects)
+                is_plain = total and total.values is rows and total.base is None
+                if total and is_plain and (rows is values or effects.same_mode(rows, user)):
+                    return replace(total, values=values)
     return None
 
 
@@ -84,6 +91,16 @@ def _matches(found: Norm, context: Context) -> list[_Match]:
     return [*matches, _Match(found, node, None, None)]
 
 
+def _feeds_product(node: Node, context: Context) -> bool:
+    """Whether `node` has to be in memory, because a product reads it or a view of it."""
+    return any(
+        _feeds_product(user, context)
+        if call_named(user, "expand", "view", "reshape", "flatten")
+        else is_product(user, context) or user.target is project
+        for user in node.users
+    )
+
+
 def norm(node: Node, context: Context) -> str | None:
     if (found := as_norm(node, context.editor.effects)) is None:
         return None
@@ -93,13 +110,15 @@ def norm(node: Node, context: Context) -> str | None:
     if (width := elements(tensor(node).shape[-1:]) or 0) > MAX_NORM_WIDTH:
         raise Decline(f"rows of {width} are wider than the kernel's {MAX_NORM_WIDTH}")
     after_product = is_product(found.x, context)
+    before_product = _feeds_product(node, context)
     reasons = []
     for match in _matches(found, context):
         try:
             # Inductor fuses a norm with the pointwise work on either side, and the kernel cannot.
-            pays = match.total is not None or (match.residual is not None and after_product)
+            stands_alone = after_product and (match.residual is not None or before_product)
             context.require_gain(
-                pays, "it has no segment sum, nor a product and a residual, to take in"
+                match.total is not None or stands_alone,
+                "it has no segment sum to take in, and Inductor can fuse it with its neighbours",
             )
             context.require_large(node, MIN_BYTES_WITH_PLAN if match.total else MIN_BYTES)
             return _fuse(match, context)

@@ -1,5 +1,6 @@
 """Opening netCDF, Zarr and GRIB lazily, whatever the file is called."""
 
+import warnings
 from pathlib import Path
 
 import xarray as xr
@@ -19,8 +20,10 @@ def _open_grib(path: Path) -> list[xr.Dataset]:
     import cfgrib
     from eccodes import GribInternalError
 
-    try:  # no index file beside the data, and no message is skipped
-        return cfgrib.open_datasets(str(path), {"indexpath": "", "errors": "raise"})
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            # No index file beside the data, and no damaged message is skipped.
+            return cfgrib.open_datasets(str(path), {"indexpath": "", "errors": "raise"})
     except GribInternalError as error:
         raise ValueError(str(error)) from error
 

@@ -62,8 +62,8 @@ class Piece:
     def _why_unknown(self, dim: Hashable) -> str:
         if dim == "time":
             return (
-                f"{self.what} has no dates, which the clock and the sun depend on: 'time' must hold "
-                "dates of the standard calendar, or come with a 'datetime' coordinate"
+                f"{self.what} has no dates, which the clock and the sun depend on: 'time' must "
+                "hold dates of the standard calendar, or come with a 'datetime' coordinate"
             )
         return (
             f"{self.what} has an axis {dim!r} of {self.array.sizes[dim]}, which is not known as "
@@ -78,7 +78,8 @@ class Piece:
             raise InputError(f"{self.what} is not on a regular latitude-longitude grid")
         if coordinate.dtype.kind not in "fiu" or not coordinate.size:
             raise InputError(f"the coordinate {coordinate.name} of {self.what} holds no numbers")
-        return next(iter(coordinate.dims), None), np.atleast_1d(coordinate.values).astype(np.float64)
+        values = np.atleast_1d(coordinate.values).astype(np.float64)
+        return next(iter(coordinate.dims), None), values
 
     def _valid_times(self) -> xr.DataArray | None:
         coords = self.array.coords

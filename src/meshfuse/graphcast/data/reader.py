@@ -134,7 +134,9 @@ class Data:
         for name in self._stored(names):
             present = self._times_of(name, member)
             if missing := [time for time in times if time not in present]:
-                span = f"{len(present)} from {present[0]} to {present[-1]}" if len(present) else "none"
+                span = (
+                    f"{len(present)} from {present[0]} to {present[-1]}" if len(present) else "none"
+                )
                 raise InputError(
                     f"the data has no {self._variables[name]} at {listed(missing, 3)}; "
                     f"its frames are {span}"

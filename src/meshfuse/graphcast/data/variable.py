@@ -35,7 +35,9 @@ def find_pieces(name: str, sources: Sequence[Source]) -> list[Piece]:
     for spelling in (name, *conventions.ALIASES.get(name, ())):
         pieces = []
         for source, dataset in sources:
-            for key in (key for key in dataset.variables if str(key) in (spelling, spelling.upper())):
+            for key in (
+                key for key in dataset.variables if str(key) in (spelling, spelling.upper())
+            ):
                 has_levels = _has_levels(name, dataset[key], dataset)
                 if name not in conventions.ALIASES or has_levels == (name in UPPER_AIR):
                     pieces.append(Piece(dataset[key], source, has_levels))

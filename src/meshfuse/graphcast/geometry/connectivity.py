@@ -7,6 +7,7 @@ for the published grids and two test grids.
 
 import json
 from importlib import resources
+from typing import Any
 
 import numpy as np
 from scipy.spatial import KDTree
@@ -50,10 +51,10 @@ class _Triangles:
 
     def __init__(self, mesh: Mesh) -> None:
         self.starts = np.ascontiguousarray(mesh.vertices[mesh.faces].transpose(1, 2, 0), np.float64)
-        self.sides = np.roll(self.starts, -1, axis=0) - self.starts
-        normals = np.cross(self.sides[0], self.sides[1], axis=0)
+        self.sides: Any = np.roll(self.starts, -1, axis=0) - self.starts
+        normals: Any = np.cross(self.sides[0], self.sides[1], axis=0)
         self.normals = normals / np.linalg.norm(normals, axis=0)
-        self.inwards = np.cross(self.normals[None], self.sides, axis=1)
+        self.inwards: Any = np.cross(self.normals[None], self.sides, axis=1)
 
     def measure(self, points: Doubles, faces: Integers) -> tuple[Doubles, Doubles]:
         """The squared distance of points [3, n, 1] from faces [n, k], and their height above."""

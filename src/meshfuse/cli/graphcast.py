@@ -1,0 +1,157 @@
+"""`meshfuse graphcast`. Its dependencies are an extra, so they are imported only when it runs."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from meshfuse.cli.doctor import require_compiler
+from meshfuse.cli.problems import reported
+from meshfuse.extras import require_extra
+
+if TYPE_CHECKING:
+    from meshfuse.graphcast import GraphCast
+    from meshfuse.graphcast.running import Runtime
+
+app = typer.Typer(help="Run and train GraphCast.", no_args_is_help=True)
+
+
+class Precision(StrEnum):
+    FLOAT32 = "float32"
+    BFLOAT16 = "bfloat16"
+
+
+def _time(text: str) -> datetime:
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        raise typer.BadParameter(f"{text!r} is no ISO time, such as 2022-01-01T06:00") from None
+
+
+@contextmanager
+def _reported() -> Iterator[None]:
+    with reported():
+        require_extra("graphcast", "scipy", "xarray", "netCDF4")
+    from meshfuse.graphcast import InputError
+
+    with reported(InputError):
+        yield
+
+
+@contextmanager
+def _progress(total: int, done: int = 0) -> Iterator[Any]:
+    """A function to call after each step. In a log file, it prints a line for each tenth."""
+    console = Console(stderr=True)
+    columns = (
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.description}"),
+    )
+    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
+        task = bar.add_task("", total=total, completed=done)
+
+        def advance(status: str = "") -> None:
+            nonlocal done
+            done += 1
+            bar.update(task, completed=done, description=status)
+            if not console.is_terminal and 10 * done // total > 10 * (done - 1) // total:
+                typer.echo(f"step {done}/{total}  {status}".rstrip(), err=True)
+
+        yield advance
+
+
+def _introduce(model: "GraphCast", runtime: "Runtime") -> None:
+    if runtime.compiles:
+        require_compiler()
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    chunks = model.network.schedule.chunks
+    typer.echo(
+        f"{parameters:,} parameters on a grid of {model.domain.grid}"
+        + (f" in {chunks} chunks" if chunks > 1 else "")
+        + f", in {str(runtime.dtype).removeprefix('torch.')} on {runtime.device}"
+        + ("; the first step compiles." if runtime.compiles else ".")
+    )
+
+
+@app.command()
+def forecast(
+    checkpoint: Annotated[Path, typer.Option(metavar="C.npz", help="In DeepMind's format.")],
+    stats: Annotated[Path, typer.Option(metavar="DIR", help="Holds the three *_by_level.nc.")],
+    inputs: Annotated[
+        list[Path], typer.Option("--input", help="netCDF, Zarr or GRIB. Repeat for more files.")
+    ],
+    steps: Annotated[int, typer.Option(metavar="N", min=1, help="40 steps of 6 h are ten days.")],
+    output: Annotated[Path, typer.Option(help="netCDF, or Zarr if the name ends in .zarr.")],
+    dtype: Annotated[Precision, typer.Option(help="Of the network.")] = Precision.FLOAT32,
+    start: Annotated[
+        datetime | None,
+        typer.Option(parser=_time, metavar="TIME", help="Of the newest input frame, in UTC."),
+    ] = None,
+    resolution: Annotated[
+        float | None, typer.Option(metavar="DEGREES", help="Interpolate a finer grid to this.")
+    ] = None,
+    max_memory: Annotated[
+        float | None, typer.Option(metavar="GIB", help="Work in chunks to stay within this.")
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="OUT.png", help="Also draw the last step.")
+    ] = None,
+    compiled: Annotated[
+        bool | None, typer.Option("--compile/--no-compile", help="Default: only on a GPU.")
+    ] = None,
+) -> None:
+    """Forecast from the first two frames of the input, or from those that end at --start."""
+    began = time.perf_counter()
+    with _reported():
+        from meshfuse.graphcast.forecast import Forecast
+        from meshfuse.graphcast.running import Runtime
+
+        runtime = Runtime(getattr(torch, dtype), max_memory, compiled)
+        options: dict[str, Any] = {"start": start, "resolution": resolution, "plot": plot}
+        job = Forecast(checkpoint, stats, inputs, steps, output, runtime, **options)
+        _introduce(job.model, runtime)
+        members = f", for {len(job.starts)} members" if len(job.starts) > 1 else ""
+        typer.echo(f"{steps} x {job.task.step_hours} h from {job.starts[0]} UTC{members}.")
+        with _progress(steps * len(job.starts)) as advance:
+            job.run(advance)
+    typer.echo(f"Wrote {output} in {time.perf_counter() - began:.1f} s.")
+
+
+def _validation_lines(record: dict[str, Any]) -> str:
+    by_variable: dict[str, list[str]] = {}
+    for label, error in record["rmse"].items():
+        name, at, level = label.rpartition("@")
+        by_variable.setdefault(name or level, []).append(f"{error:.4g}{at and at + level}")
+    width = max(map(len, by_variable))
+    lines = (f"\n  {name:<{width}}  {'  '.join(errors)}" for name, errors in by_variable.items())
+    loss = record["validation_loss"]
+    return f"Validation at step {record['step']}: loss {loss:.4g}, and RMSE{''.join(lines)}"
+
+
+@app.command()
+def train(config: Annotated[Path, typer.Argument(metavar="CONFIG.toml")]) -> None:
+    """Train from scratch or from a checkpoint. Run it again to resume."""
+    with _reported():
+        require_extra("graphcast", "pydantic")
+        from meshfuse.graphcast.training.run import Run
+        from meshfuse.graphcast.training.settings import read_settings
+
+        run = Run(read_settings(config))
+        _introduce(run.model, run.runtime)
+        resumed = f", resuming after step {len(run.log)}" if run.log else ""
+        typer.echo(f"Training samples: {len(run.samples):,}{resumed}.")
+        with _progress(run.training.steps, len(run.log)) as advance:
+            for record in run.steps():
+                advance(f"loss {record['loss']:.4g}")
+                if "rmse" in record:
+                    print(_validation_lines(record))  # which the bar moves out of the way for
+    typer.echo(f"Wrote {run.checkpoint_path}, with its statistics in {run.folder / 'stats'}.")

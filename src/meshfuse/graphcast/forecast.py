@@ -1,0 +1,137 @@
+"""A forecast from files to a file.
+
+One thread does all the reading and writing, beside the one that computes: HDF5 allows no more.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+
+import pandas as pd
+import torch
+
+from meshfuse import __version__
+from meshfuse.graphcast.checkpoint import Checkpoint
+from meshfuse.graphcast.config import require_whole
+from meshfuse.graphcast.data.reader import Data, as_timestamp
+from meshfuse.graphcast.errors import InputError, listed
+from meshfuse.graphcast.output import Contents, Write, check_output, open_output
+from meshfuse.graphcast.plot import check_plot, save_plot
+from meshfuse.graphcast.running import Runtime, check_resolution
+from meshfuse.graphcast.statistics import Statistics
+from meshfuse.graphcast.transfer import Transfer
+from meshfuse.graphcast.variables import Frame
+
+MAX_LEAD_HOURS = 2_000_000  # xarray keeps lead times in 64-bit nanoseconds
+_UNWRITTEN_STEPS = 2  # which the history holds anyway
+
+
+def _is_within(path: Path, other: Path) -> bool:
+    return other.resolve() in (path.resolve(), *path.resolve().parents)
+
+
+class Forecast:
+    """Making it reads and checks everything; `run` computes. Members go one at a time."""
+
+    def __init__(
+        self,
+        checkpoint: Path,
+        statistics: Path,
+        inputs: Sequence[Path],
+        steps: int,
+        output: Path,
+        runtime: Runtime,
+        *,
+        start: object = None,
+        resolution: float | None = None,
+        plot: Path | None = None,
+    ) -> None:
+        self.steps, self.output, self.plot, self.runtime = steps, output, plot, runtime
+        check_output(output)
+        if plot is not None:
+            check_plot(plot)
+        sources = [checkpoint, *inputs, *statistics.glob("*_by_level.nc"), *filter(None, [plot])]
+        if clash := [p for p in sources if _is_within(p, output) or _is_within(output, p)]:
+            raise InputError(f"the output would overwrite {str(clash[0])!r}")
+
+        stored = Checkpoint.load(checkpoint)
+        self.task = stored.task
+        require_whole("the number of steps", steps, 1, MAX_LEAD_HOURS // self.task.step_hours)
+        self.data = Data(inputs, self.task, resolution=resolution)
+        self.starts = [
+            self.data.first_start(member) if start is None else as_timestamp(start)
+            for member in range(self.data.members)
+        ]
+        check_resolution(stored, self.data.domain.grid, resolution is not None)
+        self._first_history = self._check_data()
+        self.model = runtime.build(stored, Statistics.load(statistics), self.data.domain)
+        self.model.check_rollout(steps)
+
+    def _times(self, member: int) -> list[pd.Timestamp]:
+        return [self.starts[member] + step * self.task.step for step in range(1, self.steps + 1)]
+
+    def _check_data(self) -> list[list[Frame]]:
+        """Read all that the forecast will. Returns the first member's history, to be popped."""
+        for member in reversed(range(self.data.members)):
+            history, _ = self.data.history(self.starts[member], member)
+            self.data.require_times(self.task.forcings, self._times(member), member)
+            for time in self._times(member):
+                self.data.frame(time, self.task.forcings, member)
+        return [history]
+
+    def _forcings(self, files: ThreadPoolExecutor, member: int) -> Iterator[Frame]:
+        """Each is asked for a step early, and so is never queued behind the newest write."""
+        upload = Transfer(self.runtime.device).upload
+
+        def read(time: pd.Timestamp) -> Frame:
+            return upload(self.data.frame(time, self.task.forcings, member))
+
+        reads: deque[Future[Frame]] = deque()
+        for time in self._times(member):
+            reads.append(files.submit(read, time))
+            if len(reads) > 1:
+                yield reads.popleft().result()
+        yield reads.popleft().result()
+
+    def _save(self, write: Write, member: int, step: int, arrival: Callable[[], Frame]) -> None:
+        frame = arrival()
+        if broken := [name for name, values in frame.items() if not values.sum().isfinite()]:
+            raise InputError(
+                f"the forecast has diverged: step {step + 1} of {listed(broken, 3)} is not finite"
+            )
+        write(member, step, frame)
+        if self.plot is not None and (member, step + 1) == (0, self.steps):
+            title = f"{self.starts[0]:%Y-%m-%d %H:%M} UTC + {self.steps * self.task.step_hours} h"
+            save_plot(self.plot, frame, self.task, self.data.domain, title)
+
+    def _rollout(self, files: ThreadPoolExecutor, member: int) -> Iterator[Frame]:
+        start = self.starts[member]
+        if self._first_history:
+            history = self._first_history.pop()
+        else:
+            history, _ = files.submit(self.data.history, start, member).result()
+        return self.model.rollout(history, start, self.steps, self._forcings(files, member))
+
+    def run(self, on_step: Callable[[], None] = lambda: None) -> None:
+        attributes = {
+            "source": f"GraphCast, run by meshfuse {__version__}",
+            "forecast_reference_time": " ".join(dict.fromkeys(t.isoformat() for t in self.starts)),
+        }
+        contents = Contents(self.task, self.data.domain, self.data.members, self.steps, attributes)
+        transfer = Transfer(self.runtime.device)
+        writes: deque[Future[None]] = deque()
+        with (
+            self.runtime.settings(),
+            torch.no_grad(),
+            open_output(self.output, contents) as write,
+            ThreadPoolExecutor(1) as files,
+        ):
+            for member in range(self.data.members):
+                for step, frame in enumerate(self._rollout(files, member)):
+                    arrival = transfer.download(frame)
+                    writes.append(files.submit(self._save, write, member, step, arrival))
+                    is_last = (member + 1, step + 1) == (self.data.members, self.steps)
+                    while len(writes) > (0 if is_last else _UNWRITTEN_STEPS):
+                        writes.popleft().result()
+                        on_step()

@@ -1,0 +1,97 @@
+"""What the forecast and the training share: where and how a model runs."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from meshfuse.graphcast.checkpoint import Checkpoint
+from meshfuse.graphcast.errors import InputError, InputWarning
+from meshfuse.graphcast.geometry.graphs import build_graphs
+from meshfuse.graphcast.geometry.grid import Grid
+from meshfuse.graphcast.layout import Domain, Layout
+from meshfuse.graphcast.memory import GIB, Workload, total_memory
+from meshfuse.graphcast.model import GraphCast
+from meshfuse.graphcast.statistics import Statistics
+from meshfuse.kernels.limits import why_no_kernels
+
+
+def best_device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Runtime:
+    dtype: torch.dtype = torch.float32
+    max_memory: float | None = None  # GiB
+    compile: bool | None = None  # None: on a GPU, since a CPU rarely repays the wait
+    device: torch.device = field(default_factory=best_device)
+
+    @property
+    def compiles(self) -> bool:
+        return self.device.type == "cuda" if self.compile is None else self.compile
+
+    def compiled(self, module: Any) -> Any:
+        if self.compiles:
+            module.compile(backend="meshfuse")
+        return module
+
+    def build(
+        self,
+        checkpoint: Checkpoint,
+        statistics: Statistics,
+        domain: Domain,
+        *,
+        batch: int = 1,
+        training_steps: int = 0,
+    ) -> GraphCast:
+        """The model, on the device and within the memory limit."""
+        architecture, task = checkpoint.architecture, checkpoint.task
+        fused = self.compiles and why_no_kernels(self.device, self.dtype) is None
+        sizes = (Layout(task, domain), build_graphs(domain.grid, architecture))
+        work = Workload(
+            architecture, task, *sizes, self.dtype, self.device, fused, batch, training_steps
+        )
+        schedule = work.schedule_within(self.max_memory)
+        model = GraphCast(checkpoint, statistics, domain, dtype=self.dtype, schedule=schedule)
+        if not training_steps:
+            model.backbone.to(self.dtype)  # once, and not at each step
+        return self.compiled(model.to(self.device))
+
+    @contextmanager
+    def settings(self) -> Iterator[None]:
+        """The same bits on every run, and a GPU's cache of freed memory within the limit too."""
+        options: Any = torch.utils.deterministic
+        was_on = torch.are_deterministic_algorithms_enabled()
+        was_filling, options.fill_uninitialized_memory = options.fill_uninitialized_memory, False
+        torch.use_deterministic_algorithms(True)
+        is_limited = self.device.type == "cuda" and (self.max_memory or 0) >= 1
+        if is_limited and self.max_memory:
+            share = self.max_memory * GIB / total_memory(self.device)
+            torch.cuda.set_per_process_memory_fraction(min(share, 1.0), self.device)
+        try:
+            yield
+        finally:
+            torch.use_deterministic_algorithms(was_on)
+            options.fill_uninitialized_memory = was_filling
+            if is_limited:
+                torch.cuda.set_per_process_memory_fraction(1.0, self.device)
+
+
+def check_resolution(checkpoint: Checkpoint, grid: Grid, was_asked: bool) -> None:
+    """Messages are summed, so on another grid the weights see inputs of another size."""
+    trained = checkpoint.resolution
+    if not trained or abs(grid.resolution - trained) < 1e-3 * trained:
+        return
+    problem = f"the checkpoint was trained at {trained:g}°, and the grid is {grid}"
+    if was_asked:
+        warnings.warn(problem, InputWarning, stacklevel=2)
+    elif grid.resolution < trained:
+        raise InputError(f"{problem}; give the resolution {trained:g} to interpolate the data")
+    else:
+        raise InputError(f"{problem}; give the resolution {grid.resolution:g} to run it regardless")

@@ -1,0 +1,1 @@
+"""Training and fine-tuning, as `meshfuse graphcast train` does it."""

@@ -1,0 +1,214 @@
+"""A training run: its folder, its steps, and resuming it."""
+
+import json
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+
+from meshfuse.files import check_writable, write_atomically
+from meshfuse.graphcast.checkpoint import Checkpoint
+from meshfuse.graphcast.config import Architecture, Task
+from meshfuse.graphcast.data.reader import Data
+from meshfuse.graphcast.errors import InputError, listed
+from meshfuse.graphcast.running import Runtime, check_resolution
+from meshfuse.graphcast.statistics import Statistics
+from meshfuse.graphcast.training.estimation import estimate_statistics
+from meshfuse.graphcast.training.samples import Batch, Samples
+from meshfuse.graphcast.training.settings import Settings, TrainingSettings
+from meshfuse.graphcast.training.state import State
+from meshfuse.graphcast.training.validation import validate
+from meshfuse.graphcast.transfer import Transfer
+
+Record = dict[str, Any]
+
+BETAS = (0.9, 0.95)
+# What a resumed run may change.
+_FREE_SETTINGS = {"steps", "save_every", "max_memory", "compile"}
+# So much of the data is read before the first step, to find NaNs early. The rest is checked later.
+_CHECKED_BYTES = 2 << 30
+_CHECKED_SAMPLES = 64
+
+
+def learning_rate(step: int, training: TrainingSettings) -> float:
+    """For `step` from zero: a linear rise, then half a cosine down to zero."""
+    warmup = training.warmup_steps
+    if step < warmup:
+        return training.learning_rate * (step + 1) / warmup
+    progress = (step - warmup) / (training.steps - warmup)
+    return training.learning_rate * (1 + math.cos(math.pi * progress)) / 2
+
+
+def _check_some(samples: Samples) -> None:
+    first = samples.read([0])
+    size = sum(field.nbytes for frame in first.history + first.truth for field in frame.values())
+    for position in samples.spread(min(_CHECKED_BYTES // size, _CHECKED_SAMPLES))[1:]:
+        samples.read([position])
+
+
+class Run:
+    """Making it reads and checks everything, and resumes if the folder holds a state."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.training, self.folder = settings, settings.training, settings.output
+        if self.folder.exists() and not self.folder.is_dir():
+            raise InputError(f"the output {str(self.folder)!r} is a file, and must be a folder")
+        self.state_path, self.checkpoint_path = (
+            self.folder / "state.npz",
+            self.folder / "checkpoint.npz",
+        )
+        state = State.load(self.state_path) if self.state_path.exists() else None
+        if state is None and self.checkpoint_path.exists():
+            raise InputError(f"{str(self.checkpoint_path)!r} would be lost; choose another output")
+        start = state.checkpoint if state else self._first_checkpoint()
+        self._open_data(start.task)
+        domain = self.samples.data.domain
+        check_resolution(start, domain.grid, settings.data.resolution is not None)
+        self.recipe = self._recipe()
+        if state:
+            self._check_recipe(state)
+        for samples in filter(None, (self.samples, self.held_out)):
+            _check_some(samples)
+
+        stored = self.folder / "stats" if state else settings.data.statistics
+        self.statistics = Statistics.load(stored) if stored else estimate_statistics(self.samples)
+        training = self.training
+        self.runtime = Runtime(
+            getattr(torch, training.dtype), training.max_memory, training.compile
+        )
+        sizes = {"batch": training.batch_size, "training_steps": training.rollout}
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(training.seed)
+            start = replace(start, resolution=domain.grid.resolution)
+            self.model = self.runtime.build(start, self.statistics, domain, **sizes)
+        self.model.check_rollout(training.rollout)
+        self.criterion = self.runtime.compiled(self.model.criterion(training.loss_weights))
+        self.optimiser = self._optimiser()
+        self.log: list[Record] = state.log if state else []
+        if state:
+            state.restore(self.model, self.optimiser)
+
+    def _first_checkpoint(self) -> Checkpoint:
+        settings = self.settings
+        if settings.checkpoint:
+            return Checkpoint.load(settings.checkpoint)
+        return Checkpoint(settings.model or Architecture(), settings.task or Task())
+
+    def _open_data(self, task: Task) -> None:
+        source, validation = self.settings.data, self.settings.validation
+        data = Data(source.files, task, resolution=source.resolution)
+        self.samples = Samples(data, self.training.rollout, source.period, "training")
+        self.held_out = None
+        if validation is not None:
+            other = data
+            if validation.files:
+                other = Data(validation.files, task, resolution=source.resolution)
+            if not other.domain.grid.matches(data.domain.grid):
+                grids = f"{other.domain.grid} and {data.domain.grid}"
+                raise InputError(
+                    f"the validation and training data are on different grids, {grids}"
+                )
+            self.held_out = Samples(other, self.training.rollout, validation.period, "validation")
+
+    def _recipe(self) -> dict[str, Any]:
+        settings = self.settings
+        recipe = {
+            f"training.{key}": value
+            for key, value in self.training.model_dump(exclude=_FREE_SETTINGS).items()
+        }
+        if not settings.checkpoint:
+            blank = self._first_checkpoint()
+            recipe |= {f"model.{key}": value for key, value in asdict(blank.architecture).items()}
+            recipe |= {f"task.{key}": value for key, value in asdict(blank.task).items()}
+        recipe["the use of a checkpoint"] = settings.checkpoint is not None
+        recipe["the grid"] = str(self.samples.data.domain.grid)
+        recipe["the samples"] = f"{len(self.samples)} ({self.samples.fingerprint()})"
+        return json.loads(json.dumps(recipe))
+
+    def _check_recipe(self, state: State) -> None:
+        changes = [
+            f"{key} from {before} to {self.recipe[key]}"
+            for key, before in state.recipe.items()
+            if self.recipe.get(key, before) != before
+        ]
+        if changes:
+            raise InputError(
+                f"{str(self.state_path)!r} is of another run, since this would change "
+                f"{listed(changes, 4)}. Choose another output, or delete that folder"
+            )
+
+    def _optimiser(self) -> torch.optim.AdamW:
+        parameters = list(self.model.parameters())
+        groups: list[dict[str, Any]] = [
+            {"params": [p for p in parameters if p.ndim > 1]},
+            {"params": [p for p in parameters if p.ndim == 1], "weight_decay": 0.0},
+        ]
+        decay, on_gpu = self.training.weight_decay, self.runtime.device.type == "cuda"
+        return torch.optim.AdamW(groups, betas=BETAS, weight_decay=decay, fused=on_gpu)
+
+    def _prefetched(
+        self, files: ThreadPoolExecutor, samples: Samples, batches: Iterable[list[int]]
+    ) -> Iterator[Batch]:
+        upload = Transfer(self.runtime.device).upload
+        reads: deque[Future[Batch]] = deque()
+        for positions in batches:
+            reads.append(files.submit(samples.read, positions, upload))
+            if len(reads) > 1:
+                yield reads.popleft().result()
+        while reads:
+            yield reads.popleft().result()
+
+    def _step(self, batches: Iterator[Batch]) -> Record:
+        training, step = self.training, len(self.log)
+        losses = []
+        for _ in range(training.accumulate):
+            loss = self.model.loss(*next(batches), self.criterion) / training.accumulate
+            loss.backward()
+            losses.append(loss.detach())
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), training.clip).item()
+        total, rate = torch.stack(losses).sum().item(), learning_rate(step, training)
+        if not math.isfinite(norm + total):
+            raise InputError(
+                f"training has diverged at step {step + 1}: the loss is {total:g} and its gradient "
+                f"{norm:g}. Start again with a lower learning_rate"
+            )
+        for group in self.optimiser.param_groups:
+            group["lr"] = rate
+        self.optimiser.step()
+        self.optimiser.zero_grad()
+        return {"step": step + 1, "loss": total, "learning_rate": rate, "gradient_norm": norm}
+
+    def save(self) -> None:
+        """The state first: the other files follow from it."""
+        state = State.of(self.model, self.optimiser, self.recipe, self.log)
+        state.save(self.state_path)
+        state.checkpoint.save(self.checkpoint_path)
+        write_atomically(self.folder / "log.jsonl", "".join(f"{json.dumps(r)}\n" for r in self.log))
+
+    def steps(self) -> Iterator[Record]:
+        """Take the remaining steps, and yield each one's record."""
+        training, validation = self.training, self.settings.validation
+        self.folder.mkdir(parents=True, exist_ok=True)
+        check_writable(self.state_path)
+        if not self.log:
+            self.statistics.save(self.folder / "stats")
+        first, last = (step * training.accumulate for step in (len(self.log), training.steps))
+        size = training.batch_size
+        draws = (self.samples.shuffled(training.seed, at * size, size) for at in range(first, last))
+        with self.runtime.settings(), ThreadPoolExecutor(1) as files:
+            batches = self._prefetched(files, self.samples, draws)
+            while len(self.log) < training.steps:
+                self.log.append(record := self._step(batches))
+                step, is_last = len(self.log), len(self.log) == training.steps
+                if validation and self.held_out and (is_last or step % validation.every == 0):
+                    chosen = ([position] for position in self.held_out.spread(validation.samples))
+                    held_out = self._prefetched(files, self.held_out, chosen)
+                    record |= validate(self.model, self.criterion, held_out)
+                if step % training.save_every == 0 and not is_last:
+                    self.save()
+                yield record
+        self.save()

@@ -1,0 +1,156 @@
+"""The TOML file that describes a training run. Its paths are relative to the file."""
+
+import difflib
+import glob
+import tomllib
+from dataclasses import fields
+from datetime import UTC, date, datetime, time
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, ValidationInfo
+
+from meshfuse.graphcast.config import Architecture, Task
+from meshfuse.graphcast.errors import InputError
+
+MAX_BYTES = 1 << 20
+
+
+def _beside_settings(path: Path, info: ValidationInfo) -> Path:
+    return Path(info.context or "") / path.expanduser()
+
+
+def _matches(patterns: list[Path], info: ValidationInfo) -> list[Path]:
+    folder, files = Path(info.context or ""), []
+    for pattern in (pattern.expanduser() for pattern in patterns):
+        is_literal = (folder / pattern).exists()
+        found = [pattern] if is_literal else sorted(glob.glob(str(pattern), root_dir=folder))
+        if not found:
+            raise ValueError(f"there is no file {str(folder / pattern)!r}")
+        files += [folder / name for name in found]
+    return files
+
+
+def _moment(value: Any, on_a_date: time) -> Any:
+    if isinstance(value, str):
+        is_date = len(value) <= len("2000-01-01")
+        value = date.fromisoformat(value) if is_date else datetime.fromisoformat(value)
+    if isinstance(value, datetime):
+        return value.astimezone(UTC).replace(tzinfo=None) if value.tzinfo else value
+    if isinstance(value, date):
+        return datetime.combine(value, on_a_date)
+    raise ValueError(f"expected a date such as 2020-01-31, got {value!r}")
+
+
+Location = Annotated[Path, AfterValidator(_beside_settings)]
+Files = Annotated[
+    list[Path],
+    Field(min_length=1),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+    AfterValidator(_matches),
+]
+Period = tuple[
+    Annotated[datetime, BeforeValidator(lambda value: _moment(value, time.min))],
+    Annotated[datetime, BeforeValidator(lambda value: _moment(value, time(23, 59, 59)))],
+]
+Count = Annotated[StrictInt, Field(ge=1)]
+Positive = Annotated[float, Field(gt=0, strict=True)]
+NotNegative = Annotated[float, Field(ge=0, strict=True)]
+
+
+class _Table(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class DataSettings(_Table):
+    files: Files
+    period: Period | None = None
+    resolution: Positive | None = None
+    statistics: Location | None = None
+
+
+class ValidationSettings(_Table):
+    files: Files | None = None
+    period: Period | None = None
+    every: Count = 100
+    samples: Count = 8
+
+    @pydantic.model_validator(mode="after")
+    def _names_its_data(self) -> Self:
+        if self.files is None and self.period is None:
+            raise ValueError("it needs files or a period")
+        return self
+
+
+class TrainingSettings(_Table):
+    steps: Count
+    batch_size: Annotated[Count, Field(le=4096)] = 1
+    accumulate: Annotated[Count, Field(le=4096)] = 1
+    rollout: Annotated[Count, Field(le=1024)] = 1
+    learning_rate: Positive = 1e-3
+    warmup_steps: Annotated[StrictInt, Field(ge=0)] = 0
+    weight_decay: NotNegative = 0.1
+    clip: Positive = 32.0
+    dtype: Literal["float32", "bfloat16"] = "float32"
+    seed: Annotated[StrictInt, Field(ge=0, lt=2**63)] = 0
+    loss_weights: dict[str, NotNegative] = Field(default_factory=dict)
+    save_every: Count = 100
+    max_memory: Positive | None = None
+    compile: bool | None = None
+
+
+class Settings(_Table):
+    output: Location
+    checkpoint: Location | None = None
+    model: Architecture | None = None
+    task: Task | None = None
+    data: DataSettings
+    training: TrainingSettings
+    validation: ValidationSettings | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _has_one_model(self) -> Self:
+        if self.checkpoint and (self.model or self.task):
+            raise ValueError("a checkpoint brings its own [model] and [task]: leave them out")
+        return self
+
+
+_KEYS = {
+    "": list(Settings.model_fields),
+    "model": [field.name for field in fields(Architecture)],
+    "task": [field.name for field in fields(Task)],
+    "data": list(DataSettings.model_fields),
+    "training": list(TrainingSettings.model_fields),
+    "validation": list(ValidationSettings.model_fields),
+}
+
+
+def _describe(error: Any) -> str:
+    where = ".".join(map(str, error["loc"]))
+    if error["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
+        table, _, key = where.rpartition(".")
+        known = _KEYS.get(table, [])
+        near = difflib.get_close_matches(key, known, 1)
+        hint = f"did you mean {near[0]}?" if near else f"the keys are {', '.join(known)}"
+        return f"{where} is not a setting; {hint}"
+    if error["type"] == "missing":
+        return f"{where} is missing"
+    if error["type"] == "value_error":
+        return f"{where}: {error['ctx']['error']}".removeprefix(": ")
+    return f"{where}: {error['msg'].lower()}, got {error['input']!r:.60}"
+
+
+def read_settings(path: Path) -> Settings:
+    try:
+        if path.stat().st_size > MAX_BYTES:
+            raise InputError(f"{str(path)!r} is past the limit of 1 MiB for settings")
+        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        return Settings.model_validate(document, context=path.parent)
+    except OSError as error:
+        raise InputError(f"cannot read {str(path)!r}: {error.strerror}") from error
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{str(path)!r} is not TOML in UTF-8: {error}") from error
+    except pydantic.ValidationError as error:
+        problems = "".join(f"\n  {_describe(problem)}" for problem in error.errors())
+        raise InputError(f"in {str(path)!r}:{problems}") from None

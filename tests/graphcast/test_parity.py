@@ -1,0 +1,121 @@
+"""The same numbers as DeepMind's implementation."""
+
+import numpy as np
+import pytest
+import torch
+from support import DEVICE, Traced
+from variants import variant_input
+from weather import GOLDEN, STATISTICS, TOLERANCE, as_dataset, build, deviation, gradient_errors
+
+from meshfuse.graphcast import Checkpoint, Data, GraphCast, Schedule
+from meshfuse.graphcast.training.samples import Samples
+
+EXPECTED = dict(np.load(GOLDEN / "loss_and_grads.npz"))
+SCHEDULES = [
+    Schedule(),
+    Schedule(recompute="grid", cache=False),
+    Schedule(chunks=5),
+    Schedule(chunks=3, recompute="all", recompute_steps=True),
+]
+
+
+def assert_forecast(model, history, time, truth):
+    with torch.no_grad():
+        assert deviation(as_dataset(list(model.rollout(history, time, 3, truth)))) < TOLERANCE
+
+
+def assert_training(model, history, time, truth, suffix=""):
+    model.zero_grad()
+    loss = model.loss(history, time, truth)
+    loss.backward()
+    assert loss.item() == pytest.approx(EXPECTED[f"loss{suffix}"], rel=1e-5)
+    errors = gradient_errors(model, EXPECTED, f"grad{suffix}")
+    assert len(errors) == (16 if suffix else len(list(model.parameters())))
+    assert errors.max() < TOLERANCE
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES, ids=str)
+def test_eager(schedule):
+    model, history, time, truth = build(schedule=schedule)
+    assert_forecast(model, history, time, truth)
+    assert_training(model, history, time, truth[:1])
+    assert_training(model, history, time, truth, "_3step")
+
+
+def test_compiled(plain_cpu):
+    model, history, time, truth = build()
+    model.compile(backend="meshfuse", fullgraph=True, options={"meshfuse.force": True})
+    assert_forecast(model, history, time, truth)
+    assert_training(model, history, time, truth[:1])
+
+
+def test_compiled_in_chunks_with_three_steps(plain_cpu):
+    model, *sample = build(schedule=Schedule(chunks=4, recompute="grid", recompute_steps=True))
+    model.compile(backend=(backend := Traced()))
+    assert_training(model, *sample, "_3step")
+    # With gradients and without: an encoder, three steps and a decoder, whatever the chunks. And
+    # an encoder for the first step, whose input needs no gradient.
+    assert backend.applied["split_linear"] == 2 * (1 + 3 + 1) + 1
+
+
+def test_through_the_kernels():
+    model, history, time, truth = build()
+    model.compile(backend=(backend := Traced()), fullgraph=True)
+    assert_training(model, history, time, truth[:1])
+    assert backend.applied["segment_sum"] == 5
+    assert not backend.calls("index_put")
+
+
+def test_a_rollout_compiles_once(plain_cpu):
+    model, history, time, truth = build()
+    model.compile(backend=(backend := Traced()), fullgraph=True)
+    with torch.no_grad():
+        list(model.rollout(history, time, 5, truth))  # the sun is stored for three steps only
+    assert len(backend.rewritten) == 1
+
+
+def test_the_computed_sun_gives_the_same_forecast(golden):
+    assert_forecast(*build(golden.drop_vars("toa_incident_solar_radiation")))
+
+
+def test_the_stacked_input_and_each_variables_loss():
+    model, history, time, truth = build()
+    seen = []
+    model.network.register_forward_pre_hook(lambda _, arguments: seen.append(arguments[0]))
+    [prediction] = model.rollout(history, time, 1, truth)
+    stacked = np.load(GOLDEN / "graph.npz")["stacked_inputs_step1"]
+    np.testing.assert_allclose(seen[0][0].cpu(), stacked, atol=1e-5)
+    _, terms = model.criterion()(prediction, {n: v.to(DEVICE) for n, v in truth[0].items()})
+    for name, term in terms.items():
+        assert term.item() == pytest.approx(EXPECTED[f"loss_per_variable:{name}"], rel=1e-5)
+
+
+def test_bfloat16_is_as_near_as_theirs():
+    model, history, time, truth = build(dtype=torch.bfloat16)
+    with torch.no_grad():
+        assert 1e-4 < deviation(as_dataset(list(model.rollout(history, time, 3, truth)))) < 0.02
+
+
+@pytest.mark.filterwarnings("ignore:.*lacks (Ozone|Soil|lakes)")
+@pytest.mark.parametrize("chunks", [1, 3])
+@pytest.mark.parametrize("name", ["operational", "custom", "one_frame"])
+def test_other_configurations(name, chunks, golden):
+    path = GOLDEN / "variants" / f"{name}.npz"
+    checkpoint, expected = Checkpoint.load(path), dict(np.load(path))
+    data = Data(variant_input(name, golden), checkpoint.task)
+    model = GraphCast(checkpoint, STATISTICS, data.domain, schedule=Schedule(chunks=chunks))
+    samples = Samples(data, 2, None, "the test")
+    firsts = [samples.windows.index((m, data.first_start(m))) for m in range(data.members)]
+    history, time, truth = samples.read(firsts)
+
+    loss = model.to(DEVICE).loss(history, time, truth)
+    loss.backward()
+    assert loss.item() == pytest.approx(expected["loss"], rel=1e-5)
+    assert gradient_errors(model, expected).max() < TOLERANCE
+    with torch.no_grad():
+        *_, last = model.rollout(history, time, 2, truth)
+    for variable, spread in model.normalisation.spreads().items():
+        if variable in last:
+            ours = last[variable][..., ::2, ::3]
+            theirs = torch.tensor(expected[f"prediction:{variable}"]).to(ours).view_as(ours)
+            assert ((ours - theirs) / spread).abs().max() < TOLERANCE, variable
