@@ -44,8 +44,8 @@ def test_the_demo_trains(plain_cpu, monkeypatch):
 
 
 def test_bench_writes_json(plain_cpu, monkeypatch, tmp_path):
-    small = replace(cases.SUITES["cpu"][0], width=64, layers=1, level=3, training=False)
-    monkeypatch.setitem(cases.SUITES, "cpu", [small])
+    small = replace(cases.CASES["cpu"][0], width=64, layers=1, level=3, training=False)
+    monkeypatch.setitem(cases.CASES, "cpu", [small])
     result = run("bench", "cpu", "--json", tmp_path / "out.json")
     assert result.exit_code == 0, result.output
     [measured] = json.loads((tmp_path / "out.json").read_text())["results"]

@@ -149,3 +149,24 @@ def test_a_deep_product_is_left_to_the_library():
 def test_a_small_product_does_not_pay():
     backend = check(lambda x, w, *_: F.linear(x, w).relu(), two_layers(torch.half), {})
     assert "too small" in backend.reasons("affine")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_odd_widths_at_the_ends_are_padded(dtype, dynamic):
+    def fn(a, b, w, v, c):
+        return F.linear(F.silu(F.linear(torch.cat([a, b], -1), w)), v, c)
+
+    sizes = [(2, EDGES, 18), (2, EDGES, 3), (WIDTH, 21), (11, WIDTH), (11,)]
+    backend = check(fn, [rand(*size, dtype=dtype, scale=0.5) for size in sizes], dynamic=dynamic)
+    assert backend.calls("product_forward")[0].args[0][0].meta["val"].shape[1] == 24
+    assert bool(backend.calls("product_backward")) == (dtype != torch.float32)
+
+
+def test_padding_keeps_an_infinite_row_to_itself():
+    x, w, v = (t.half() for t in (rand(EDGES, 5), weight(WIDTH, 5), weight(3, WIDTH)))
+    x = x.index_fill(0, torch.tensor(7, device=DEVICE), torch.inf)
+    out = torch.compile(lambda x, w, v: F.linear(F.silu(F.linear(x, w)), v), backend=Traced())(
+        x, w, v
+    )
+    assert out.isfinite().all(1).tolist() == [row != 7 for row in range(EDGES)]

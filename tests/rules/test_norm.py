@@ -137,3 +137,32 @@ def test_near_misses(fn, shape, reason, monkeypatch):
 def test_a_transposed_residual_keeps_its_strides():
     backend = check(lambda y, e: e.T + norm(y), (rand(EDGES, WIDTH), rand(WIDTH, EDGES)))
     assert "took in nothing else" in str(backend.report)
+
+
+@pytest.mark.parametrize("of_sum", [False, True])
+def test_a_cast_to_float32_before_the_sum_is_taken_in(of_sum):
+    def fn(y, e, w, b, i):
+        m = norm(y, w, b)
+        out = e + m
+        return out, total((out if of_sum else m).float(), i)
+
+    wide = lambda y, e, w, b, i: [t.to(y.dtype) for t in fn(y, e, w, b, i)]  # noqa: E731
+    assert "took in the residual and the sum" in str(check(wide, arguments(torch.half)).report)
+
+
+def test_a_cast_that_is_written_or_detached_stays_before_the_sum():
+    def fn(y, e, w, b, i):
+        written, m = norm(y, w, b).float(), norm(e, w, b)
+        written[:, 0] = 3
+        with torch.no_grad():
+            frozen = m.float()
+        return (total(written, i) + total(frozen, i)).to(y.dtype), m
+
+    assert "took in the sum" not in str(check(fn, arguments(torch.half)).report)
+
+
+def test_a_norm_between_two_products_is_taken(monkeypatch):
+    monkeypatch.setattr("meshfuse.rules.norm.MIN_BYTES", 0)
+    operands = rand(EDGES, WIDTH), rand(WIDTH, WIDTH)
+    assert check(lambda y, w: norm(y @ w) @ w, operands, {}).applied == {"norm": 1}
+    assert not check(lambda y, w: norm(y @ w).sin() @ w, operands, {}).applied

@@ -64,7 +64,7 @@ def _with_inference(case: Case) -> list[Case]:
     return [inference, replace(case, name=f"{case.name}, training")]
 
 
-SUITES: dict[str, list[Case]] = {
+CASES: dict[str, list[Case]] = {
     "processor": [
         *_with_inference(Case("bfloat16", cold_compile=True)),
         *_with_inference(Case("autocast", dtype=torch.float32, autocast=True)),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from meshfuse.bench.cases import SUITES
+from meshfuse.bench.cases import CASES
 from meshfuse.compiler.measure import wall_seconds
 
 
@@ -24,7 +24,7 @@ def cold_seconds(suite: str, position: int, backend: str) -> float:
 
 
 def _first_step(suite: str, position: int, backend: str) -> float:
-    case = SUITES[suite][position]
+    case = CASES[suite][position]
     model, arguments = case.build()
 
     def step() -> None:

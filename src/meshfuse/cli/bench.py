@@ -1,47 +1,42 @@
 """`meshfuse bench`."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from meshfuse.bench import machine
-from meshfuse.bench.cases import SUITES
-from meshfuse.bench.run import Result, can_run, run_suite
+from meshfuse.bench.results import Result
+from meshfuse.bench.suites import SUITES
 from meshfuse.cli.doctor import require_compiler
 from meshfuse.files import check_writable, write_atomically
 
 JSON_VERSION = 1
-_COLUMNS = "{:<26}{:>8}{:>8}{:>10}{:>8}{:>12}{:>10}{:>9}{:>10}  {}"
+_VERDICTS = {True: "ok", False: "WRONG", None: ""}
 
 
-def _print(result: Result) -> None:
-    measured = result.comparison
-    variants = (measured.eager, measured.stock, measured.meshfuse)
-    times = (f"{variant.milliseconds / result.case.layers:.2f}" for variant in variants)
-    memory = (f"{variant.peak_bytes / 2**30:.2f}" for variant in variants[1:])
-    errors = (f"{variant.error:.1e}" for variant in variants[::2])
-    verdict = {True: "ok", False: "TOO LARGE", None: "not judged"}[measured.accurate]
-    speed = f"{measured.speedup:.2f}x"
-    typer.echo(_COLUMNS.format(result.case.name, *times, speed, *memory, *errors, verdict))
-    if result.cold_seconds:
-        stock, ours = result.cold_seconds.values()
-        typer.echo(
-            f"  cold compile: stock {stock:.1f} s, meshfuse {ours:.1f} s ({ours / stock:.2f})"
-        )
+def _print(result: Result, previous: Result | None) -> None:
+    def line(first: str, cells: Iterable[str]) -> str:
+        widths = (max(len(heading), 7) + 2 for heading in result.cells)
+        return first.ljust(34) + "".join(map(str.rjust, cells, widths))
+
+    if previous is None or list(previous.cells) != list(result.cells):
+        typer.secho(line("", result.cells), bold=True)
+    typer.echo(f"{line(result.case, result.cells.values())}  {_VERDICTS[result.accurate]}".rstrip())
 
 
 def _choose(suite: str | None) -> list[str]:
     if suite is None:
-        for name in SUITES:
-            if not can_run(name):
-                typer.echo(f"Skipping {name!r}, which needs a GPU.")
-        return list(filter(can_run, SUITES))
+        obstacles = {name: SUITES[name].why_cannot_run() for name in SUITES}
+        for name in filter(obstacles.get, SUITES):
+            typer.echo(f"Skipping {name!r}: {obstacles[name]}.")
+        return [name for name in SUITES if not obstacles[name]]
     if suite not in SUITES:
         raise typer.BadParameter(f"unknown suite {suite!r}; the suites are {', '.join(SUITES)}")
-    if not can_run(suite):
-        raise typer.BadParameter(f"the suite {suite!r} needs a GPU, and PyTorch sees none")
+    if obstacle := SUITES[suite].why_cannot_run():
+        raise typer.BadParameter(f"cannot run {suite!r}: {obstacle}")
     return [suite]
 
 
@@ -66,17 +61,18 @@ def bench(
     require_compiler()
     facts = machine.describe()
     typer.echo("; ".join(f"{name} {facts[name]}" for name in ("PyTorch", "Triton", "CPU", "GPU")))
-    results: list[Result] = []
+    entries = []
     for name in suites:
-        typer.echo(f"\n{'':<26}{'ms a layer':>26}{'peak GiB':>30}{'error':>19}")
-        headings = ("eager", "stock", "meshfuse", "speed", "stock", "meshfuse", "eager", "meshfuse")
-        typer.secho(_COLUMNS.format(name, *headings, "").rstrip(), bold=True)
-        for result in run_suite(name, max_autotune):
-            _print(result)
-            results.append(result)
+        typer.secho(f"\n{name}: {SUITES[name].about}", bold=True)
+        previous = None
+        for result in SUITES[name].run(max_autotune):
+            _print(result, previous)
+            previous = result
+            entries.append(
+                {"suite": name, "case": result.case, **result.figures, "accurate": result.accurate}
+            )
             if json_path is not None:  # after every case, so that an interrupted run keeps its work
-                cases = [result.as_json() for result in results]
-                document = {"version": JSON_VERSION, "machine": facts, "results": cases}
+                document = {"version": JSON_VERSION, "machine": facts, "results": entries}
                 write_atomically(json_path, json.dumps(document, indent=2) + "\n")
-    if any(result.comparison.accurate is False for result in results):
+    if any(entry["accurate"] is False for entry in entries):
         raise typer.Exit(1)

@@ -100,7 +100,8 @@ class Workload:
         layer = message * size.along + (block + 2) * size.mesh
 
         between_layers = size.along + size.mesh if schedule.recompute == "all" else layer
-        saved = self.architecture.depth * between_layers + block * (size.along + 2 * size.mesh)
+        saved = self.architecture.depth * between_layers + (block - 1) * size.along
+        saved += 2 * block * size.mesh
         up, down = count.edges_backward * size.up, count.edges_backward * size.down
         if schedule.recompute == "none":
             saved, working = saved + encoder + decoder, max(up, down)

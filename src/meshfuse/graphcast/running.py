@@ -15,6 +15,7 @@ from meshfuse.graphcast.geometry.grid import Grid
 from meshfuse.graphcast.layout import Domain, Layout
 from meshfuse.graphcast.memory import GIB, Workload, total_memory
 from meshfuse.graphcast.model import GraphCast
+from meshfuse.graphcast.schedule import Schedule
 from meshfuse.graphcast.statistics import Statistics
 from meshfuse.kernels.limits import why_no_kernels
 
@@ -30,6 +31,7 @@ class Runtime:
     dtype: torch.dtype = torch.float32
     max_memory: float | None = None  # GiB
     compile: bool | None = None  # None: on a GPU, since a CPU rarely repays the wait
+    schedule: Schedule | None = None  # None: the fastest within the limit
     device: torch.device = field(default_factory=best_device)
 
     @property
@@ -57,7 +59,7 @@ class Runtime:
         work = Workload(
             architecture, task, *sizes, self.dtype, self.device, fused, batch, training_steps
         )
-        schedule = work.schedule_within(self.max_memory)
+        schedule = self.schedule or work.schedule_within(self.max_memory)
         model = GraphCast(checkpoint, statistics, domain, dtype=self.dtype, schedule=schedule)
         if not training_steps:
             model.backbone.to(self.dtype)  # once, and not at each step

@@ -58,7 +58,8 @@ class _Triangles:
 
     def measure(self, points: Doubles, faces: Integers) -> tuple[Doubles, Doubles]:
         """The squared distance of points [3, n, 1] from faces [n, k], and their height above."""
-        to_sides, inside = [], np.ones(faces.shape, bool)
+        to_sides: list[Any] = []
+        inside = np.ones(faces.shape, bool)
         for start, side, inward in zip(self.starts, self.sides, self.inwards, strict=True):
             offset, along = points - start.take(faces, 1), side.take(faces, 1)
             inside &= _dot(offset, inward.take(faces, 1)) >= 0
@@ -68,10 +69,10 @@ class _Triangles:
         return np.where(inside, height**2, np.min(to_sides, axis=0)), height
 
     def nearest(self, points: Doubles, candidates: Integers) -> Integers:
-        squared, height = self.measure(points.T[..., None], candidates)
-        best = np.argsort(squared, axis=1, kind="stable")[:, :2]
+        measured = self.measure(points.T[..., None], candidates)
+        best = np.argsort(measured[0], axis=1, kind="stable")[:, :2]
         faces, squared, height = (
-            np.take_along_axis(values, best, 1).T for values in (candidates, squared, height)
+            np.take_along_axis(values, best, 1).T for values in (candidates, *measured)
         )
         is_close = (squared[1] - squared[0] < _CLOSE) & (squared[0] > _CLOSE)
         cosine = height / np.sqrt(np.maximum(squared, _CLOSE))  # between normal and point

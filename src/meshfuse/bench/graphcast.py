@@ -1,0 +1,258 @@
+"""GraphCast with random weights on random weather: steps, training, and the whole command."""
+
+import functools
+import gc
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import xarray as xr
+from torch import Tensor
+
+from meshfuse.bench.message_passing import compared
+from meshfuse.bench.results import Result, gibibytes
+from meshfuse.bench.weather import Weather, globe
+from meshfuse.compiler.compare import compare
+from meshfuse.compiler.measure import (
+    extra_bytes,
+    median_milliseconds,
+    relative_errors,
+    wall_seconds,
+)
+from meshfuse.graphcast import (
+    Architecture,
+    Checkpoint,
+    Domain,
+    GraphCast,
+    Grid,
+    Schedule,
+    Statistics,
+    Task,
+)
+from meshfuse.graphcast.layout import Layout
+from meshfuse.graphcast.output import Contents
+from meshfuse.graphcast.running import Runtime
+from meshfuse.graphcast.variables import SOLAR, STATIC, Frame
+
+START = np.datetime64("2022-01-01T06", "s")
+DTYPE = torch.bfloat16
+
+
+@dataclass(frozen=True)
+class Setup:
+    resolution: float
+    architecture: Architecture
+    task: Task
+    small_memory: float  # GiB, for a forecast in chunks
+    training: Schedule
+    long_rollout: int = 12
+    forecast_steps: int = 40
+
+    @functools.cached_property
+    def domain(self) -> Domain:
+        grid, generator = Grid.regular(self.resolution), torch.Generator().manual_seed(0)
+        return Domain(
+            grid, {n: torch.randn(1, 1, *grid.shape, generator=generator) for n in STATIC}
+        )
+
+    @functools.cached_property
+    def statistics(self) -> Statistics:
+        def constant(value: float, of_sun: float) -> xr.Dataset:
+            return xr.Dataset(dict.fromkeys(self.task.variables, value) | {SOLAR: of_sun})
+
+        return Statistics(constant(0.0, 1e6), constant(1.0, 1.5e6), constant(0.25, 2e6))
+
+    @functools.cached_property
+    def checkpoint(self) -> Checkpoint:
+        torch.manual_seed(0)
+        blank = Checkpoint(self.architecture, self.task)
+        return GraphCast(blank, self.statistics, self.domain).checkpoint()
+
+    def model(self, runtime: Runtime, training_steps: int = 0) -> GraphCast:
+        parts = self.checkpoint, self.statistics, self.domain
+        return runtime.build(*parts, training_steps=training_steps)
+
+    def frames(self, count: int, device: torch.device, seed: int = 0) -> list[Frame]:
+        generator, levels = (
+            torch.Generator(device).manual_seed(seed),
+            Layout(self.task, self.domain).levels,
+        )
+        shapes = {name: (1, levels[name], *self.domain.grid.shape) for name in self.task.targets}
+        return [
+            {
+                n: torch.randn(shape, device=device, generator=generator)
+                for n, shape in shapes.items()
+            }
+            for _ in range(count)
+        ]
+
+
+PUBLISHED = Setup(
+    0.25, Architecture(radius=0.5999912857713345), Task(), 8, Schedule(chunks=8, recompute="grid")
+)
+
+# A model's results for fixed inputs, on the CPU.
+Probe = Callable[[GraphCast], list[Tensor]]
+
+
+def _judged(
+    name: str, setup: Setup, model: GraphCast, probe: Probe, steps: int, step: Any, peak: int
+) -> Result:
+    """Time `step`, and judge `model` as `compare` does but against float32, which fits."""
+    runtime = Runtime(DTYPE, compile=False)
+    [milliseconds] = median_milliseconds([step], runtime.device)
+    ours, again = probe(model), probe(model)
+    torch.use_deterministic_algorithms(False)  # as eager users run it
+    exact = probe(setup.model(replace(runtime, dtype=torch.float32), steps))
+    errors = [relative_errors(r, exact) for r in (probe(setup.model(runtime, steps)), ours)]
+    epsilon, same_bits = torch.finfo(DTYPE).eps, all(map(torch.equal, ours, again))
+    within = all(mine <= 2 * eager + epsilon for eager, mine in zip(*errors, strict=True))
+    chunks = model.network.schedule.chunks
+    cells = {"ms": f"{milliseconds:.1f}", "GiB": gibibytes(peak), "chunks": str(chunks)}
+    cells |= {"eager error": f"{max(errors[0]):.1e}", "ours error": f"{max(errors[1]):.1e}"}
+    cells["same bits"] = "yes" if same_bits else "NO"
+    figures = {"milliseconds": milliseconds, "peak_bytes": peak, "chunks": chunks}
+    figures |= {"eager_error": max(errors[0]), "error": max(errors[1]), "same_bits": same_bits}
+    return Result(name, cells, figures, within and same_bits)
+
+
+def _peak(model: GraphCast, work: Callable[[], Any], device: torch.device) -> int:
+    held = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    return held + extra_bytes(work, device)
+
+
+def one_step(setup: Setup, max_memory: float | None) -> Result:
+    runtime = Runtime(DTYPE, max_memory)
+    model = setup.model(runtime)
+
+    def rollout(model: GraphCast, steps: int) -> Iterator[Frame]:
+        return model.rollout(setup.frames(setup.task.history, runtime.device), START, steps)
+
+    def increments(model: GraphCast) -> list[Tensor]:
+        [prediction] = rollout(model, 1)
+        latest = setup.frames(setup.task.history, runtime.device)[-1]
+        return [(prediction[name] - latest[name]).cpu() for name in prediction]
+
+    with torch.no_grad():
+        with runtime.settings():  # whose limit on memory the references could not keep
+            increments(model)
+            peak = _peak(model, lambda: sum(1 for _ in rollout(model, 4)), runtime.device)
+        with Runtime().settings():
+            name = "one step" + (f" within {max_memory:g} GiB" if max_memory else "")
+            endless = rollout(model, sys.maxsize)
+            return _judged(name, setup, model, increments, 0, endless.__next__, peak)
+
+
+def _sample(setup: Setup, steps: int, device: torch.device) -> tuple[Any, ...]:
+    return setup.frames(setup.task.history, device), START, setup.frames(steps, device, seed=1)
+
+
+def forward_and_backward(setup: Setup) -> Result:
+    runtime = Runtime(DTYPE, schedule=setup.training)
+    model = setup.model(runtime, training_steps=1)
+    criterion = runtime.compiled(model.criterion())
+
+    def step(model: GraphCast, sample: tuple[Any, ...], criterion: Any) -> list[Tensor]:
+        loss = model.loss(*sample, criterion)  # type: ignore[call-arg]
+        return list(torch.autograd.grad(loss, list(model.parameters())))
+
+    def gradients(other: GraphCast) -> list[Tensor]:
+        sample = _sample(setup, 1, runtime.device)
+        return [g.cpu() for g in step(other, sample, criterion if other is model else None)]
+
+    with Runtime().settings():
+        gradients(model)
+        peak = _peak(model, lambda: gradients(model), runtime.device)
+        timed = functools.partial(step, model, _sample(setup, 1, runtime.device), criterion)
+        return _judged("forward and backward", setup, model, gradients, 1, timed, peak)
+
+
+def fine_tuning(setup: Setup) -> Result:
+    runtime, steps = Runtime(DTYPE), setup.long_rollout
+    model = setup.model(runtime, training_steps=steps)
+    criterion = runtime.compiled(model.criterion())
+    optimiser = torch.optim.AdamW(model.parameters(), 3e-7)
+
+    def step() -> None:
+        history, time, truth = _sample(setup, steps, runtime.device)
+        model.loss(history, time, truth, criterion).backward()
+        optimiser.step()
+        optimiser.zero_grad()
+
+    with runtime.settings():
+        peak = _peak(model, step, runtime.device)
+        seconds = wall_seconds(step, runtime.device)
+    cells = {"s": f"{seconds:.2f}", "GiB": gibibytes(peak)}
+    is_finite = all(parameter.isfinite().all() for parameter in model.parameters())
+    figures = {"seconds": seconds, "peak_bytes": peak}
+    return Result(f"AdamW on a {steps}-step loss", cells, figures, None if is_finite else False)
+
+
+def _write_input(setup: Setup, path: Path) -> None:
+    history, grid = setup.frames(setup.task.history, torch.device("cpu")), setup.domain.grid
+    fields = {name: torch.cat([frame[name] for frame in history]) for name in history[0]}
+    dataset = xr.Dataset(
+        {name: (("lat", "lon"), f[0, 0]) for name, f in setup.domain.statics.items()}
+    )
+    for name, values in fields.items():
+        array = xr.DataArray(values, dims=("time", "level", "lat", "lon"))
+        dataset[name] = array if name in setup.domain.upper_air else array.squeeze("level")
+    times = START + np.arange(1 - len(history), 1) * setup.task.step
+    axes = {"time": times, "level": list(setup.task.levels), "lat": grid.lat, "lon": grid.lon}
+    dataset.assign_coords(axes).to_netcdf(path)
+
+
+def whole_command(setup: Setup) -> Result:
+    """With PyTorch's compile caches as they are: warm, after `one_step`."""
+    name = f"the command, {setup.forecast_steps} steps"
+    size = Contents(setup.task, setup.domain, 1, setup.forecast_steps, {}).bytes
+    with tempfile.TemporaryDirectory() as folder:
+        if shutil.disk_usage(folder).free < 1.1 * size:
+            return Result(name, {"skipped": f"TMPDIR lacks {gibibytes(size)} GiB"}, {}, None)
+        setup.checkpoint.save(Path(folder, "c.npz"))
+        setup.statistics.save(folder)
+        _write_input(setup, Path(folder, "in.nc"))
+        files = {"checkpoint": "c.npz", "stats": "", "input": "in.nc", "output": "out.nc"}
+        command = [sys.executable, "-m", "meshfuse", "graphcast", "forecast", "--dtype=bfloat16"]
+        command += [f"--{flag}={os.path.join(folder, file)}" for flag, file in files.items()]
+        command.append(f"--steps={setup.forecast_steps}")
+        run = functools.partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)
+        seconds = wall_seconds(run, torch.device("cpu"))
+    cells = {"s": f"{seconds:.1f}", "GiB written": gibibytes(size)}
+    return Result(name, cells, {"seconds": seconds, "bytes_written": size}, None)
+
+
+def plain_network(setup: Setup, max_autotune: bool = False) -> Result:
+    torch.manual_seed(0)
+    model, layout, device = setup.architecture, Layout(setup.task, setup.domain), Runtime().device
+    grid_nodes, mesh_nodes, graphs = globe(model.mesh_level, setup.resolution)
+    inputs = layout.inputs + 3
+    network = Weather(mesh_nodes, graphs, inputs, layout.outputs, model.width, model.depth)
+    x = torch.randn(grid_nodes, inputs, device=device, dtype=DTYPE)
+    options = {"max_autotune": True} if max_autotune else {}
+    with torch.no_grad():
+        measured = compare(network.to(device, DTYPE), (x,), options=options)
+    return compared("a plain network, inference", measured)
+
+
+def run(setup: Setup, max_autotune: bool) -> Iterator[Result]:
+    for measure in (
+        lambda: one_step(setup, None),
+        lambda: one_step(setup, setup.small_memory),
+        lambda: forward_and_backward(setup),
+        lambda: fine_tuning(setup),
+        lambda: whole_command(setup),
+        lambda: plain_network(setup, max_autotune),
+    ):
+        yield measure()
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()

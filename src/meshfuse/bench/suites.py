@@ -1,0 +1,47 @@
+"""The suites behind `meshfuse bench`."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from meshfuse.bench import message_passing
+from meshfuse.bench.results import Result
+from meshfuse.extras import MissingExtraError, require_extra
+
+
+@dataclass(frozen=True)
+class Suite:
+    about: str
+    run: Callable[[bool], Iterator[Result]]  # takes whether Inductor may autotune
+    needs_gpu: bool = True
+    extra: tuple[str, ...] = ()  # its name, and the modules that are needed of it
+
+    def why_cannot_run(self) -> str | None:
+        if self.needs_gpu and not torch.cuda.is_available():
+            return "it needs a GPU, and PyTorch sees none"
+        try:
+            if self.extra:
+                require_extra(*self.extra)
+        except MissingExtraError as error:
+            return str(error)
+        return None
+
+
+def _graphcast(max_autotune: bool) -> Iterator[Result]:
+    from meshfuse.bench import graphcast
+
+    return graphcast.run(graphcast.PUBLISHED, max_autotune)
+
+
+SUITES = {
+    "processor": Suite("GraphCast's layers; ms a layer", partial(message_passing.run, "processor")),
+    "layers": Suite(
+        "where there is little to gain; ms a layer", partial(message_passing.run, "layers")
+    ),
+    "cpu": Suite("ms a layer", partial(message_passing.run, "cpu"), needs_gpu=False),
+    "graphcast": Suite(
+        "0.25°, 37 levels, bfloat16", _graphcast, extra=("graphcast", "scipy", "xarray", "netCDF4")
+    ),
+}

@@ -1,0 +1,42 @@
+"""The suite's own code, at a size that a CPU runs."""
+
+import pytest
+import torch
+
+import meshfuse
+from meshfuse.bench import graphcast as suite
+from meshfuse.bench.weather import Weather, globe
+from meshfuse.graphcast import Architecture, Schedule, Task
+
+SMALL = suite.Setup(
+    10,
+    Architecture(mesh_level=1, width=32, depth=1),
+    Task(levels=[500]),
+    1,
+    Schedule(chunks=2),
+    2,
+    2,
+)
+
+
+@pytest.mark.parametrize("measure", [lambda s: suite.one_step(s, 1), suite.forward_and_backward])
+def test_a_measurement_checks_its_results(measure):
+    result = measure(SMALL)
+    assert result.accurate
+    assert 1e-4 < result.figures["error"] < 0.1
+    assert result.figures["peak_bytes"] > 684 * 3 * 32 * 2
+
+
+def test_fine_tuning_and_the_whole_command_run():
+    assert suite.fine_tuning(SMALL).figures["seconds"] > 0
+    assert suite.whole_command(SMALL).figures["bytes_written"] == 2 * 11 * 684 * 4
+
+
+def test_the_plain_network_is_fused_throughout():
+    grid_nodes, mesh_nodes, graphs = globe(1, 30)
+    network = Weather(mesh_nodes, graphs, 21, 5, 16, 2).half()
+    x = torch.randn(grid_nodes, 21).half()
+    if torch.cuda.is_available():
+        network, x = network.cuda(), x.cuda()
+    report = meshfuse.explain(network, (x,), options={"meshfuse.force": True})
+    assert report.applied == {"split_linear": 4, "affine": 15, "norm": 14, "segment_sum": 4}
