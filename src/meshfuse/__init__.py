@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 from meshfuse import torch_internals
 
 if TYPE_CHECKING:
-    from meshfuse import ops
+    from meshfuse import nn, ops
     from meshfuse.compiler.compare import compare
     from meshfuse.compiler.explain import explain
     from meshfuse.compiler.report import Report
 
-__all__ = ["Report", "compare", "explain", "ops"]
+__all__ = ["Report", "compare", "explain", "nn", "ops"]
 __version__ = "0.1.0"
 
 _HOMES = {"Report": "report", "compare": "compare", "explain": "explain"}
@@ -20,8 +20,8 @@ _HOMES = {"Report": "report", "compare": "compare", "explain": "explain"}
 
 def __getattr__(name: str) -> Any:
     # Nothing is imported until it is used, so `import meshfuse` adds little to `import torch`.
-    if name == "ops":
-        return importlib.import_module("meshfuse.ops")
+    if name in ("nn", "ops"):
+        return importlib.import_module(f"meshfuse.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"meshfuse.compiler.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'meshfuse' has no attribute {name!r}")

@@ -97,6 +97,13 @@ def is_plain_fake(value: Any) -> bool:
     )
 
 
+def is_transforming() -> bool:
+    """Whether `torch.func` or forward-mode AD is at work."""
+    from torch.autograd import forward_ad
+
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
 def storage_keys(tensor: torch.Tensor) -> set[int]:
     """Numbers that two example tensors share if and only if they share memory."""
     if hasattr(tensor, "__tensor_flatten__"):

@@ -13,7 +13,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from meshfuse.kernels import columns, norm, plan, product, segments, sort
+from meshfuse.kernels import columns, norm, norm_backward, plan, product, rows, segments, sort
 
 ROWS, SEGMENTS = 256, 64
 
@@ -45,7 +45,9 @@ def compile_only(kernel, grid, tensors, counts, constants, **options):
         "half": any(getattr(t, "dtype", None) in (torch.half, torch.bfloat16) for t in tensors),
         "spilled": spilled_bytes(compiled),
         "shared": compiled.metadata.shared,
-        "instructions": sorted(set(re.findall(r"\b(?:wgmma|mma|atom|red)\.|st\.global\.v4", ptx))),
+        "loads": sorted(set(re.findall(r"ld\.global\S*", ptx))),
+        "instructions": sorted(set(re.findall(r"\b(?:wgmma|mma)\.|st\.global\.v4", ptx))),
+        "float_atomics": re.findall(r"\b(?:atom|red)\.\S*\.b?f\d+", ptx),
     }
     print(json.dumps(facts))
 
@@ -62,10 +64,13 @@ def launch_all(dtype, width, activation):
     plan.flat_index(order, index, SEGMENTS, 1, True)
     plan.work_items(sort.sort(index, order, SEGMENTS), items)
     segments.segment_sum(edges, order, items, nodes, True)
-    flags = 1e-5, True, False, False
-    norm.norm(edges, row, row, edges, order, items, edges, None, statistics, nodes, *flags)
-    norm.norm(edges, row, None, edges, None, None, edges, edges, None, None, *flags)
-    norm.norm_backward(edges, nodes, index, edges, statistics, row, edges, edges, sums, True)
+    fused = {"weight": row, "bias": row, "residual": edges, "order": order, "items": items}
+    norm.norm(norm.Outputs(edges, None, nodes, statistics, None), edges, 1e-5, True, **fused)
+    outputs = norm.Outputs(edges, edges, None, None, edges)
+    norm.norm(outputs, edges, 1e-5, True, addend=edges, weight=row, residual=edges)
+    grads = {"weight": row, "grad_out": edges, "grad_sums": nodes, "index": index}
+    wanted = norm_backward.Gradients(edges, None, edges, *sums)
+    norm_backward.norm_backward(wanted, edges, statistics, True, **grads)
     gathered = {"bias": row, "addends": [nodes, nodes], "indices": [index, index]}
     product.product([edges], [square], edges, activation=activation, side=edges, **gathered)
     product.product([edges] * 3, [square.T] * 3, edges, bias=row, addends=[edges])
@@ -73,11 +78,25 @@ def launch_all(dtype, width, activation):
     product.product([edges], [square.T], edges, activation=activation, **backward)
 
 
+def launch_plain_norm(dtype, count, width, after_add=False):
+    x, row = (torch.empty(n, width, dtype=dtype) for n in (count, 1))
+    statistics, added = torch.empty(count, 2), x if after_add else None
+    outputs = norm.Outputs(x, None, None, statistics, added)
+    norm.norm(outputs, x, 1e-5, True, addend=added, weight=row, bias=row)
+    wanted = norm_backward.Gradients(x, None, None, row[0], row[0], row[0] if after_add else None)
+    norm_backward.norm_backward(wanted, x, statistics, True, weight=row, grad_out=x, grad_pre=added)
+
+
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentCard())
-    for module in (columns, norm, plan, product, segments, sort):
+    for module in (columns, norm, norm_backward, plan, product, rows, segments, sort):
         module.launch = compile_only
     launch_all(torch.bfloat16, 512, "silu")
     launch_all(torch.float16, 72, "gelu")
     launch_all(torch.float32, 32, "relu")
     launch_all(torch.bfloat16, 2048, "gelu_tanh")
+    launch_plain_norm(torch.bfloat16, 3, 64)  # few rows
+    launch_plain_norm(torch.float16, ROWS, 10000)  # the widest in one pass
+    launch_plain_norm(torch.float32, ROWS, 10240)
+    launch_plain_norm(torch.float32, ROWS, 4096, after_add=True)
+    launch_plain_norm(torch.bfloat16, 4, 100_000, after_add=True)

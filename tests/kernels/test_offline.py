@@ -19,9 +19,12 @@ def test_kernels_compile_for(capability):
         instructions = facts["instructions"]
         assert facts["shared"] <= SHARED_MEMORY[capability] * 1024, facts
         assert facts["spilled"] <= 64, facts
-        assert not {"atom.", "red."} & set(instructions), facts
+        assert not facts["float_atomics"], facts
         if facts["kernel"] in WITH_ROWS and facts["half"]:
             assert "st.global.v4" in instructions, facts
+        if facts["kernel"].startswith(("norm", "part_")) and facts["half"]:
+            # Rows, weights and biases move 128 bits at a time; indices and statistics singly.
+            assert set(facts["loads"]) <= {"ld.global.v4.b32", "ld.global.b32"}, facts
         if facts["kernel"] == "product_kernel":
             tensor_cores = "wgmma." if capability == 90 else "mma."
             assert (tensor_cores in instructions) == facts["half"], facts

@@ -37,28 +37,18 @@ def mlp():
 
 
 def norm():
-    operands = edges(True), vector(True), vector(True), 1e-5, True, edges(True)
+    operands = edges(True), edges(True), 1, vector(True), vector(True), 1e-5, True, edges(True)
     return *operands, F32, plan(), [NODES, WIDTH], F32, False, True
 
 
 def norm_forward():
-    operands = vector(), None, edges(), *plan()[1:]
-    return edges(), F32, torch.half, F32, True, NODES, *operands, 1e-5, True, False, False
+    operands = edges(), vector(), None, edges(), *plan()[1:]
+    return edges(), F32, torch.half, F32, F32, F32, NODES, *operands, 1e-5, True, False, False
 
 
 def norm_backward():
-    return (
-        edges(),
-        F32,
-        F32,
-        torch.half,
-        edges(),
-        nodes(),
-        plan()[0],
-        rand(EDGES, 2, grad=False),
-        vector(),
-        True,
-    )
+    grads = edges(), nodes(), plan()[0], edges()
+    return edges(), *[F32, torch.half] * 3, *grads, rand(EDGES, 2, grad=False), vector(), True
 
 
 ARGUMENTS = {
@@ -84,6 +74,7 @@ ARGUMENTS = {
     "norm_forward": norm_forward,
     "norm_backward": norm_backward,
     "norm": norm,
+    "plain_norm": lambda: (edges(True), [WIDTH], vector(True), vector(True), 1e-5, True),
 }
 REGISTERED = sorted(
     name.removeprefix("meshfuse::")

@@ -34,7 +34,7 @@ def test_under_autocast_only_the_first_edges_are_cast_on_their_own(mode):
     )
     casts = edge_sized(backend.calls("convert_element_type"))
     assert len(casts + edge_sized(backend.calls("opaque_copy"))) == 1
-    read = [node.args[5] for node in backend.calls("norm_backward") if node.args[5]]
+    read = [node.args[8] for node in backend.calls("norm_backward") if node.args[8]]
     assert all(grad.meta["val"].dtype == torch.half for grad in read)
 
 

@@ -124,9 +124,9 @@ def test_large_means_and_constant_rows():
 @pytest.mark.parametrize(
     ("fn", "shape", "reason"),
     [
-        (lambda y: norm(y), (EDGES, WIDTH), "Inductor can fuse it with its neighbours"),
-        (lambda y: y + norm(y), (2, 4096), "wider than the kernel's 2048"),
-        (lambda y: y + F.layer_norm(y, (4, 8)), (5, 4, 8), "over 2 axes"),
+        (lambda y: norm(y.sin()), (EDGES, WIDTH), "Inductor can fuse it with its neighbours"),
+        (lambda y: norm(y).sin(), (EDGES, WIDTH), "Inductor can fuse it with its neighbours"),
+        (lambda y: norm(y + F.dropout(y, 1.0)), (EDGES, WIDTH), "Inductor can fuse it"),
     ],
 )
 def test_near_misses(fn, shape, reason, monkeypatch):

@@ -1,4 +1,4 @@
-"""The table of spellings: the only place that knows how programs write each operation.
+"""The table of spellings: with `norms`, all that knows how programs write each operation.
 
 Each `as_...` function reads a node and returns what it means, or None. Nothing is edited, so
 whatever no rule takes goes on in its original form. An in-place spelling is recognised only when
@@ -15,7 +15,6 @@ from meshfuse.graph.calls import Call, call_named
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.values import (
-    example,
     is_one,
     is_tensor,
     same_shape,
@@ -26,7 +25,7 @@ from meshfuse.graph.values import (
 
 _SUMS = ("index_add", "scatter_add", "scatter_reduce", "index_reduce", "index_put")
 _BROADCASTS = ("expand", "expand_as", "broadcast_to", "repeat", "tile", "contiguous", "clone")
-_CASTS = ("to", "float", "type", "type_as", "_to_copy")
+_CASTS = ("to", "float", "half", "bfloat16", "type", "type_as", "_to_copy")
 _RESHAPES = ("view", "reshape", "unsqueeze", "getitem")
 
 
@@ -65,25 +64,12 @@ class SegmentSum:
     wrap: bool
 
 
-@dataclass(frozen=True)
-class Norm:
-    """LayerNorm, or without `centre` RMSNorm, over the last `axes` axes."""
-
-    node: Node
-    x: Node
-    weight: Node | None
-    bias: Node | None
-    eps: float | Node
-    centre: bool
-    axes: int
-
-
-def _functional(node: Node, effects: Effects, *names: str) -> Call | None:
+def functional(node: Node, effects: Effects, *names: str) -> Call | None:
     call = call_named(node, *names)
     return call if call and is_tensor(node) and effects.is_removable(node) else None
 
 
-def _is_float(node: Any) -> bool:
+def is_float(node: Any) -> bool:
     return is_tensor(node) and tensor(node).is_floating_point()
 
 
@@ -96,11 +82,11 @@ def _is_index(node: Any, indexed: Node) -> bool:
 
 
 def _is_vector(node: Any, length: int) -> bool:
-    return _is_float(node) and same_shape(tensor(node).shape, [length])
+    return is_float(node) and same_shape(tensor(node).shape, [length])
 
 
 def as_linear(node: Node, effects: Effects) -> Linear | None:
-    call = _functional(node, effects, "linear", "matmul", "mm", "addmm")
+    call = functional(node, effects, "linear", "matmul", "mm", "addmm")
     if call is None or call.in_place:
         return None
     if call.name == "linear":
@@ -110,7 +96,7 @@ def as_linear(node: Node, effects: Effects) -> Linear | None:
     else:
         x, weight, bias = call.first, call.argument(1, "other", "mat2"), None
     scaled = node.kwargs.get("alpha", 1) != 1 or node.kwargs.get("beta", 1) != 1
-    if scaled or len(node.args) > 3 or not (_is_float(x) and _is_float(weight)):
+    if scaled or len(node.args) > 3 or not (is_float(x) and is_float(weight)):
         return None
     if tensor(x).ndim < 2 or tensor(weight).ndim != 2:
         return None
@@ -121,7 +107,7 @@ def as_linear(node: Node, effects: Effects) -> Linear | None:
 
 def as_concatenation(node: Node, effects: Effects) -> tuple[list[Node], int] | None:
     """The pieces and the axis."""
-    call = _functional(node, effects, "cat", "concat", "concatenate")
+    call = functional(node, effects, "cat", "concat", "concatenate")
     if call is None or not isinstance(call.first, list | tuple):
         return None
     rank, dim = tensor(node).ndim, call.argument(1, "dim", "axis", default=0)
@@ -133,48 +119,28 @@ def as_concatenation(node: Node, effects: Effects) -> tuple[list[Node], int] | N
 
 
 def as_add(node: Node, effects: Effects) -> tuple[Node, Node] | None:
-    call = _functional(node, effects, "add")
+    call = functional(node, effects, "add")
     if call is None or len(node.args) > 2 or node.kwargs.get("alpha", 1) != 1:
         return None
     left, right = call.first, call.argument(1, "other")
-    return (left, right) if _is_float(left) and _is_float(right) else None
+    return (left, right) if is_float(left) and is_float(right) else None
 
 
 def as_activation(node: Node, effects: Effects) -> str | None:
     """The name, as in `ops.product.ACTIVATIONS`, of the activation of `node`'s first argument."""
-    call = _functional(node, effects, "relu", "silu", "gelu")
+    call = functional(node, effects, "relu", "silu", "gelu")
     if call is None:
         return None
     is_tanh = call.name == "gelu" and call.argument(1, "approximate") == "tanh"
     return "gelu_tanh" if is_tanh else call.name
 
 
-def is_widening(node: Node, source: Node, effects: Effects) -> bool:
-    """Whether `node` is `source`, a tensor of half precision, converted to float32."""
-    call = _functional(node, effects, *_CASTS)
-    if call is None or call.first is not source:
-        return False
-    before, after = tensor(source), tensor(node)
-    is_half = before.dtype in (torch.float16, torch.bfloat16)
-    return is_half and after.dtype == torch.float32 and after.device == before.device
-
-
-def as_norm(node: Node, effects: Effects) -> Norm | None:
-    call = _functional(node, effects, "layer_norm", "rms_norm")
-    if call is None:
+def uncast(node: Node, effects: Effects) -> Node | None:
+    """What `node` converts from one floating-point dtype to another, on the same device."""
+    call = functional(node, effects, *_CASTS)
+    if call is None or not is_float(node) or not is_float(call.first):
         return None
-    shape, weight = call.argument(1, "normalized_shape"), call.argument(2, "weight")
-    if call.name == "layer_norm":
-        bias, eps = call.argument(3, "bias"), call.argument(4, "eps", default=1e-5)
-    else:
-        bias, eps = None, call.argument(3, "eps")
-    if not all(_is_float(operand) for operand in (call.first, weight, bias) if operand is not None):
-        return None
-    if eps is None:
-        eps = torch.finfo(torch.promote_types(tensor(call.first).dtype, torch.float32)).eps
-    if not isinstance(shape := example(shape) if isinstance(shape, Node) else shape, list | tuple):
-        return None
-    return Norm(node, call.first, weight, bias, eps, call.name == "layer_norm", len(shape))
+    return call.first if tensor(call.first).device == tensor(node).device else None
 
 
 def _only_index(key: Any, rank: int, everything: Any) -> tuple[Any, Any]:
@@ -198,13 +164,13 @@ def _unbroadcast(index: Node, dim: int, reader: Node, effects: Effects) -> Node 
         )
 
     while not is_line(chain[-1]):
-        call = _functional(chain[-1], effects, *_BROADCASTS)
+        call = functional(chain[-1], effects, *_BROADCASTS)
         if call is None or not is_tensor(call.first) or tensor(call.first).ndim < -from_end:
             return None
         if not same_size(tensor(call.first).shape[from_end], length):
             return None
         chain.append(call.first)
-    while tensor(chain[-1]).ndim > 1 and (call := _functional(chain[-1], effects, *_RESHAPES)):
+    while tensor(chain[-1]).ndim > 1 and (call := functional(chain[-1], effects, *_RESHAPES)):
         source = call.first
         if not is_tensor(source) or not is_line(source) or storages(source) != storages(call.node):
             break
@@ -218,8 +184,8 @@ def _unbroadcast(index: Node, dim: int, reader: Node, effects: Effects) -> Node 
 
 
 def as_gather(node: Node, effects: Effects) -> Gather | None:
-    call = _functional(node, effects, "getitem", "index", "index_select", "gather")
-    if call is None or not _is_float(table := call.first) or (rank := tensor(table).ndim) == 0:
+    call = functional(node, effects, "getitem", "index", "index_select", "gather")
+    if call is None or not is_float(table := call.first) or (rank := tensor(table).ndim) == 0:
         return None
     if wrap := call.name in ("getitem", "index"):
         everything = slice(None) if call.name == "getitem" else None
@@ -250,7 +216,7 @@ def _is_zeros(node: Node, reader: Node, effects: Effects) -> bool:
 def as_segment_sum(node: Node, effects: Effects) -> SegmentSum | None:
     """Raises `Decline` for a floating-point scatter that is not quite a segment sum."""
     call = call_named(node, *_SUMS)
-    if call is None or not _is_float(node) or not _is_float(base := call.first):
+    if call is None or not is_float(node) or not is_float(base := call.first):
         return None
     shape = tensor(node).shape
     if call.name == "index_put":
@@ -261,7 +227,7 @@ def as_segment_sum(node: Node, effects: Effects) -> SegmentSum | None:
     else:
         dim, index = call.argument(1, "dim"), call.argument(2, "index")
         values = call.argument(3, "source", "src")
-    if not shape or not isinstance(dim, int) or not _is_index(index, base) or not _is_float(values):
+    if not shape or not isinstance(dim, int) or not _is_index(index, base) or not is_float(values):
         return None
     dim %= len(shape)
     if not effects.is_removable(node):

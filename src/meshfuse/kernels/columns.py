@@ -8,7 +8,7 @@ from torch import Tensor
 
 from meshfuse.kernels.launch import ceil_div, launch
 
-ROWS, COLUMNS = 256, 16  # thin tiles, so that a few hundred columns still spread over the chip
+TILE = 4096
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -36,6 +36,7 @@ def sum_partials_kernel(
 def sum_partials(partials: Tensor, totals: Sequence[Tensor]) -> None:
     """Fill `totals[i]`, in its own dtype, with the sum of `partials[:, i]` [rows, width]."""
     rows, count, width = partials.shape
-    grid = (ceil_div(width, COLUMNS), count)
-    constants = (width, ROWS, COLUMNS)
+    # Thin tiles for many rows, so that a few hundred columns still spread over the chip.
+    height = 256 if rows > 64 else 64 if rows > 8 else 8
+    grid, constants = (ceil_div(width, TILE // height), count), (width, height, TILE // height)
     launch(sum_partials_kernel, grid, (partials, tuple(totals)), (rows,), constants, num_warps=8)

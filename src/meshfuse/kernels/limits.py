@@ -9,8 +9,9 @@ import torch
 CHUNK_ROWS = 64
 # Rows and segments are numbered in 32 bits, with room for a plan's pieces. Offsets are 64-bit.
 MAX_ROWS = 2_000_000_000
-# The norm's backward keeps a row and three column sums in registers.
-MAX_NORM_WIDTH = 2048
+MAX_NORM_WIDTH = 1 << 30  # columns are numbered in 32 bits too
+# A norm that also sums segments keeps rows, parameters and totals in registers.
+MAX_SUMMED_WIDTH = 2048
 # Each operand of a fused product is a pipelined loop of its own.
 MAX_PRODUCT_INPUTS = 4
 

@@ -1,8 +1,8 @@
-"""LayerNorm or RMSNorm, with the residual added after it and the segment sum that follows.
+"""LayerNorm or RMSNorm, with the adds on either side of it and the segment sum that follows.
 
-    m = norm(x) * weight + bias,   out = m + residual,   sums = segment_sum(m or out)
+    pre = x + addend,   m = norm(pre) * weight + bias,   out = m + residual,   sums = sum(m or out)
 
-Backward keeps x and two floats a row.
+Backward keeps pre and two floats a row.
 """
 
 import math
@@ -23,109 +23,82 @@ from meshfuse.ops.library import (
 )
 from meshfuse.ops.plan import Plan
 
-_Outputs = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
-_Gradients = tuple[Tensor, Tensor | None, Tensor, Tensor, Tensor]
+_Optionals = tuple[Tensor | None, ...]
 
 
-def _allocate_forward(
-    x: Tensor,
-    out_dtype: torch.dtype | None,
-    copy_dtype: torch.dtype | None,
-    sums_dtype: torch.dtype | None,
-    keep_statistics: bool,
-    segments: int,
-    *_: Any,
-) -> _Outputs:
+def _empty(like: Tensor, dtype: torch.dtype | None, *shape: int) -> Tensor | None:
+    return None if dtype is None else like.new_empty(shape, dtype=dtype)
+
+
+def _allocate_forward(x: Tensor, *arguments: Any) -> _Optionals:
     rows, width = x.shape
+    out, copy, sums, statistics, pre, segments = arguments[:6]
     return (
-        None if out_dtype is None else x.new_empty((rows, width), dtype=out_dtype),
-        None if copy_dtype is None else x.new_empty((rows, width), dtype=copy_dtype),
-        None if sums_dtype is None else x.new_empty((segments, width), dtype=sums_dtype),
-        x.new_empty((rows, 2), dtype=torch.float32) if keep_statistics else None,
+        _empty(x, out, rows, width),
+        _empty(x, copy, rows, width),
+        _empty(x, sums, segments, width),
+        _empty(x, statistics, rows, 2),
+        _empty(x, pre, rows, width),
     )
 
 
+# In both operators, argument n + 1 is the dtype of output n, or None if that is not wanted.
 @kernel_operator(
-    "(Tensor x, ScalarType? out_dtype, ScalarType? copy_dtype, ScalarType? sums_dtype,"
-    " bool keep_statistics, SymInt segments, Tensor? weight, Tensor? bias, Tensor? residual,"
-    " Tensor? order, Tensor? items, float eps, bool centre, bool sum_residual, bool mean)"
-    " -> (Tensor?, Tensor?, Tensor?, Tensor?)",
+    "(Tensor x, ScalarType? out, ScalarType? copy, ScalarType? sums, ScalarType? statistics,"
+    " ScalarType? pre, SymInt segments, Tensor? addend, Tensor? weight, Tensor? bias,"
+    " Tensor? residual, Tensor? order, Tensor? items, float eps, bool centre, bool sum_residual,"
+    " bool mean) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     _allocate_forward,
 )
-def norm_forward(
-    outputs: _Outputs,
-    x: Tensor,
-    out_dtype: torch.dtype | None,
-    copy_dtype: torch.dtype | None,
-    sums_dtype: torch.dtype | None,
-    keep_statistics: bool,
-    segments: int,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    order: Tensor | None,
-    items: Tensor | None,
-    eps: float,
-    centre: bool,
-    sum_residual: bool,
-    mean: bool,
-) -> None:
-    """Outputs: out, a copy of it in a second dtype, the sums, and each row's mean and 1 / std."""
-    from meshfuse.kernels import norm
+def norm_forward(outputs: _Optionals, x: Tensor, *arguments: Any) -> None:
+    from meshfuse.kernels.norm import Outputs, norm
 
-    out, copy, sums, statistics = outputs
-    plan = (None, None) if sums is None else (order, items)
-    operands = (optional_rows(weight), optional_rows(bias), optional_rows(residual), *plan)
-    norm.norm(
-        dense_rows(x), *operands, out, copy, statistics, sums, eps, centre, sum_residual, mean
+    addend, weight, bias, residual, order, items, eps, centre, sum_residual, mean = arguments[6:]
+    wanted = Outputs(*outputs)
+    norm(
+        wanted,
+        dense_rows(x),
+        eps,
+        centre,
+        addend=optional_rows(addend),
+        weight=optional_rows(weight),
+        bias=optional_rows(bias),
+        residual=optional_rows(residual),
+        order=None if wanted.sums is None else order,
+        items=None if wanted.sums is None else items,
+        sum_residual=sum_residual,
+        mean=mean,
     )
 
 
-def _allocate_backward(
-    x: Tensor,
-    total_dtype: torch.dtype | None,
-    weight_dtype: torch.dtype,
-    bias_dtype: torch.dtype,
-    *_: Any,
-) -> _Gradients:
+def _allocate_backward(x: Tensor, *arguments: Any) -> _Optionals:
     rows, width = x.shape
-    return (
-        x.new_empty((rows, width)),
-        None if total_dtype is None else x.new_empty((rows, width), dtype=total_dtype),
-        x.new_empty(width, dtype=weight_dtype),
-        x.new_empty(width, dtype=bias_dtype),
-        x.new_empty(width),
-    )
+    matrices = (_empty(x, dtype, rows, width) for dtype in arguments[:3])
+    return (*matrices, *(_empty(x, dtype, width) for dtype in arguments[3:6]))
 
 
 @kernel_operator(
-    "(Tensor x, ScalarType? total_dtype, ScalarType weight_dtype, ScalarType bias_dtype,"
-    " Tensor? grad_out, Tensor? grad_sums, Tensor? index, Tensor statistics, Tensor? weight,"
-    " bool centre) -> (Tensor, Tensor?, Tensor, Tensor, Tensor)",
+    "(Tensor x, ScalarType? of_x, ScalarType? copy, ScalarType? total, ScalarType? of_weight,"
+    " ScalarType? of_bias, ScalarType? x_sum, Tensor? grad_out, Tensor? grad_sums, Tensor? index,"
+    " Tensor? grad_pre, Tensor statistics, Tensor? weight, bool centre)"
+    " -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     _allocate_backward,
 )
-def norm_backward(
-    outputs: _Gradients,
-    x: Tensor,
-    total_dtype: torch.dtype | None,
-    weight_dtype: torch.dtype,
-    bias_dtype: torch.dtype,
-    grad_out: Tensor | None,
-    grad_sums: Tensor | None,
-    index: Tensor | None,
-    statistics: Tensor,
-    weight: Tensor | None,
-    centre: bool,
-) -> None:
-    """Outputs: x's gradient, `grad_out + grad_sums[index]`, and three vectors.
+def norm_backward(outputs: _Optionals, x: Tensor, *arguments: Any) -> None:
+    from meshfuse.kernels import norm_backward as kernel
 
-    Those are the gradients of the weight, of the bias, and of a bias that was added to x.
-    """
-    from meshfuse.kernels import norm
-
-    grads = (optional_rows(grad_out), optional_rows(grad_sums), index)
-    kept = (dense_rows(x), statistics.contiguous(), optional_rows(weight))
-    norm.norm_backward(*grads, *kept, *outputs[:2], outputs[2:], centre)
+    grad_out, grad_sums, index, grad_pre, statistics, weight, centre = arguments[6:]
+    kernel.norm_backward(
+        kernel.Gradients(*outputs),
+        dense_rows(x),
+        statistics.contiguous(),
+        centre,
+        weight=optional_rows(weight),
+        grad_out=optional_rows(grad_out),
+        grad_sums=optional_rows(grad_sums),
+        index=index,
+        grad_pre=optional_rows(grad_pre),
+    )
 
 
 @dataclass(frozen=True)
@@ -141,61 +114,68 @@ class _Settings:
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        how: _Settings,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        *plan: Tensor,
-    ) -> Any:
-        wanted = (how.out_dtype, None, how.sums_dtype, True, how.segments)
-        operands = (weight, bias, residual, *(plan[1:] or (None, None)))
+    def forward(ctx: Any, how: _Settings, *tensors: Any) -> Any:
+        x, addend, weight, bias, residual, *plan = tensors
+        pre_dtype = None if addend is None else torch.promote_types(x.dtype, addend.dtype)
+        wanted = (how.out_dtype, None, how.sums_dtype, torch.float32, pre_dtype, how.segments)
+        operands = (addend, weight, bias, residual, *(plan[1:] or (None, None)))
         flags = (how.centre, how.sum_residual, how.mean)
-        out, _, sums, statistics = norm_forward(x, *wanted, *operands, how.eps, *flags)
+        out, _, sums, statistics, pre = norm_forward(x, *wanted, *operands, how.eps, *flags)
         ctx.how = how
-        ctx.dtypes = [
-            None if tensor is None else tensor.dtype for tensor in (weight, bias, residual)
-        ]
+        ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in tensors[:5]]
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x, statistics, weight, *plan)
-        return out, sums
+        if pre is not None and not any(ctx.needs_input_grad[1:3]):
+            ctx.mark_non_differentiable(pre)
+        ctx.save_for_backward(x if pre is None else pre, statistics, weight, *plan)
+        return out, sums, pre
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad_out: Tensor | None, grad_sums: Tensor | None) -> Any:
+    def backward(ctx: Any, *incoming: Tensor | None) -> Any:
         how: _Settings = ctx.how
-        x, statistics, weight, *plan = ctx.saved_tensors
+        grad_out, grad_sums, grad_pre = incoming
+        pre, statistics, weight, *plan = ctx.saved_tensors
+        of_x, of_addend, of_weight, of_bias, of_residual = ctx.dtypes
+        if grad_out is None and grad_sums is None:
+            return None, grad_pre, grad_pre, *[None] * (3 + len(plan))
         index = None
         if grad_sums is not None:
             index = plan[0]
             if how.mean:
                 grad_sums = grad_sums.float() / Plan(*plan).counts(how.segments)
-        total_dtype = ctx.dtypes[2] if how.sum_residual and grad_sums is not None else None
-        dtypes = (total_dtype, *(dtype or x.dtype for dtype in ctx.dtypes[:2]))
-        grad_x, grad_total, grad_weight, grad_bias, _ = norm_backward(
-            x, *dtypes, grad_out, grad_sums, index, statistics, weight, how.centre
-        )
-        grads = (grad_weight, grad_bias, grad_out if total_dtype is None else grad_total)
-        return (
+        of_total = of_residual if how.sum_residual and grad_sums is not None else None
+        wanted = (
+            of_x,
+            None if of_addend == of_x else of_addend,
+            of_total,
+            of_weight,
+            of_bias,
             None,
-            grad_x,
-            *(
-                None if dtype is None or grad is None else grad.to(dtype)
-                for grad, dtype in zip(grads, ctx.dtypes, strict=True)
-            ),
-            *[None] * len(plan),
         )
+        grad_x, copy, grad_total, grad_weight, grad_bias, _ = norm_backward(
+            pre, *wanted, grad_out, grad_sums, index, grad_pre, statistics, weight, how.centre
+        )
+        grad_addend = grad_x if of_addend == of_x else copy
+        grad_residual = grad_out if of_total is None else grad_total
+        if of_residual is None or grad_residual is None:
+            grad_residual = None
+        return None, grad_x, grad_addend, grad_weight, grad_bias, grad_residual, *[None] * len(plan)
+
+
+def as_matrix(tensor: Tensor, axes: int) -> Tensor:
+    """[..., the normalised axes] as [rows, width]."""
+    return as_rows(tensor.flatten(-axes))
 
 
 @fused_operator(
-    "(Tensor x, Tensor? weight, Tensor? bias, float eps, bool centre, Tensor? residual,"
-    " ScalarType out_dtype, Tensor[] plan, SymInt[] sums_shape, ScalarType? sums_dtype,"
-    " bool sum_residual, bool mean) -> Tensor[]"
+    "(Tensor x, Tensor? addend, int axes, Tensor? weight, Tensor? bias, float eps, bool centre,"
+    " Tensor? residual, ScalarType out_dtype, Tensor[] plan, SymInt[] sums_shape,"
+    " ScalarType? sums_dtype, bool sum_residual, bool mean) -> Tensor[]"
 )
 def norm(
     x: Tensor,
+    addend: Tensor | None,
+    axes: int,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
@@ -208,9 +188,13 @@ def norm(
     sum_residual: bool,
     mean: bool,
 ) -> list[Tensor]:
-    """[out], or with a plan [out, sums]. `centre` makes it LayerNorm, not RMSNorm."""
+    """With an addend pre, then out, and with a plan the sums. `centre` makes it LayerNorm."""
     segments = math.prod(sums_shape[:-1])
     how = _Settings(eps, centre, sum_residual, mean, segments, out_dtype, sums_dtype)
-    skipped = None if residual is None else as_rows(residual)
-    out, sums = _Norm.apply(how, as_rows(x), weight, bias, skipped, *plan)
-    return [with_shape(out, list(x.shape))] + ([with_shape(sums, sums_shape)] if plan else [])
+    added, skipped = (None if t is None else as_matrix(t, axes) for t in (addend, residual))
+    vectors = (None if t is None else t.flatten() for t in (weight, bias))
+    out, sums, pre = _Norm.apply(how, as_matrix(x, axes), added, *vectors, skipped, *plan)
+    results = [
+        t if x.ndim == 2 and axes == 1 else t.view(x.shape) for t in (pre, out) if t is not None
+    ]
+    return results + ([with_shape(sums, sums_shape)] if plan else [])

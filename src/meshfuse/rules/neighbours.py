@@ -2,7 +2,7 @@
 
     norm.out.to(half)                    ->   the norm writes that copy too
     grad + dy W [+ dp V ...]             ->   one product with an addend
-    norm_backward.grad_x.sum(0)          ->   the column sums that the kernel already has
+    norm_backward.grad_x.sum(0)          ->   the kernel sums the columns too
     norm_backward(grad.to(float32))      ->   the kernel reads the narrow gradient
     an output that nothing reads         ->   is not written
 
@@ -26,11 +26,12 @@ from meshfuse.ops.product import kernel_wins, library_product, product_backward,
 aten = torch.ops.aten
 _CAST = torch.ops.prims.convert_element_type.default
 _VIEWS = (aten.view.default, aten.reshape.default)
+_COLUMN_SUMS, _INCOMING_GRADIENTS = 5, (7, 8, 10)  # an output, and arguments, of `norm_backward`
 _ABSORBED = "meshfuse_absorbed"  # on a product made here: its inputs, weights and addends
 # For each operator, the outputs that an argument switches off: output -> (argument, off).
 _OPTIONAL_OUTPUTS: dict[Any, dict[int, tuple[int, Any]]] = {
-    norm_forward: {0: (1, None), 2: (3, None), 3: (4, False)},
-    norm_backward: {1: (1, None)},
+    norm_forward: {output: (output + 1, None) for output in range(5)},
+    norm_backward: {output: (output + 1, None) for output in range(6)},
     product_forward: {1: (7, False)},
     product_backward: {1: (4, False), 2: (5, False)},
 }
@@ -123,11 +124,14 @@ def _absorb_cast(cast: Node) -> None:
 def _absorb_column_sum(total: Node) -> None:
     source = total.all_input_nodes[0]
     call, position = _output_of(source) or (total, 0)
-    if call.target is not norm_backward or position != 0 or total.kwargs:
+    if call.target is not norm_backward or position > 1 or total.kwargs:
         return
-    if total.args[1] != [0] or not same_shape(tensor(source).shape, example(call)[0].shape):
+    if total.args[1] != [0] or not same_shape(tensor(source).shape, example(call)[position].shape):
         return
-    sums = _emit(total, operator.getitem, call, 4)
+    if call.args[1 + _COLUMN_SUMS] is not None:  # two results are two tensors
+        return
+    call.update_arg(1 + _COLUMN_SUMS, tensor(total).dtype)
+    sums = _emit(total, operator.getitem, _evaluate(call), _COLUMN_SUMS)
     if len(total.args) > 2 and total.args[2]:  # keepdim
         sums = _emit(total, aten.unsqueeze.default, sums, 0)
     _replace(total, sums, total)
@@ -189,7 +193,7 @@ def _absorb_add(add: Node) -> None:
 
 def _absorb_widening(call: Node) -> None:
     """`norm_backward` reads its incoming gradients in any dtype."""
-    for position in (4, 5):
+    for position in _INCOMING_GRADIENTS:
         grad = call.args[position]
         if not isinstance(grad, Node) or not _is_exclusive(grad):
             continue

@@ -1,24 +1,27 @@
-"""norm: LayerNorm or RMSNorm takes in the residual add and the segment sum that follow it.
+"""norm: LayerNorm or RMSNorm takes in the adds on either side, and the segment sum that follows.
 
-    m = norm(y);  e2 = e + m;  a = segment_sum(m)   ->   e2, a = norm(y, e, plan)
+    y = a + b;  m = norm(y);  e2 = e + m;  s = segment_sum(m)   ->   y, e2, s = norm(a, b, e, plan)
 
-The sum may be of m or of e + m, and either part may be absent. The add is taken in only if nothing
-but it and the sum reads m, and m then never reaches memory; the sum sees it before rounding.
-A cast to float32 before the sum is taken in too.
-Near miss: a norm with neither, which Inductor fuses with the pointwise work beside it.
+Any of the three may be absent, and the sum may be of m or of e + m, with or without a cast to
+float32. The later add is taken in only if nothing but it and the sum reads m, and m then never
+reaches memory; the sum sees it before rounding.
+Near miss: a norm beside other pointwise work, which Inductor fuses with it and the kernel cannot.
 """
 
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+import torch
 from torch.fx import Node
 
 from meshfuse.graph.calls import call_named
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
-from meshfuse.graph.spellings import Norm, SegmentSum, as_add, as_norm, as_segment_sum, is_widening
+from meshfuse.graph.norms import Norm, as_norm, widens
+from meshfuse.graph.spellings import SegmentSum, as_add, as_segment_sum, uncast
 from meshfuse.graph.values import elements, same_shape, tensor
-from meshfuse.kernels.limits import MAX_NORM_WIDTH
+from meshfuse.kernels.limits import MAX_NORM_WIDTH, MAX_SUMMED_WIDTH
 from meshfuse.ops import norm as operators
 from meshfuse.ops.projection import project
 from meshfuse.rules.affine import is_product
@@ -31,20 +34,31 @@ from meshfuse.rules.context import (
 )
 from meshfuse.rules.plans import PlanRequest
 
+_VIEWS = ("expand", "view", "reshape", "flatten")
+
 
 @dataclass(frozen=True)
 class _Match:
     norm: Norm
-    out: Node  # the norm itself, or the add
+    terms: tuple[Node, Node] | None  # of the add that is the norm's input
+    out: Node  # the norm itself, or the add after it
     residual: Node | None
     total: SegmentSum | None
 
 
-def _sum_of(values: Node, context: Context) -> SegmentSum | None:
-    if "segment_sum" in context.settings.disabled:
+def _width(norm: Norm) -> int:
+    return elements(tensor(norm.x).shape[-norm.axes :]) or 0
+
+
+def _sum_of(values: Node, norm: Norm, context: Context) -> SegmentSum | None:
+    if (
+        "segment_sum" in context.settings.disabled
+        or norm.axes > 1
+        or _width(norm) > MAX_SUMMED_WIDTH
+    ):
         return None
     effects = context.editor.effects
-    casts = [user for user in values.users if is_widening(user, values, effects)]
+    casts = [user for user in values.users if uncast(user, effects) and widens(user, values)]
     for rows in (values, *(cast for cast in casts if not effects.is_overwritten(cast))):
         for user in rows.users:
             with suppress(Decline):  # `segment_sum` will meet it and say why
@@ -69,86 +83,126 @@ def _scaffolding(total: SegmentSum | None, editor: Editor) -> set[Node]:
     return nodes
 
 
-def _matches(found: Norm, context: Context) -> list[_Match]:
-    """What the norm could take in, most first."""
-    editor, node = context.editor, found.node
-    own_sum = _sum_of(node, context)
+def _terms(add: Node, context: Context) -> tuple[Node, Node] | None:
+    """Those of a sum of two tensors of its shape."""
+    terms = as_add(add, context.editor.effects)
+    if terms is None or terms[0] is terms[1]:
+        return None
+    return terms if all(same_shape(tensor(n).shape, tensor(add).shape) for n in terms) else None
+
+
+def _endings(found: Norm, context: Context) -> list[_Match]:
+    """What the norm could take in after it, most first."""
+    node = found.node
+    own_sum = _sum_of(node, found, context)
     matches = []
     for add in node.users:
-        operands = as_add(add, editor.effects)
-        if operands is None or operands[0] is operands[1]:
+        if (terms := _terms(add, context)) is None:
             continue
-        residual = operands[operands[0] is node]
-        if not all(same_shape(tensor(n).shape, tensor(node).shape) for n in (residual, add)):
-            continue
-        for total in dict.fromkeys((own_sum or _sum_of(add, context), None)):
-            if {add, *_scaffolding(total, editor)}.issuperset(node.users):
-                matches.append(_Match(found, add, residual, total))
+        for total in dict.fromkeys((own_sum or _sum_of(add, found, context), None)):
+            if {add, *_scaffolding(total, context.editor)}.issuperset(node.users):
+                matches.append(_Match(found, None, add, terms[terms[0] is node], total))
     if own_sum:
-        matches.insert(
-            sum(match.total is not None for match in matches), _Match(found, node, None, own_sum)
-        )
-    return [*matches, _Match(found, node, None, None)]
+        position = sum(match.total is not None for match in matches)
+        matches.insert(position, _Match(found, None, node, None, own_sum))
+    return [*matches, _Match(found, None, node, None, None)]
 
 
-def _feeds_product(node: Node, context: Context) -> bool:
-    """Whether `node` has to be in memory, because a product reads it or a view of it."""
+def _matches(readings: list[Norm], context: Context) -> Iterator[_Match]:
+    x = readings[0].x
+    terms = _terms(x, context)
+    if terms and torch.promote_types(*(tensor(term).dtype for term in terms)) != tensor(x).dtype:
+        terms = None  # added in place, into the narrower one
+    for found in readings:
+        for match in _endings(found, context):
+            yield from [replace(match, terms=terms), match] if terms else [match]
+
+
+def _comes_from_memory(node: Node, context: Context) -> bool:
+    """Whether no pointwise work that Inductor could fuse with the norm computes `node`."""
+    if (view := call_named(node, *_VIEWS)) is not None:
+        return _comes_from_memory(view.first, context)
+    is_ours = any(source.target is operators.norm for source in node.all_input_nodes)
+    return not node.op.startswith("call") or is_ours or is_product(node, context)
+
+
+def _goes_to_memory(node: Node, context: Context) -> bool:
+    """Whether `node`, or a view of it, is returned or read by a product."""
     return any(
-        _feeds_product(user, context)
-        if call_named(user, "expand", "view", "reshape", "flatten")
-        else is_product(user, context) or user.target is project
+        _goes_to_memory(user, context)
+        if call_named(user, *_VIEWS)
+        else user.op == "output" or user.target is project or is_product(user, context)
         for user in node.users
     )
 
 
+def _require_gain(match: _Match, context: Context) -> None:
+    found, has_backward = match.norm, tensor(match.out).requires_grad
+    if match.total:
+        context.require_large(found.node, MIN_BYTES_WITH_PLAN)
+        return
+    # A term with other readers, such as a residual stream, is written out for them.
+    stored = (
+        len(term.users) > 1 or _comes_from_memory(term, context) for term in match.terms or ()
+    )
+    starts_alone = all(stored) if match.terms else _comes_from_memory(found.x, context)
+    context.require_gain(
+        starts_alone and (match.residual is not None or _goes_to_memory(found.node, context)),
+        "it has no segment sum to take in, and Inductor can fuse it with its neighbours",
+    )
+    if not has_backward:  # which would take fewer launches than Inductor's, at any size
+        context.require_large(found.node, MIN_BYTES)
+
+
 def norm(node: Node, context: Context) -> str | None:
-    if (found := as_norm(node, context.editor.effects)) is None:
+    if not (readings := as_norm(node, context.editor.effects)):
         return None
+    found = readings[-1]
     require_kernels(found.x, node)
-    if found.axes != 1:
-        raise Decline(f"it normalises over {found.axes} axes")
-    if (width := elements(tensor(node).shape[-1:]) or 0) > MAX_NORM_WIDTH:
-        raise Decline(f"rows of {width} are wider than the kernel's {MAX_NORM_WIDTH}")
-    after_product = is_product(found.x, context)
-    before_product = _feeds_product(node, context)
+    if not 0 < _width(found) <= MAX_NORM_WIDTH:
+        raise Decline(f"its rows have {_width(found):,} elements, not 1 to {MAX_NORM_WIDTH:,}")
     reasons = []
-    for match in _matches(found, context):
+    for match in _matches(readings, context):
         try:
-            # Inductor fuses a norm with the pointwise work on either side, and the kernel cannot.
-            stands_alone = after_product and (match.residual is not None or before_product)
-            context.require_gain(
-                match.total is not None or stands_alone,
-                "it has no segment sum to take in, and Inductor can fuse it with its neighbours",
-            )
-            context.require_large(node, MIN_BYTES_WITH_PLAN if match.total else MIN_BYTES)
+            _require_gain(match, context)
             return _fuse(match, context)
         except Decline as reason:
             reasons.append(reason)
     raise reasons[0]
 
 
+def _check_spelling(found: Norm, editor: Editor) -> None:
+    """Decline unless all that spells the norm can be done at its last node."""
+    values = [found.x, *found.members, *filter(None, (found.weight, found.bias))]
+    for member in found.members:
+        require_kernels(member)
+        editor.check_movable(member, found.node, values)
+    is_kept = found.members and tensor(found.node).requires_grad
+    if is_kept and any(editor.effects.write_between(value, found.node) for value in values):
+        raise Decline("backward would keep an input that is written later")
+
+
 def _fuse(match: _Match, context: Context) -> str:
     editor, found, total = context.editor, match.norm, match.total
-    results = [match.out, *([total.node] if total else [])]
-    optional = (found.weight, found.bias, found.eps, match.residual)
-    inputs = [found.x, *(value for value in optional if isinstance(value, Node))]
-    require_kernels(*results, *(n for n in (found.weight, found.bias, match.residual) if n))
+    _check_spelling(found, editor)
+    results = [*([found.x] if match.terms else []), match.out, *([total.node] if total else [])]
+    x, addend = match.terms or (found.x, None)
+    tensors = [n for n in (x, addend, found.weight, found.bias, match.residual) if n is not None]
+    require_kernels(*results, *tensors)
     require_regular(*results)
     if total and tensor(total.node).requires_grad != tensor(match.out).requires_grad:
         raise Decline("only one of its results needs a gradient")
     plan = total and PlanRequest.of(editor, total.index, total.node, total.dim, total.wrap)
+    inputs = tensors + ([found.eps] if isinstance(found.eps, Node) else [])
     inputs += plan.inputs if plan else []
     anchor = editor.place({found.node, *results}, inputs, ignoring=_scaffolding(total, editor))
 
-    int(tensor(found.x).shape[-1])  # guards on the width, which the kernel has compiled in
+    for size in tensor(found.x).shape[-found.axes :]:
+        int(size)  # guards on the width, which the kernel has compiled in
     fused = editor.emit(
         anchor,
         operators.norm,
-        found.x,
-        found.weight,
-        found.bias,
-        found.eps,
-        found.centre,
+        *(x, addend, found.axes, found.weight, found.bias, found.eps, found.centre),
         match.residual,
         tensor(match.out).dtype,
         plan.emit(editor, anchor) if plan else [],
@@ -158,8 +212,9 @@ def _fuse(match: _Match, context: Context) -> str:
         bool(total and total.mean),
         like=[tensor(result) for result in results],
     )
-    editor.replace(*reversed(list(zip(results, editor.emit_items(anchor, fused), strict=True))))
+    items = editor.emit_items(anchor, fused)
+    editor.replace(*reversed(list(zip(results, items, strict=True))))
     if total:
         context.record.apply("segment_sum", total.node, "taken into the norm before it")
-    parts = ["the residual"] * (match.residual is not None) + ["the sum"] * (total is not None)
-    return "took in " + (" and ".join(parts) or "nothing else")
+    taken = {"the add before it": match.terms, "the residual": match.residual, "the sum": total}
+    return "took in " + (" and ".join(filter(taken.get, taken)) or "nothing else")

@@ -1,0 +1,229 @@
+"""The norm's backward, in one pass wherever a row fits in registers beside its column sums.
+
+Programs are persistent. Each keeps its share of the column sums, and `columns` adds the shares in a
+fixed order.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from meshfuse.kernels.columns import sum_partials
+from meshfuse.kernels.launch import ceil_div, launch, multiprocessors, power_of_two, row_stride
+from meshfuse.kernels.replay import scratch
+from meshfuse.kernels.rows import load_vector, wide_projections
+
+# Floats that a program can keep, of a multiprocessor's 65,536 registers.
+MAX_FLOATS = 52 * 1024
+# Bytes of rows that may wait in shared memory, on every chip.
+MAX_PREFETCH = 84 * 1024
+# A row wider than this is held as several tiles, which wastes no registers on a power of two.
+TILE = 2048
+
+
+class Gradients(NamedTuple):
+    """Those that are not None are filled."""
+
+    x: Tensor | None
+    copy: Tensor | None  # of x's, in a second dtype
+    total: Tensor | None  # grad_out + grad_sums[index]
+    weight: Tensor | None
+    bias: Tensor | None
+    x_sum: Tensor | None  # the column sums of x's: the gradient of a bias that was added to x
+
+
+class Sweep(NamedTuple):
+    """A program takes `rows` rows of `tiles` times `columns` at each step."""
+
+    rows: int
+    tiles: int
+    columns: int
+    warps: int
+    stages: int
+    programs: int  # for each band of columns
+
+
+@triton.jit
+def accumulate(sums: tl.tuple, terms: tl.tuple) -> tl.tuple:
+    updated: tl.tuple = ()
+    for tile in tl.static_range(len(sums)):
+        updated += (sums[tile] + terms[tile],)
+    return updated
+
+
+@triton.jit
+def store_sums(target: tl.tensor, sums: tl.tuple, column: tl.tensor, WIDTH: tl.constexpr) -> None:
+    for tile in tl.static_range(len(sums)):
+        across = column + tile * column.shape[1]
+        tl.store(target + across, tl.sum(sums[tile], 0, keep_dims=True), across < WIDTH)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_backward_kernel(
+    grad_out: tl.tensor,
+    grad_sums: tl.tensor,
+    index: tl.tensor,
+    grad_pre: tl.tensor,
+    x: tl.tensor,
+    statistics: tl.tensor,
+    weight: tl.tensor,
+    wide: tl.tensor,
+    grad_x: tl.tensor,
+    copy: tl.tensor,
+    grad_total: tl.tensor,
+    partials: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+    OUT_STRIDE: tl.constexpr,
+    SUMS_STRIDE: tl.constexpr,
+    PRE_STRIDE: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    CENTRE: tl.constexpr,
+    OF_WEIGHT: tl.constexpr,
+    OF_BIAS: tl.constexpr,
+    OF_X: tl.constexpr,
+    ROWS: tl.constexpr,
+    TILES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    STAGES: tl.constexpr,
+) -> None:
+    """The flags OF_... say which column sums are wanted. Tuples have an entry for each tile."""
+    ACROSS: tl.constexpr = (WIDTH + TILES * COLUMNS - 1) // (TILES * COLUMNS)
+    program, programs = tl.program_id(0) // ACROSS, tl.num_programs(0) // ACROSS
+    column = tl.program_id(0) % ACROSS * (TILES * COLUMNS) + tl.arange(0, COLUMNS)[None, :]
+    zeros = tl.zeros((ROWS, COLUMNS), tl.float32)
+    scales: tl.tuple = ()
+    weight_sums: tl.tuple = ()
+    for tile in tl.static_range(TILES):
+        scales += (
+            load_vector(weight, (column + tile * COLUMNS).broadcast_to(zeros.shape), WIDTH, 1.0),
+        )
+        weight_sums += (zeros,)
+    bias_sums, x_sums = weight_sums, weight_sums
+    for first in tl.range(program * ROWS, rows, programs * ROWS, num_stages=STAGES):
+        row = (first + tl.arange(0, ROWS)).to(tl.int64)
+        live, down = row < rows, row[:, None]
+        mean = tl.load(statistics + 2 * row, live, other=0.0)[:, None]
+        rstd = tl.load(statistics + 2 * row + 1, live, other=0.0)[:, None]
+        if grad_sums is not None:
+            segment = tl.load(index + row, live, other=0).to(tl.int64)[:, None]
+
+        units: tl.tuple = ()
+        grads: tl.tuple = ()
+        products: tl.tuple = ()
+        for tile in tl.static_range(TILES):
+            across = column + tile * COLUMNS
+            mask = live[:, None] & (across < WIDTH)
+            values = tl.load(x + down * X_STRIDE + across, mask, other=0.0).to(tl.float32)
+            grad = zeros
+            if grad_out is not None:
+                grad = tl.load(grad_out + down * OUT_STRIDE + across, mask, other=0.0).to(
+                    tl.float32
+                )
+            if grad_sums is not None:
+                spread = tl.load(grad_sums + segment * SUMS_STRIDE + across, mask, other=0.0)
+                grad += spread.to(tl.float32)
+            if grad_total is not None:
+                tl.store(grad_total + down * WIDTH + across, grad, mask)
+            unit = tl.where(across < WIDTH, (values - mean) * rstd, 0.0)
+            units, grads, products = units + (unit,), grads + (grad,), products + (grad * unit,)
+        weight_sums, bias_sums = accumulate(weight_sums, products), accumulate(bias_sums, grads)
+
+        if wide is None:
+            plain, along = grads[0] * scales[0], products[0] * scales[0]
+            for tile in tl.static_range(1, TILES):
+                plain += grads[tile] * scales[tile]
+                along += products[tile] * scales[tile]
+            plain = tl.sum(plain, 1, keep_dims=True) / WIDTH
+            along = tl.sum(along, 1, keep_dims=True) / WIDTH
+        else:
+            plain = tl.load(wide + 2 * row, live, other=0.0)[:, None]
+            along = tl.load(wide + 2 * row + 1, live, other=0.0)[:, None]
+
+        results: tl.tuple = ()
+        for tile in tl.static_range(TILES):
+            across = column + tile * COLUMNS
+            mask = live[:, None] & (across < WIDTH)
+            grad = grads[tile] * scales[tile]
+            if CENTRE:
+                grad -= plain
+            grad = (grad - units[tile] * along) * rstd
+            if grad_pre is not None:
+                grad += tl.load(grad_pre + down * PRE_STRIDE + across, mask, other=0.0).to(
+                    tl.float32
+                )
+            if grad_x is not None:
+                tl.store(grad_x + down * WIDTH + across, grad, mask)
+            if copy is not None:
+                tl.store(copy + down * WIDTH + across, grad, mask)
+            results += (grad,)
+        x_sums = accumulate(x_sums, results)
+
+    share = program.to(tl.int64) * ((OF_WEIGHT + OF_BIAS + OF_X) * WIDTH)
+    if OF_WEIGHT:
+        store_sums(partials + share, weight_sums, column, WIDTH)
+    if OF_BIAS:
+        store_sums(partials + share + OF_WEIGHT * WIDTH, bias_sums, column, WIDTH)
+    if OF_X:
+        store_sums(partials + share + (OF_WEIGHT + OF_BIAS) * WIDTH, x_sums, column, WIDTH)
+
+
+def choose_sweep(rows: int, width: int, sums: int, bytes_a_column: int, processors: int) -> Sweep:
+    """Sixteen elements a thread where it can, and eight warps on each multiprocessor."""
+    columns, tiles = power_of_two(width), 1
+    if columns > TILE:
+        columns, tiles = TILE, ceil_div(width, TILE)
+    if (
+        tiles * columns * (3 + sums) > MAX_FLOATS
+    ):  # the input, the gradient, the weight and the sums
+        bands = ceil_div(width, TILE)
+        programs = min(ceil_div(rows, 8), max(1, 4 * processors // bands))
+        return Sweep(1, 1, TILE, warps=4, stages=3, programs=programs)
+    warps = 8 if tiles > 1 else max(1, columns // 512)
+    lanes = min(max(1, 512 // columns), 32)
+    if rows < 16 * lanes * processors * 8 // warps:
+        # With few steps each, many small programs would write more partial sums than they read.
+        lanes, warps = min(max(1, 4096 // (tiles * columns)), 256), 8
+    in_flight = min(MAX_PREFETCH // (lanes * tiles * columns * bytes_a_column), 2)
+    programs = min(ceil_div(rows, lanes), processors * 8 // warps)
+    return Sweep(lanes, tiles, columns, warps, 1 + in_flight, programs)
+
+
+def norm_backward(
+    gradients: Gradients,
+    x: Tensor,
+    statistics: Tensor,
+    centre: bool,
+    *,
+    weight: Tensor | None = None,
+    grad_out: Tensor | None = None,
+    grad_sums: Tensor | None = None,
+    index: Tensor | None = None,
+    grad_pre: Tensor | None = None,
+) -> None:
+    """`grad_pre` is what reaches x from its other readers. A wide row needs `grad_out`."""
+    rows, width = x.shape
+    totals = [total for total in gradients[3:] if total is not None]
+    streams = (grad_out, grad_sums, grad_pre, x)
+    bytes_a_column = sum(stream.element_size() for stream in streams if stream is not None)
+    sweep = choose_sweep(rows, width, len(totals), bytes_a_column, multiprocessors(x.device))
+    bands, wide = ceil_div(width, sweep.tiles * sweep.columns), None
+    if bands > 1:
+        assert grad_out is not None
+        wide = wide_projections(grad_out, x, statistics, weight)
+    partials = scratch(x, sweep.programs, len(totals), width) if totals else None
+    inputs = (grad_out, grad_sums, index, grad_pre, x, statistics, weight, wide)
+    wanted = (int(total is not None) for total in gradients[3:])
+    shape = (sweep.rows, sweep.tiles, sweep.columns, sweep.stages)
+    launch(
+        norm_backward_kernel,
+        (sweep.programs * bands, 1),
+        (*inputs, *gradients[:3], partials),
+        (rows,),
+        (width, *map(row_stride, streams), centre, *wanted, *shape),
+        num_warps=sweep.warps,
+    )
+    if partials is not None:
+        sum_partials(partials, totals)

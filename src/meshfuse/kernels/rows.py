@@ -1,0 +1,176 @@
+"""What the norm's kernels share: reading a row, its moments, and rows too wide for one program.
+
+A wide row is cut into parts. One kernel leaves two floats for each part and a second joins them
+into two for the row, which the norm's own kernel reads in place of reducing the row.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from meshfuse.kernels.launch import ceil_div, launch, row_stride
+from meshfuse.kernels.replay import scratch
+
+PART = tl.constexpr(4096)
+JOINED = tl.constexpr(128)  # parts at a time
+
+
+@triton.jit
+def load_vector(
+    vector: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, ABSENT: tl.constexpr
+) -> tl.tensor:
+    if vector is None:
+        values = tl.full(column.shape, ABSENT, tl.float32)
+    else:
+        values = tl.load(vector + column, column < WIDTH, other=0.0).to(tl.float32)
+    return values
+
+
+@triton.jit
+def load_input(
+    x: tl.tensor,
+    addend: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    mask: tl.tensor,
+    X_STRIDE: tl.constexpr,
+    ADDEND_STRIDE: tl.constexpr,
+) -> tl.tensor:
+    """x + addend, rounded as eager's sum is: that is what backward will read."""
+    values = tl.load(x + row * X_STRIDE + column, mask, other=0.0)
+    if addend is not None:
+        more = tl.load(addend + row * ADDEND_STRIDE + column, mask, other=0.0)
+        total = values.to(tl.float32) + more.to(tl.float32)
+        values = total.to(values.dtype) if more.dtype == values.dtype else total
+    return values
+
+
+@triton.jit
+def moments(
+    stored: tl.tensor, inside: tl.tensor, count: tl.tensor, CENTRE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Along the last axis: the deviations from the mean, the mean, and the deviations' mean square.
+
+    A constant row has deviations of exactly zero.
+    """
+    AXIS: tl.constexpr = len(stored.shape) - 1
+    values = stored.to(tl.float32)
+    mean = tl.zeros(stored.shape[:-1], tl.float32)
+    if CENTRE:
+        total = tl.sum(values, AXIS)
+        mean = total / count
+        mean += (
+            tl.fma(mean, -1.0 * count, total) / count
+        )  # a GPU's division is off by an ulp or two
+        values = tl.where(inside, values - tl.expand_dims(mean, AXIS), 0.0)
+    variance = tl.sum(values * values, AXIS) / count
+    # Up to 2^13 equal halves add up exactly. Other sums round, and the deviations tell by how much.
+    if CENTRE and (stored.dtype == tl.float32 or stored.shape[AXIS] > 8192):
+        slip = tl.sum(values, AXIS) / count
+        values -= tl.expand_dims(slip, AXIS)
+        mean += slip
+        variance = tl.maximum(variance - slip * slip, 0.0, tl.PropagateNan.ALL)
+    return values, mean, variance
+
+
+@triton.jit
+def part_moments_kernel(
+    x: tl.tensor,
+    addend: tl.tensor,
+    parts: tl.tensor,
+    WIDTH: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    ADDEND_STRIDE: tl.constexpr,
+    CENTRE: tl.constexpr,
+) -> None:
+    PARTS: tl.constexpr = (WIDTH + PART - 1) // PART
+    program = tl.program_id(0).to(tl.int64)
+    first = program % PARTS * PART
+    column = (first + tl.arange(0, PART))[None, :]
+    stored = load_input(
+        x, addend, program // PARTS, column, column < WIDTH, X_STRIDE, ADDEND_STRIDE
+    )
+    count = tl.minimum(WIDTH - first, PART).to(tl.float32)
+    _, mean, variance = moments(stored, column < WIDTH, count, CENTRE)
+    tl.store(parts + 2 * program, tl.sum(mean))
+    tl.store(parts + 2 * program + 1, tl.sum(variance))
+
+
+@triton.jit
+def weighted_mean(
+    parts: tl.tensor, origin: tl.tensor, WIDTH: tl.constexpr, SPREAD: tl.constexpr
+) -> tl.tensor:
+    """Over one row's parts: of their means less `origin`, or with SPREAD of the squares of that."""
+    PARTS: tl.constexpr = (WIDTH + PART - 1) // PART
+    total = tl.zeros((JOINED,), tl.float32)
+    for first in range(0, PARTS, JOINED):
+        part = first + tl.arange(0, JOINED)
+        term = tl.load(parts + 2 * part, part < PARTS, other=origin) - origin
+        if SPREAD:
+            term = term * term + tl.load(parts + 2 * part + 1, part < PARTS, other=0.0)
+        total += term * tl.minimum(WIDTH - part * PART, PART)
+    return tl.sum(total) / WIDTH
+
+
+@triton.jit
+def join_kernel(
+    parts: tl.tensor, joined: tl.tensor, WIDTH: tl.constexpr, MOMENTS: tl.constexpr
+) -> None:
+    """A row's mean and variance from its parts', or without MOMENTS the means of two terms."""
+    row = tl.program_id(0).to(tl.int64)
+    parts += row * (2 * ((WIDTH + PART - 1) // PART))
+    if MOMENTS:
+        origin = tl.load(parts)  # offsets from it keep a large mean exact
+        first = origin + weighted_mean(parts, origin, WIDTH, False)
+        second = weighted_mean(parts, first, WIDTH, True)
+    else:
+        first = weighted_mean(parts, 0.0, WIDTH, False)
+        second = weighted_mean(parts + 1, 0.0, WIDTH, False)
+    tl.store(joined + 2 * row, first)
+    tl.store(joined + 2 * row + 1, second)
+
+
+@triton.jit
+def part_projections_kernel(
+    grad: tl.tensor,
+    x: tl.tensor,
+    statistics: tl.tensor,
+    weight: tl.tensor,
+    parts: tl.tensor,
+    WIDTH: tl.constexpr,
+    GRAD_STRIDE: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+) -> None:
+    PARTS: tl.constexpr = (WIDTH + PART - 1) // PART
+    program = tl.program_id(0).to(tl.int64)
+    row, column = program // PARTS, program % PARTS * PART + tl.arange(0, PART)
+    values = tl.load(x + row * X_STRIDE + column, column < WIDTH, other=0.0).to(tl.float32)
+    scaled = tl.load(grad + row * GRAD_STRIDE + column, column < WIDTH, other=0.0).to(tl.float32)
+    scaled *= load_vector(weight, column, WIDTH, 1.0)
+    unit = (values - tl.load(statistics + 2 * row)) * tl.load(statistics + 2 * row + 1)
+    count = tl.minimum(WIDTH - program % PARTS * PART, PART).to(tl.float32)
+    tl.store(parts + 2 * program, tl.sum(scaled) / count)
+    tl.store(parts + 2 * program + 1, tl.sum(tl.where(column < WIDTH, scaled * unit, 0.0)) / count)
+
+
+def _reduce(kernel: Any, x: Tensor, tensors: tuple[Any, ...], constants: tuple[Any, ...]) -> Tensor:
+    rows, width = x.shape
+    count = ceil_div(width, PART.value)
+    parts, joined = scratch(x, rows, count, 2), scratch(x, rows, 2)
+    launch(kernel, (rows * count, 1), (*tensors, parts), (), (width, *constants), num_warps=8)
+    is_moments = kernel is part_moments_kernel
+    launch(join_kernel, (rows, 1), (parts, joined), (), (width, is_moments), num_warps=1)
+    return joined
+
+
+def wide_moments(x: Tensor, addend: Tensor | None, centre: bool) -> Tensor:
+    """[rows, 2]: the mean and the variance."""
+    return _reduce(part_moments_kernel, x, (x, addend), (x.stride(0), row_stride(addend), centre))
+
+
+def wide_projections(grad: Tensor, x: Tensor, statistics: Tensor, weight: Tensor | None) -> Tensor:
+    """[rows, 2]: the means of the scaled gradient, plain and times the normalised row."""
+    tensors = (grad, x, statistics, weight)
+    return _reduce(part_projections_kernel, x, tensors, (grad.stride(0), x.stride(0)))

@@ -1,0 +1,132 @@
+"""`layer_norm` and `rms_norm`, for use with or without compiling."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from meshfuse import torch_internals
+from meshfuse.kernels.limits import MAX_NORM_WIDTH, MAX_ROWS, interpreting, why_no_kernels
+from meshfuse.ops.library import fused_operator, without_autocast
+from meshfuse.ops.norm import as_matrix, norm_backward, norm_forward
+
+# Uncompiled, a smaller input is done before Python could launch our kernels: PyTorch's take it.
+MIN_EAGER_BYTES = 32 << 20
+
+
+def default_eps(dtype: torch.dtype) -> float:
+    """RMSNorm's: the epsilon of what it computes in."""
+    return torch.finfo(torch.promote_types(dtype, torch.float32)).eps
+
+
+def _pytorchs(x: Tensor, shape: Any, weight: Any, bias: Any, eps: Any, centre: bool) -> Tensor:
+    return (
+        F.layer_norm(x, shape, weight, bias, eps) if centre else F.rms_norm(x, shape, weight, eps)
+    )
+
+
+def _differentiable_gradients(
+    grad: Tensor, x: Tensor, weight: Tensor | None, eps: float, centre: bool
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Of x, the weight and the bias, in plain PyTorch."""
+    grad, x = grad.float(), x.float()
+    centred = x - x.mean(1, keepdim=True) if centre else x
+    rstd = torch.rsqrt(centred.square().mean(1, keepdim=True) + eps)
+    unit, scaled = centred * rstd, grad if weight is None else grad * weight
+    across = scaled - unit * (scaled * unit).mean(1, keepdim=True)
+    across = across - scaled.mean(1, keepdim=True) if centre else across
+    return across * rstd, (grad * unit).sum(0), grad.sum(0)
+
+
+class _PlainNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Any, bias: Any, eps: float, centre: bool, dtype: torch.dtype
+    ) -> Any:
+        kept = torch.float32 if any(ctx.needs_input_grad) else None
+        operands = (None, weight, bias, None, None, None)
+        out, _, _, statistics, _ = norm_forward(
+            x, dtype, None, None, kept, None, 0, *operands, eps, centre, False, False
+        )
+        ctx.eps, ctx.centre = eps, centre
+        ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in (x, weight, bias)]
+        ctx.save_for_backward(x, statistics, weight)
+        return out
+
+    @staticmethod
+    @without_autocast
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        x, statistics, weight = ctx.saved_tensors
+        needed = ctx.needs_input_grad[:3]
+        if torch.is_grad_enabled():  # a gradient of this gradient may follow
+            grads = _differentiable_gradients(grad, x, weight, ctx.eps, ctx.centre)
+        else:
+            of_x, *of_vectors = (d if n else None for d, n in zip(ctx.dtypes, needed, strict=True))
+            operands = (grad, None, None, None, statistics, weight, ctx.centre)
+            found = norm_backward(x, of_x, None, None, *of_vectors, None, *operands)
+            grads = found[0], found[3], found[4]
+        return *(g if n else None for g, n in zip(grads, needed, strict=True)), None, None, None
+
+
+@fused_operator(
+    "(Tensor x, SymInt[] shape, Tensor? weight, Tensor? bias, float? eps, bool centre) -> Tensor"
+)
+def plain_norm(
+    x: Tensor,
+    shape: list[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float | None,
+    centre: bool,
+) -> Tensor:
+    operands, axes = [t for t in (x, weight, bias) if t is not None], len(shape)
+    if (
+        any(why_no_kernels(t.device, t.dtype) or t.device != x.device for t in operands)
+        or not 0 < axes <= x.ndim
+        or list(x.shape[-axes:]) != shape
+        or not 0 < (width := math.prod(shape)) <= MAX_NORM_WIDTH
+        or not 0 < x.numel() // width <= MAX_ROWS
+    ):
+        return _pytorchs(x, shape, weight, bias, eps, centre)
+    with torch.no_grad():  # on no rows, PyTorch checks the arguments and tells autocast's dtype
+        dtype = _pytorchs(x.new_empty((0, *shape)), shape, weight, bias, eps, centre).dtype
+    vectors = (None if vector is None else vector.flatten() for vector in (weight, bias))
+    eps = default_eps(x.dtype) if eps is None else eps
+    out: Tensor = _PlainNorm.apply(as_matrix(x, axes), *vectors, eps, centre, dtype)
+    return out if x.ndim == 2 and axes == 1 else out.view(x.shape)
+
+
+def _wants_kernels(x: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return type(x) is Tensor or isinstance(x, torch.nn.Parameter)
+    if not (x.numel() * x.element_size() >= MIN_EAGER_BYTES or (x.is_cpu and interpreting())):
+        return False
+    return type(x) in (Tensor, torch.nn.Parameter) and not torch_internals.is_transforming()
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """`torch.nn.functional.layer_norm`, with its arguments, dtypes and errors."""
+    if _wants_kernels(input):
+        return plain_norm(input, normalized_shape, weight, bias, eps, True)
+    return torch.layer_norm(input, normalized_shape, weight, bias, eps)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """`torch.nn.functional.rms_norm`, with its arguments, dtypes and errors."""
+    if _wants_kernels(input):
+        return plain_norm(input, normalized_shape, weight, None, eps, False)
+    return torch.rms_norm(input, normalized_shape, weight, eps)
