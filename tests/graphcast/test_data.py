@@ -83,6 +83,11 @@ VARIANTS = {
         lat=d["lat"].assign_attrs(standard_name="latitude")
     ).rename(lat="y"),
     "an axis of one": lambda d: d.expand_dims(height=[2]),
+    "another name for time": lambda d: dated(d).rename(time="time1"),
+    "two releases": lambda d: xr.concat(
+        [dated(d).where(dated(d)["time.hour"] == 6), dated(d).where(dated(d)["time.hour"] != 6)],
+        pd.Index([1, 5], name="expver"),
+    ),
     "separate": separate,
     "a file for each time": lambda d: [dated(d).isel(time=at) for at in range(5)],
     "a file for each level": lambda d: [d.isel(level=at) for at in range(3)],
@@ -207,6 +212,74 @@ def test_a_finer_grid_that_holds_the_points_gives_them_back(golden):
     assert_clean(Data(finer, TASK, resolution=10))
 
 
+@pytest.mark.parametrize("parts", [[0, [1, 2]], [2, 1, 0]], ids=str)
+def test_an_ensemble_in_parts_keeps_each_member(parts, golden):
+    data = dated(golden)
+    changing = data[[name for name in data if "time" in data[name].dims]]
+    ensemble = changing + xr.DataArray([0, 1, 2], {"number": [0, 1, 2]})
+    statics = data.drop_dims("time").assign_coords(number=0)
+    ours = Data([statics, *(ensemble.sel(number=part) for part in parts)], TASK)
+    means = [ours.history(member=m)[0][0]["2m_temperature"].mean() for m in range(ours.members)]
+    assert np.diff(means) == pytest.approx([1, 1], abs=1e-3)
+    lacking = Data([statics, ensemble.drop_vars("temperature"), ensemble.sel(number=0)], TASK)
+    with pytest.raises(InputError, match="no temperature of member 1"):
+        lacking.history("2022-01-01T06", member=1)
+
+
+@pytest.mark.parametrize("kind", ["NETCDF3_CLASSIC", "NETCDF3_64BIT", "NETCDF3_64BIT_DATA"])
+def test_a_classic_file_that_is_cut_short_is_refused(kind, golden, tmp_path):
+    [path] = written(dated(golden), tmp_path, format=kind, engine="netcdf4")
+    assert_clean(whole := Data(path, TASK))
+    whole.close()
+    path.write_bytes(path.read_bytes()[: -5000 if kind.endswith("DATA") else -8])
+    with pytest.raises(InputError, match="cut short"):
+        Data(path, TASK)
+
+
+def test_units_that_are_not_known_warn(golden):
+    with pytest.warns(UserWarning, match="'furlongs' of geopotential"):
+        Data(with_units(golden, "geopotential", 1, 0, "furlongs"), TASK)
+
+
+def forecasts_of_rain(day, rate):
+    """A day's hours as cfgrib gives ERA5's: twelve steps from each start, padded with NaN."""
+    starts = pd.date_range(pd.Timestamp(day) - pd.Timedelta(hours=6), periods=3, freq="12h")
+    steps = pd.to_timedelta(range(1, 13), "h")
+    rain = xr.DataArray(rate * np.ones((3, 12)), {"time": starts, "step": steps})
+    rain = rain.where((rain["time"] + rain["step"]).dt.floor("D") == np.datetime64(day))
+    return rain.expand_dims(lat=[-90, 0, 90], lon=[0, 90, 180, 270]).to_dataset(name="tp")
+
+
+RAIN = Task(inputs=[PRECIPITATION], targets=[PRECIPITATION])
+
+
+def test_the_padding_of_forecast_steps_is_no_data():
+    data = Data([forecasts_of_rain("2020-01-01", 1), forecasts_of_rain("2020-01-02", 2)], RAIN)
+    assert data.times()[[0, -1]].strftime("%d %H").tolist() == ["01 05", "02 23"]
+    assert data.frame("2020-01-02T01")[PRECIPITATION].unique() == 4 * 1 + 2 * 2
+
+
+def test_a_running_total_is_refused():
+    with pytest.raises(InputError, match="running total"):
+        Data(forecasts_of_rain("2020-01-01", np.arange(1, 13)), RAIN).frame("2020-01-01T09")
+
+
+def test_static_fields_of_a_store_that_starts_empty_or_of_several_files(golden):
+    data = dated(golden).rename(land_sea_mask="soil")
+    task = replace(TASK, inputs=["soil", "geopotential_at_surface", "temperature"])
+    late = data["geopotential_at_surface"].where(data["time"] > data["time"][0])
+    files = [data.assign(geopotential_at_surface=late), data]
+    statics = Data(files, task).domain.statics
+    torch.testing.assert_close(statics["soil"], CLEAN.domain.statics["land_sea_mask"])
+    assert statics["geopotential_at_surface"].isfinite().all()
+
+
+@pytest.mark.parametrize("time", ["soon", None, 6, np.datetime64("NaT")], ids=str)
+def test_a_bad_time_is_named(time):
+    with pytest.raises(InputError, match="no date"):
+        CLEAN.frame(time)
+
+
 def with_hole(data, name, value=np.nan):
     data[name][0, 1, ..., 3, 4] = value
     return data
@@ -229,7 +302,8 @@ def spaced(data, hours):
         (lambda d: spaced(d, 6).isel(time=[0, 0, 1]), "repeated"),
         (lambda d: d.isel(time=[0]), "needs 2 frames"),
         (lambda d: d.drop_vars("datetime"), "has no dates"),
-        (lambda d: d.expand_dims(expver=[1, 5]), "'expver' of 2"),
+        (lambda d: d.expand_dims(quantile=[1, 5]), "'quantile' of 2"),
+        (lambda d: d.isel(time=slice(0)), "is empty"),
         (lambda d: d.sel(lat=slice(30, 70)), "does not cover the globe"),
         (lambda d: d.sel(lon=slice(0, 90)), "does not cover the globe"),
         (

@@ -72,6 +72,14 @@ def test_a_finer_grid_is_regridded_only_on_request(golden, tmp_path):
     assert deviation(forecast(tmp_path / "out.nc", "--resolution", 10, inputs=inputs)) < TOLERANCE
 
 
+def test_a_field_in_unstated_units_warns(golden, tmp_path):
+    golden["mean_sea_level_pressure"] /= 100
+    golden.to_netcdf(tmp_path / "hpa.nc")
+    result = command(*forecast_arguments(tmp_path / "out.nc", inputs=[tmp_path / "hpa.nc"]))
+    assert "Warning: mean_sea_level_pressure lies" in result.output
+    assert "Warning" not in command(*forecast_arguments(tmp_path / "out.nc")).output
+
+
 def test_memory_does_not_grow_with_the_steps(monkeypatch, tmp_path):
     forward, made, alive = GraphCast.forward, [], []
 
@@ -98,14 +106,16 @@ def test_a_diverged_run_leaves_the_old_file(name, monkeypatch, tmp_path):
     xr.testing.assert_identical(xr.load_dataset(tmp_path / name, decode_timedelta=True), before)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
 def test_an_interrupted_run_leaves_nothing_that_looks_complete(number, tmp_path):
     folder = tmp_path / "out"
     folder.mkdir()
     arguments = map(str, forecast_arguments(folder / "out.nc", steps=3000))
     with subprocess.Popen(
         [sys.executable, "-m", "meshfuse", "graphcast", *arguments],
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=lambda: [
+            signal.signal(n, signal.SIG_DFL) for n in (signal.SIGINT, signal.SIGHUP)
+        ],
     ) as process:
         while process.poll() is None and not any(folder.iterdir()):
             time.sleep(0.05)

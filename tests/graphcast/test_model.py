@@ -1,3 +1,4 @@
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -25,6 +26,7 @@ from meshfuse.graphcast import (
 )
 from meshfuse.graphcast.forcings import compute_forcings, sunbeams
 from meshfuse.graphcast.memory import Workload
+from meshfuse.graphcast.transfer import Transfer
 from meshfuse.graphcast.variables import SOLAR
 
 CPU = torch.device("cpu")
@@ -94,6 +96,16 @@ def test_the_running_sum_is_the_trapezoid_rule(time):
     ours = compute_forcings([SOLAR], times, grid, CPU)[SOLAR].flatten()
     np.testing.assert_allclose(ours, plain, atol=3)  # of 5e6
     assert (ours == 0).float().mean() > 0.4
+
+
+@pytest.mark.gpu
+def test_frames_cross_to_the_host_and_back_while_the_gpu_works():
+    transfer, sent = Transfer(torch.device("cuda", 0)), {"x": torch.randn(1 << 24)}
+    with ThreadPoolExecutor(1) as files:
+        values = files.submit(transfer.upload, sent).result()["x"]
+        arrivals = [transfer.download({"x": values + step}) for step in range(8)]
+        for step, arrival in enumerate(arrivals):
+            assert torch.equal(files.submit(arrival).result()["x"], sent["x"] + step)
 
 
 def test_bad_frames_are_named():

@@ -97,13 +97,20 @@ def test_bfloat16_is_as_near_as_theirs():
 
 
 @pytest.mark.filterwarnings("ignore:.*lacks (Ozone|Soil|lakes)")
-@pytest.mark.parametrize("chunks", [1, 3])
+@pytest.mark.parametrize("how", ["whole", "in chunks", "compiled"])
 @pytest.mark.parametrize("name", ["operational", "custom", "one_frame"])
-def test_other_configurations(name, chunks, golden):
+def test_other_configurations(name, how, golden, plain_cpu):
     path = GOLDEN / "variants" / f"{name}.npz"
     checkpoint, expected = Checkpoint.load(path), dict(np.load(path))
     data = Data(variant_input(name, golden), checkpoint.task)
-    model = GraphCast(checkpoint, STATISTICS, data.domain, schedule=Schedule(chunks=chunks))
+    model = GraphCast(
+        checkpoint,
+        STATISTICS,
+        data.domain,
+        schedule=Schedule(chunks=3 if how == "in chunks" else 1),
+    )
+    if how == "compiled":
+        model.compile(backend=Traced(), fullgraph=True)
     samples = Samples(data, 2, None, "the test")
     firsts = [samples.windows.index((m, data.first_start(m))) for m in range(data.members)]
     history, time, truth = samples.read(firsts)

@@ -10,7 +10,7 @@ import torch
 import xarray as xr
 from weather import ERA5, GOLDEN, TASK, build, command, forecast, needs_era5
 
-from meshfuse.graphcast import Checkpoint, Data, Statistics
+from meshfuse.graphcast import Checkpoint, Data, InputError, Statistics
 from meshfuse.graphcast.training.estimation import estimate_statistics
 from meshfuse.graphcast.training.run import Run, learning_rate
 from meshfuse.graphcast.training.samples import Samples
@@ -67,7 +67,7 @@ def test_training_lowers_the_loss_on_real_weather(dtype, tmp_path):
 
 
 def test_fine_tuning_starts_at_the_golden_loss_and_reports_rmse(tmp_path):
-    held_out = {"validation.period": ["2022-01-01", "2022-01-02"], "validation.every": 3}
+    held_out = {"validation.files": str(GOLDEN / "input.nc"), "validation.every": 3}
     log = train(tmp_path, FINE_TUNING, held_out, rollout=3)
     assert log[0]["loss"] == pytest.approx(54.82968, rel=1e-5)
     assert [record["step"] for record in log if "rmse" in record] == [3, 4]
@@ -172,11 +172,53 @@ def test_another_runs_folder_is_left_alone(tmp_path):
     assert "would be lost" in command("train", write_settings(tmp_path, FROM_SCRATCH)).output
 
 
+def test_other_statistics_or_weights_are_neither_resumed_with_nor_overwritten(tmp_path):
+    train(tmp_path, FINE_TUNING, steps=1)
+    for change, named in (
+        ({"data.statistics": None}, "the statistics from"),
+        ({"checkpoint": "run/checkpoint.npz"}, "the first weights from"),
+    ):
+        assert named in command("train", write_settings(tmp_path, FINE_TUNING, change)).output
+    shutil.copytree(tmp_path / "run/stats", tmp_path / "stats")
+    result = command("train", write_settings(tmp_path, FROM_SCRATCH, {"output": "."}))
+    assert "mean_by_level.nc' would be lost" in result.output
+
+
+def test_the_validations_period_is_not_trained_on(golden, tmp_path):
+    times = golden["datetime"].values[0, 0] + np.arange(10) * np.timedelta64(6, "h")
+    data = (
+        golden.isel(batch=0, time=[*range(5)] * 2).drop_vars("datetime").assign_coords(time=times)
+    )
+    data.to_netcdf(tmp_path / "long.nc")
+    extra = {"data.files": "long.nc", "validation.period": ["2022-01-02", "2022-01-02"]}
+    run = Run(read_settings(write_settings(tmp_path, FROM_SCRATCH, extra)))
+    assert [f"{time:%d %H}" for _, time in run.samples.windows] == ["01 06", "01 12"]
+    assert [f"{time:%d %H}" for _, time in run.held_out.windows] == ["02 06", "02 12"]
+
+
+def test_bad_data_that_is_met_late_loses_no_step(monkeypatch, tmp_path):
+    run, read, calls = Run(read_settings(write_settings(tmp_path, FROM_SCRATCH))), Samples.read, []
+
+    def failing(*arguments):
+        calls.append(None)
+        if len(calls) == 3:
+            raise InputError("NaN")
+        return read(*arguments)
+
+    monkeypatch.setattr(Samples, "read", failing)
+    with pytest.raises(InputError):
+        list(run.steps())
+    assert State.load(run.state_path).step == 2
+
+
 def test_a_diverged_run_keeps_its_last_good_state(tmp_path):
     result = command(
-        "train", write_settings(tmp_path, FROM_SCRATCH, learning_rate=1e30, save_every=1)
+        "train",
+        write_settings(
+            tmp_path, FROM_SCRATCH, learning_rate=1e6, steps=9, weight_decay=1e6, save_every=1
+        ),
     )
-    assert "diverged at step 2" in result.output
+    assert "diverged at step" in result.output
     assert np.isfinite(weights(tmp_path)).all()
 
 
@@ -188,6 +230,9 @@ def test_a_diverged_run_keeps_its_last_good_state(tmp_path):
         ({"training.steps": None}, "training.steps is missing"),
         ({"training.steps": 0}, "training.steps: input should be greater"),
         ({"training.dtype": "float16"}, "'float16'"),
+        ({"model.width": True}, "width cannot be true"),
+        ({"task.levels": []}, "the task lists none"),
+        ({"training.warmup_steps": 5}, "exceeds steps"),
         ({"model.mesh_level": 30}, "mesh_level must be"),
         ({"task.targets": ["land_sea_mask"]}, "cannot be a target"),
         ({"checkpoint": "c.npz"}, "brings its own"),

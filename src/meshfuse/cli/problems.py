@@ -19,9 +19,12 @@ def _terminate(number: int, _frame: Any) -> None:
 
 @contextmanager
 def reported(*errors: type[Exception]) -> Iterator[None]:
-    """Print warnings and these errors plainly. SIGTERM unwinds, so that drafts are removed."""
-    can_handle_signals = threading.current_thread() is threading.main_thread()
-    before = signal.signal(signal.SIGTERM, _terminate) if can_handle_signals else None
+    """Print warnings and these errors plainly. Signals unwind, so that drafts are removed."""
+    endings = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    is_main = threading.current_thread() is threading.main_thread()
+    taken = [number for number in endings if is_main and signal.getsignal(number) is signal.SIG_DFL]
+    for number in taken:
+        signal.signal(number, _terminate)
     shown: tuple[type[Exception], ...] = (
         *errors,
         MissingExtraError,
@@ -36,5 +39,5 @@ def reported(*errors: type[Exception]) -> Iterator[None]:
         typer.echo(f"Error: {error}", err=True)
         raise typer.Exit(1) from error
     finally:
-        if before is not None:
-            signal.signal(signal.SIGTERM, before)
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)

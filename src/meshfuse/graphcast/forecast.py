@@ -19,7 +19,7 @@ from meshfuse.graphcast.errors import InputError, listed
 from meshfuse.graphcast.output import Contents, Write, check_output, open_output
 from meshfuse.graphcast.plot import check_plot, save_plot
 from meshfuse.graphcast.running import Runtime, check_resolution
-from meshfuse.graphcast.statistics import Statistics
+from meshfuse.graphcast.statistics import Statistics, stored_files
 from meshfuse.graphcast.transfer import Transfer
 from meshfuse.graphcast.variables import Frame
 
@@ -51,7 +51,7 @@ class Forecast:
         check_output(output)
         if plot is not None:
             check_plot(plot)
-        sources = [checkpoint, *inputs, *statistics.glob("*_by_level.nc"), *filter(None, [plot])]
+        sources = [checkpoint, *inputs, *stored_files(statistics).values(), *filter(None, [plot])]
         if clash := [p for p in sources if _is_within(p, output) or _is_within(output, p)]:
             raise InputError(f"the output would overwrite {str(clash[0])!r}")
 
@@ -65,7 +65,12 @@ class Forecast:
         ]
         check_resolution(stored, self.data.domain.grid, resolution is not None)
         self._first_history = self._check_data()
-        self.model = runtime.build(stored, Statistics.load(statistics), self.data.domain)
+        climate = Statistics.load(statistics)
+        self.model = runtime.build(stored, climate, self.data.domain)
+        climate.warn_if_far(
+            self._first_history[0][-1] | dict(self.data.domain.statics), self.task.levels
+        )
+        self.transfer = Transfer(runtime.device)
         self.model.check_rollout(steps)
 
     def _times(self, member: int) -> list[pd.Timestamp]:
@@ -82,10 +87,9 @@ class Forecast:
 
     def _forcings(self, files: ThreadPoolExecutor, member: int) -> Iterator[Frame]:
         """Each is asked for a step early, and so is never queued behind the newest write."""
-        upload = Transfer(self.runtime.device).upload
 
         def read(time: pd.Timestamp) -> Frame:
-            return upload(self.data.frame(time, self.task.forcings, member))
+            return self.transfer.upload(self.data.frame(time, self.task.forcings, member))
 
         reads: deque[Future[Frame]] = deque()
         for time in self._times(member):
@@ -119,7 +123,6 @@ class Forecast:
             "forecast_reference_time": " ".join(dict.fromkeys(t.isoformat() for t in self.starts)),
         }
         contents = Contents(self.task, self.data.domain, self.data.members, self.steps, attributes)
-        transfer = Transfer(self.runtime.device)
         writes: deque[Future[None]] = deque()
         with (
             self.runtime.settings(),
@@ -129,7 +132,8 @@ class Forecast:
         ):
             for member in range(self.data.members):
                 for step, frame in enumerate(self._rollout(files, member)):
-                    arrival = transfer.download(frame)
+                    arrival = self.transfer.download(frame)
+                    del frame  # or it would outlive its member's rollout
                     writes.append(files.submit(self._save, write, member, step, arrival))
                     is_last = (member + 1, step + 1) == (self.data.members, self.steps)
                     while len(writes) > (0 if is_last else _UNWRITTEN_STEPS):

@@ -14,8 +14,9 @@ from meshfuse.graphcast.layout import Layout
 from meshfuse.graphcast.schedule import MAX_CHUNKS, Schedule
 
 GIB = 1 << 30
-_DEFAULT_SHARE = 0.8  # of the device's memory
+_DEFAULT_SHARE = 0.85  # of the device's memory
 _MARGIN = 1.03
+_GPU_MARGIN = 1.08  # its allocator also holds gaps between tensors
 _GPU_WORKSPACE = 128 << 20  # cuBLAS's, and the allocator's rounding
 _BYTES_AN_EDGE = 24
 
@@ -123,7 +124,7 @@ class Workload:
         edges = sum(len(e.senders) for e in (graphs.grid2mesh, graphs.mesh, graphs.mesh2grid))
         fixed = _BYTES_AN_EDGE * edges + _GPU_WORKSPACE * (self.device.type == "cuda")
         tensors = self._training_bytes if self.training_steps else self._forecast_bytes
-        return _MARGIN * (
+        return (_GPU_MARGIN if self.device.type == "cuda" else _MARGIN) * (
             fixed + tensors(schedule, self._sizes(), _FUSED if self.fused else _PLAIN)
         )
 

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from meshfuse.graphcast.backbone import Backbone, Embeddings
 from meshfuse.graphcast.checkpoint import Checkpoint
+from meshfuse.graphcast.data.reader import as_timestamp
 from meshfuse.graphcast.errors import InputError, listed
 from meshfuse.graphcast.forcings import Times, compute_forcings
 from meshfuse.graphcast.geometry.graphs import build_graphs
@@ -123,7 +124,8 @@ class GraphCast(nn.Module):
             raise InputError(f"the model needs {self.task.history} frames, got {len(history)}")
         self.check_rollout(steps)
         batch = max((len(values) for frame in history for values in frame.values()), default=1)
-        times = np.array(time, "datetime64[s]").reshape(-1)
+        given = time if isinstance(time, list | tuple) or np.ndim(time) else [time]
+        times = np.array([as_timestamp(one) for one in given], "datetime64[s]")
         times = times.repeat(batch) if len(times) == 1 else times
         frames: deque[Frame] = deque(maxlen=len(history))
         for at, frame in enumerate(history, 1 - len(history)):

@@ -62,17 +62,30 @@ def check_output(path: Path) -> None:
 
 
 @contextmanager
+def _as_os_error() -> Iterator[None]:
+    """netCDF's library reports a full disk as a RuntimeError."""
+    try:
+        yield
+    except RuntimeError as error:
+        raise OSError(f"cannot write the forecast; is the disk full? {error}") from error
+
+
+@contextmanager
 def _netcdf(path: Path, contents: Contents) -> Iterator[dict[str, Any]]:
     import netCDF4
 
     contents.coordinates().to_netcdf(path, engine="netcdf4")
-    with netCDF4.Dataset(path, "a") as file:
+    file = netCDF4.Dataset(path, "a")
+    try:
         file.set_fill_off()
         file.createDimension("batch", contents.members)
         yield {
             name: file.createVariable(name, "f4", tuple(contents.sizes(name)), contiguous=True)
             for name in sorted(contents.task.targets)
         }
+    finally:
+        with _as_os_error():
+            file.close()
 
 
 @contextmanager
@@ -109,6 +122,8 @@ def open_output(path: Path, contents: Contents) -> Iterator[Write]:
 
         def write(member: int, step: int, frame: Frame) -> None:
             for name, array in arrays.items():
-                array[member, step] = frame[name].numpy().reshape(array.shape[2:])
+                values = frame[name].numpy().reshape(array.shape[2:])
+                with _as_os_error():
+                    array[member, step] = values
 
         yield write

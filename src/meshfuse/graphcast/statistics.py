@@ -1,5 +1,7 @@
 """The statistics that a model normalises by, in DeepMind's three netCDF files."""
 
+import hashlib
+import json
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,12 +14,23 @@ from meshfuse.files import PathLike, drafted
 from meshfuse.graphcast.data.opening import open_datasets
 from meshfuse.graphcast.errors import InputError, InputWarning, listed
 from meshfuse.graphcast.geometry.grid import Singles
+from meshfuse.graphcast.variables import Frame
 
 KINDS = ("mean", "stddev", "diffs_stddev")
+_FAR = 5  # standard deviations
 
 
 def _file_name(kind: str) -> str:
     return f"{kind}_by_level.nc"
+
+
+def stored_files(folder: PathLike) -> dict[str, Path]:
+    return {kind: Path(folder, _file_name(kind)) for kind in KINDS}
+
+
+def read_statistic(path: Path) -> xr.Dataset:
+    with open_datasets(path)[0] as dataset:
+        return dataset.load()
 
 
 @dataclass(frozen=True)
@@ -30,17 +43,33 @@ class Statistics:
 
     @staticmethod
     def load(folder: PathLike) -> "Statistics":
-        datasets = []
-        for kind in KINDS:
-            with open_datasets(Path(folder, _file_name(kind)))[0] as dataset:
-                datasets.append(dataset.load())
-        return Statistics(*datasets)
+        return Statistics(*map(read_statistic, stored_files(folder).values()))
 
     def save(self, folder: PathLike) -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
-        for kind in KINDS:
-            with drafted(Path(folder, _file_name(kind))) as draft:
+        for kind, path in stored_files(folder).items():
+            with drafted(path) as draft:
                 getattr(self, kind).to_netcdf(draft)
+
+    def warn_if_far(self, frame: Frame, levels: Sequence[int]) -> None:
+        """Of a field whose mean lies far outside the climate: wrong units, or wrong statistics."""
+        for name, values in frame.items():
+            if name in self.mean and name in self.stddev:
+                over = levels if "level" in self.mean[name].dims or values.shape[1] > 1 else None
+                mean, spread = (self.select(kind, name, over) for kind in KINDS[:2])
+                distance = (abs(values.mean((0, 2, 3)).cpu().numpy() - mean) / spread).max()
+                if distance > _FAR:
+                    warnings.warn(
+                        f"{name} lies {distance:,.0f} standard deviations from the statistics' "
+                        "mean; check its units",
+                        InputWarning,
+                        stacklevel=2,
+                    )
+
+    def fingerprint(self) -> str:
+        content = [getattr(self, kind).to_dict(data="list") for kind in KINDS]
+        values = [{name: v["data"] for name, v in part["data_vars"].items()} for part in content]
+        return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
     def select(self, kind: str, name: str, levels: Sequence[int] | None) -> Singles:
         """[levels], or [1] for a variable without; neutral, with a warning, if it is not there."""

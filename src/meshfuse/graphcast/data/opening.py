@@ -3,7 +3,9 @@
 import warnings
 from pathlib import Path
 
+import numpy as np
 import xarray as xr
+from scipy.io import netcdf_file
 
 from meshfuse.graphcast.errors import InputError
 
@@ -28,6 +30,20 @@ def _open_grib(path: Path) -> list[xr.Dataset]:
         raise ValueError(str(error)) from error
 
 
+def _require_whole(path: Path, dataset: xr.Dataset, version: int) -> None:
+    """netCDF's library reads zeros past a classic file's end. SciPy's checks versions 1 and 2."""
+    stored = (v.size * np.dtype(v.encoding["dtype"]).itemsize for v in dataset.variables.values())
+    is_whole = path.stat().st_size > sum(stored)
+    if is_whole and version in (1, 2):
+        try:
+            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
+                netcdf_file(path, mmap=True).close()
+        except ValueError:
+            is_whole = False
+    if not is_whole:
+        raise ValueError("it is cut short")
+
+
 def _open(path: Path) -> list[xr.Dataset]:
     if path.is_dir():
         if not is_zarr(path):
@@ -40,7 +56,10 @@ def _open(path: Path) -> list[xr.Dataset]:
     with path.open("rb") as file:
         start = file.read(_GRIB_HEADER_BYTES)
     if start.startswith(_NETCDF_SIGNATURES):
-        return [xr.open_dataset(path, decode_timedelta=True, cache=False)]
+        dataset = xr.open_dataset(path, decode_timedelta=True, cache=False)
+        if start.startswith(b"CDF"):
+            _require_whole(path, dataset, start[3])
+        return [dataset]
     if b"GRIB" in start:
         return _open_grib(path)
     if start.startswith(b"PK"):
@@ -54,5 +73,5 @@ def open_datasets(path: Path) -> list[xr.Dataset]:
         return _open(path)
     except OSError as error:
         raise InputError(f"cannot read {str(path)!r}: {error.strerror or error}") from error
-    except (ValueError, EOFError) as error:
+    except (ValueError, EOFError, KeyError) as error:
         raise InputError(f"cannot read {str(path)!r}: {error}") from error

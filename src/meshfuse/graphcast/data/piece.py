@@ -13,6 +13,8 @@ from meshfuse.graphcast.errors import InputError, listed
 from meshfuse.graphcast.geometry.grid import Doubles, Grid, Singles
 
 _MAX_HPA = 1100  # levels without units that go beyond it are in Pa
+# ERA5 and its preliminary release in one file: at each time, one of them is NaN.
+_RELEASE = "expver"
 MAX_FIELD_POINTS = 200_000_000
 
 
@@ -37,6 +39,8 @@ class Piece:
         self.array = array
         if array.dtype.kind not in "fiub":
             raise InputError(f"{self.what} does not hold numbers")
+        if not array.size:
+            raise InputError(f"{self.what} is empty")
         self.lat_dim, self.lat = self._axis(_coordinate(array, conventions.LATITUDE))
         self.lon_dim, self.lon = self._axis(_coordinate(array, conventions.LONGITUDE))
         if (points := len(self.lat) * len(self.lon)) > MAX_FIELD_POINTS:
@@ -48,16 +52,34 @@ class Piece:
             if units == "pa" or level.name == "isobaricInPa" or self.levels.max() > _MAX_HPA:
                 self.levels = self.levels / 100
         self.member_dim = next((dim for dim in array.dims if dim in conventions.MEMBER), None)
-        self.members = array.sizes.get(self.member_dim, 1)
+        self.members = self._member_labels()
         self.clock = self._valid_times()
         clock_dims = () if self.clock is None else self.clock.dims
         self.time_dims = [dim for dim in clock_dims if dim != self.member_dim]
         known = {self.lat_dim, self.lon_dim, self.level_dim, self.member_dim, *self.time_dims}
         self.other_dims = [dim for dim in array.dims if dim not in known]
         for dim in self.other_dims:
-            if array.sizes[dim] != 1:
+            if array.sizes[dim] != 1 and dim != _RELEASE:
                 raise InputError(self._why_unknown(dim))
-        self._times: dict[int, pd.DatetimeIndex] = {}
+        self._slots: dict[int, pd.Series] = {}
+
+    def _member_labels(self) -> list[Hashable]:
+        """Empty if the values are those of every member."""
+        count = self.array.sizes.get(self.member_dim, 1)
+        for name in (name for name in conventions.MEMBER if name in self.array.coords):
+            labels = np.atleast_1d(self.array[name].values).tolist()
+            if (
+                set(self.array[name].dims) == {self.member_dim} - {None}
+                and len(set(labels)) == count
+            ):
+                return labels
+        return list(range(count)) if count > 1 else []
+
+    def holds(self, member: Hashable) -> bool:
+        return not self.members or member in self.members
+
+    def _place_of(self, member: Hashable) -> int:
+        return self.members.index(member) if member in self.members else 0
 
     def _why_unknown(self, dim: Hashable) -> str:
         if dim == "time":
@@ -83,12 +105,14 @@ class Piece:
 
     def _valid_times(self) -> xr.DataArray | None:
         coords = self.array.coords
-        dated = [name for name in (*conventions.VALID_TIME, "time") if name in coords]
+        dated = [
+            name for name in (*conventions.VALID_TIME, "time", *self.array.dims) if name in coords
+        ]
         dated = [name for name in dated if coords[name].dtype.kind == "M"]
         if not dated:
             return None
         times = coords[dated[0]]
-        if dated[0] == "time":  # in a forecast's file, when the forecast began
+        if dated[0] not in conventions.VALID_TIME:  # in a forecast's file, when the forecast began
             for lead in (coords[name] for name in conventions.LEAD_TIME if name in coords):
                 times = times + lead if lead.dtype.kind == "m" else times
         return times
@@ -100,46 +124,56 @@ class Piece:
             return None
         return native_grid(self.lat, self.lon, self.what)
 
-    def times(self, member: int) -> pd.DatetimeIndex:
-        """In the order of the flattened time axes."""
+    def slots(self, member: Hashable) -> pd.Series:
+        """For each time, its place in the flattened time axes."""
         if self.clock is None:
             raise InputError(self._why_unknown("time"))
-        member = member if self.member_dim in self.clock.dims and self.members > 1 else 0
-        if member not in self._times:
-            own = self.clock.isel({self.member_dim: member}, missing_dims="ignore")
+        place = self._place_of(member) if self.member_dim in self.clock.dims else 0
+        if place not in self._slots:
+            own = self.clock.isel({self.member_dim: place}, missing_dims="ignore")
             times = pd.DatetimeIndex(own.values.ravel()).round("min").as_unit("s")
-            if times.hasnans or times.has_duplicates:
-                odd = times[times.duplicated() | times.isna()]
+            slots = pd.Series(np.arange(len(times)), times)
+            if own.ndim == 2:  # starts by steps: the first and the last forecast may be cut short
+                ends = np.unique(slots.to_numpy().reshape(own.shape)[[0, -1]])
+                slots = slots[~slots.isin([slot for slot in ends if self.is_blank(slot)])]
+            if slots.index.hasnans or slots.index.has_duplicates:
+                odd = slots.index[slots.index.duplicated() | slots.index.isna()]
                 raise InputError(f"{self.what} has repeated or missing times: {listed(odd, 3)}")
-            self._times[member] = times
-        return self._times[member]
+            self._slots[place] = slots
+        return self._slots[place]
+
+    def is_blank(self, slot: int) -> bool:
+        return bool(np.isnan(self._load(None, slot, [0])).all())
+
+    def any_slot(self) -> int:
+        """For a static field. A store may span more years than it fills."""
+        last = int(np.prod([self.array.sizes[dim] for dim in self.time_dims])) - 1
+        tries = dict.fromkeys(last * eighths // 8 for eighths in (0, 4, 6, 2, 8))
+        return next((slot for slot in tries if not last or not self.is_blank(slot)), 0)
 
     def position_of(self, level: int) -> int | None:
         matches = np.flatnonzero(abs(self.levels - level) < 1e-3)
         return int(matches[0]) if len(matches) else None
 
-    def read(
-        self, grid: Grid, member: int, time: pd.Timestamp | None, levels: Sequence[int]
-    ) -> Singles:
-        """[levels, lat, lon] on `grid`, with length one along an axis that the file lacks.
-
-        Without `time`, the first.
-        """
-        flat = 0 if time is None else self.times(member).get_loc(time)
-        when = np.unravel_index(flat, [self.array.sizes[dim] for dim in self.time_dims])
+    def _load(self, member: Hashable, slot: int, levels: Sequence[int | None]) -> Singles:
+        when = np.unravel_index(slot, [self.array.sizes[dim] for dim in self.time_dims])
         selection: dict[Hashable, object] = dict(zip(self.time_dims, map(int, when), strict=True))
-        selection |= dict.fromkeys(self.other_dims, 0)
-        if self.member_dim is not None:
-            selection[self.member_dim] = member if self.members > 1 else 0
-        if self.level_dim is not None:
-            selection[self.level_dim] = [self.position_of(level) for level in levels]
-        axes = (self.level_dim, self.lat_dim, self.lon_dim)
+        selection |= {dim: 0 for dim in self.other_dims if dim != _RELEASE}
+        selection |= {self.member_dim: self._place_of(member), self.level_dim: list(levels)}
+        selection.pop(None, None)
         try:
             field = self.array.variable.isel(selection).load()
         except (OSError, RuntimeError, ValueError) as error:  # from the format's own library
             raise InputError(f"cannot read {self.what}: {error}") from error
+        if _RELEASE in field.dims:
+            field = field.reduce(np.fmax.reduce, _RELEASE)
+        axes = (self.level_dim, self.lat_dim, self.lon_dim)
         values = field.transpose(*(dim for dim in axes if dim is not None)).values
-        values = values.reshape([field.sizes.get(dim, 1) for dim in axes]).astype(np.float32)
+        return values.reshape([field.sizes.get(dim, 1) for dim in axes]).astype(np.float32)
+
+    def read(self, grid: Grid, member: Hashable, slot: int, levels: Sequence[int]) -> Singles:
+        """[levels, lat, lon] on `grid`, with length one along an axis that the file lacks."""
+        values = self._load(member, slot, [self.position_of(level) for level in levels])
         if self.lat_dim is not None:
             values = Resampling.between(self.lat, grid.lat, periodic=False).apply(values, -2)
         if self.lon_dim is not None:

@@ -1,7 +1,8 @@
 """The frames that a task needs, from any number of files."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
+from datetime import date
 from functools import reduce
 from pathlib import Path
 from typing import Any
@@ -22,19 +23,31 @@ from meshfuse.graphcast.layout import Domain
 from meshfuse.graphcast.variables import CLOCK, SOLAR, UPPER_AIR, Frame
 
 Given = PathLike | xr.Dataset
+_IN_MEMORY = "the dataset"
 
 
 def _open_all(sources: Given | Iterable[Given]) -> list[Source]:
     opened: list[Source] = []
     for source in [sources] if isinstance(sources, str | os.PathLike | xr.Dataset) else sources:
         if isinstance(source, xr.Dataset):
-            opened.append(("the dataset", source))
+            opened.append((_IN_MEMORY, source))
         else:
             opened += [(repr(str(source)), dataset) for dataset in open_datasets(Path(source))]
-    return [
-        (name, data.set_coords([key for key in conventions.VALID_TIME if key in data.variables]))
-        for name, data in opened
-    ]
+    for at, (name, data) in enumerate(opened):
+        dated = data.set_coords([key for key in conventions.VALID_TIME if key in data.variables])
+        dated.set_close(None if name == _IN_MEMORY else data.close)
+        opened[at] = name, dated
+    return opened
+
+
+def _member_labels(variables: Iterable[Variable]) -> list[Hashable]:
+    """In the files' order; sorted, if an ensemble comes in parts, as control and perturbed."""
+    lists = [piece.members for v in variables if not v.is_static for piece in v.pieces]
+    longest: list[Hashable] = max(lists, key=len, default=[])
+    everyone = {label for labels in lists for label in labels}
+    if len(everyone) > len(longest):
+        return sorted(everyone, key=lambda label: (len(str(label)), str(label)))
+    return longest or [None]
 
 
 def _with_aliases(name: str) -> str:
@@ -45,7 +58,12 @@ def _with_aliases(name: str) -> str:
 
 def as_timestamp(time: Any) -> pd.Timestamp:
     """In UTC, without a zone."""
-    stamp = pd.Timestamp(time)
+    try:
+        stamp = pd.Timestamp(time if isinstance(time, str | date | np.datetime64) else None)
+    except ValueError:
+        stamp = pd.NaT
+    if stamp is pd.NaT:
+        raise InputError(f"{time!r} is no date and time")
     return stamp.tz_convert(None) if stamp.tzinfo else stamp
 
 
@@ -63,7 +81,7 @@ class Data:
         self, sources: Given | Iterable[Given], task: Task, *, resolution: float | None = None
     ) -> None:
         self.task = task
-        opened = _open_all(sources)
+        self._opened = opened = _open_all(sources)
         found = {name: find_pieces(name, opened) for name in task.variables if name not in CLOCK}
         self._absent = [name for name, pieces in found.items() if not pieces]
         self._present = sorted({str(key) for _, data in opened for key in data.data_vars})
@@ -72,9 +90,8 @@ class Data:
             name: Variable(name, pieces, task.levels) for name, pieces in found.items() if pieces
         }
         pieces = [piece for variable in self._variables.values() for piece in variable.pieces]
-        self.members = max((piece.members for piece in pieces), default=1)
-        if odd := next((p for p in pieces if p.members not in (1, self.members)), None):
-            raise InputError(f"{odd.what} has {odd.members} members, and others {self.members}")
+        self._labels = _member_labels(self._variables.values())
+        self.members = len(self._labels)
         self._grid = self._choose_grid({p.what: p.grid for p in pieces if p.grid}, resolution)
         statics = [name for name, variable in self._variables.items() if variable.is_static]
         if still := set(statics) & set(task.targets):
@@ -83,6 +100,10 @@ class Data:
         upper_air |= set(self._absent) & set(UPPER_AIR)
         self.domain = Domain(self._grid, self._read(statics, 0, None), frozenset(upper_air))
         self._times: dict[tuple[str, int], pd.DatetimeIndex] = {}
+
+    def close(self) -> None:
+        for _, dataset in self._opened:
+            dataset.close()
 
     def _require(self, names: Iterable[str]) -> None:
         if missing := sorted(set(names).intersection(self._absent)):
@@ -111,14 +132,17 @@ class Data:
     def _stored(self, names: Iterable[str]) -> list[str]:
         """Those of `names` that have to be read for each frame."""
         skipped = {SOLAR, *CLOCK, *self.domain.statics}
-        self._require(needed := sorted(set(names) - skipped))
+        needed = sorted(set(names) - skipped)
+        if unknown := [name for name in needed if name not in self.task.variables]:
+            raise InputError(f"the task has no {listed(unknown)}")
+        self._require(needed)
         return needed
 
     def _times_of(self, name: str, member: int) -> pd.DatetimeIndex:
         if not 0 <= member < self.members:
             raise InputError(f"there is no member {member}: the data has {self.members}")
         if (name, member) not in self._times:
-            self._times[name, member] = self._variables[name].times(member)
+            self._times[name, member] = self._variables[name].times(self._labels[member])
         return self._times[name, member]
 
     def times(self, names: Iterable[str] | None = None, member: int = 0) -> pd.DatetimeIndex:
@@ -133,22 +157,23 @@ class Data:
     ) -> None:
         for name in self._stored(names):
             present = self._times_of(name, member)
+            whose = f" of member {self._labels[member]}" if self.members > 1 else ""
             if missing := [time for time in times if time not in present]:
                 span = (
                     f"{len(present)} from {present[0]} to {present[-1]}" if len(present) else "none"
                 )
                 raise InputError(
-                    f"the data has no {self._variables[name]} at {listed(missing, 3)}; "
+                    f"the data has no {self._variables[name]}{whose} at {listed(missing, 3)}; "
                     f"its frames are {span}"
                 )
 
     def _read(self, names: Iterable[str], member: int, time: pd.Timestamp | None) -> Frame:
         frame = {}
         for name in names:
-            values = self._variables[name].read(self._grid, member, time)
+            values = self._variables[name].read(self._grid, self._labels[member], time)
             if name == SOLAR and np.isnan(values).all():
                 continue  # a placeholder for a time without data
-            self._variables[name].require_finite(values, member, time)
+            self._variables[name].require_finite(values, self._labels[member], time)
             frame[name] = torch.from_numpy(np.ascontiguousarray(values)).view(1, *values.shape)
         return frame
 

@@ -1,11 +1,14 @@
 """A training run: its folder, its steps, and resuming it."""
 
+import hashlib
 import json
 import math
+import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,15 +17,16 @@ from meshfuse.files import check_writable, write_atomically
 from meshfuse.graphcast.checkpoint import Checkpoint
 from meshfuse.graphcast.config import Architecture, Task
 from meshfuse.graphcast.data.reader import Data
-from meshfuse.graphcast.errors import InputError, listed
+from meshfuse.graphcast.errors import InputError, InputWarning, listed
 from meshfuse.graphcast.running import Runtime, check_resolution
-from meshfuse.graphcast.statistics import Statistics
+from meshfuse.graphcast.statistics import Statistics, read_statistic, stored_files
 from meshfuse.graphcast.training.estimation import estimate_statistics
 from meshfuse.graphcast.training.samples import Batch, Samples
 from meshfuse.graphcast.training.settings import Settings, TrainingSettings
 from meshfuse.graphcast.training.state import State
 from meshfuse.graphcast.training.validation import validate
 from meshfuse.graphcast.transfer import Transfer
+from meshfuse.graphcast.variables import Frame
 
 Record = dict[str, Any]
 
@@ -43,11 +47,21 @@ def learning_rate(step: int, training: TrainingSettings) -> float:
     return training.learning_rate * (1 + math.cos(math.pi * progress)) / 2
 
 
-def _check_some(samples: Samples) -> None:
+def _check_some(samples: Samples) -> Frame:
+    """Returns one of the frames."""
     first = samples.read([0])
     size = sum(field.nbytes for frame in first.history + first.truth for field in frame.values())
     for position in samples.spread(min(_CHECKED_BYTES // size, _CHECKED_SAMPLES))[1:]:
         samples.read([position])
+    return first.history[-1]
+
+
+class _DivergedError(InputError):
+    def __init__(self, step: int, what: str) -> None:
+        super().__init__(
+            f"training has diverged at step {step}: {what} is not finite. "
+            "Start again with a lower learning_rate"
+        )
 
 
 class Run:
@@ -61,21 +75,28 @@ class Run:
             self.folder / "state.npz",
             self.folder / "checkpoint.npz",
         )
+        self.log_path = self.folder / "log.jsonl"
         state = State.load(self.state_path) if self.state_path.exists() else None
-        if state is None and self.checkpoint_path.exists():
-            raise InputError(f"{str(self.checkpoint_path)!r} would be lost; choose another output")
-        start = state.checkpoint if state else self._first_checkpoint()
+        if state is None and (
+            old := next(filter(Path.exists, (self.checkpoint_path, self.log_path)), None)
+        ):
+            raise InputError(f"{str(old)!r} would be lost; choose another output")
+        first = self._first_checkpoint()
+        given = Statistics.load(settings.data.statistics) if settings.data.statistics else None
+        start = state.checkpoint if state else first
         self._open_data(start.task)
         domain = self.samples.data.domain
         check_resolution(start, domain.grid, settings.data.resolution is not None)
-        self.recipe = self._recipe()
+        self.recipe = self._recipe(first, given)
         if state:
             self._check_recipe(state)
-        for samples in filter(None, (self.samples, self.held_out)):
-            _check_some(samples)
+        latest = _check_some(self.samples)
+        if self.held_out:
+            for positions in self._validation_batches():
+                self.held_out.read(positions)
 
-        stored = self.folder / "stats" if state else settings.data.statistics
-        self.statistics = Statistics.load(stored) if stored else estimate_statistics(self.samples)
+        self.statistics = self._statistics(given, is_resumed=state is not None)
+        self.statistics.warn_if_far(latest | dict(domain.statics), start.task.levels)
         training = self.training
         self.runtime = Runtime(
             getattr(torch, training.dtype), training.max_memory, training.compile
@@ -88,6 +109,7 @@ class Run:
         self.model.check_rollout(training.rollout)
         self.criterion = self.runtime.compiled(self.model.criterion(training.loss_weights))
         self.optimiser = self._optimiser()
+        self.transfer = Transfer(self.runtime.device)
         self.log: list[Record] = state.log if state else []
         if state:
             state.restore(self.model, self.optimiser)
@@ -101,7 +123,8 @@ class Run:
     def _open_data(self, task: Task) -> None:
         source, validation = self.settings.data, self.settings.validation
         data = Data(source.files, task, resolution=source.resolution)
-        self.samples = Samples(data, self.training.rollout, source.period, "training")
+        excluded = validation.period if validation and not validation.files else None
+        self.samples = Samples(data, self.training.rollout, source.period, "training", excluded)
         self.held_out = None
         if validation is not None:
             other = data
@@ -114,17 +137,37 @@ class Run:
                 )
             self.held_out = Samples(other, self.training.rollout, validation.period, "validation")
 
-    def _recipe(self) -> dict[str, Any]:
-        settings = self.settings
-        recipe = {
-            f"training.{key}": value
-            for key, value in self.training.model_dump(exclude=_FREE_SETTINGS).items()
+    def _validation_batches(self) -> list[list[int]]:
+        validation, samples = self.settings.validation, self.held_out
+        return [[at] for at in samples.spread(validation.samples)] if validation and samples else []
+
+    def _statistics(self, given: Statistics | None, is_resumed: bool) -> Statistics:
+        folder = self.folder / "stats"
+        if is_resumed:
+            return Statistics.load(folder)
+        if given is None and self.settings.checkpoint:
+            message = "data.statistics is not set, so these are not the checkpoint's statistics"
+            warnings.warn(message, InputWarning, stacklevel=2)
+        statistics = given or estimate_statistics(self.samples)
+        for kind, path in stored_files(folder).items():
+            if path.exists() and not read_statistic(path).equals(getattr(statistics, kind)):
+                raise InputError(f"{str(path)!r} would be lost; choose another output")
+        return statistics
+
+    def _recipe(self, first: Checkpoint, statistics: Statistics | None) -> dict[str, Any]:
+        tables = {
+            "training": self.training.model_dump(exclude=_FREE_SETTINGS),
+            "model": asdict(first.architecture),
+            "task": asdict(first.task),
         }
-        if not settings.checkpoint:
-            blank = self._first_checkpoint()
-            recipe |= {f"model.{key}": value for key, value in asdict(blank.architecture).items()}
-            recipe |= {f"task.{key}": value for key, value in asdict(blank.task).items()}
-        recipe["the use of a checkpoint"] = settings.checkpoint is not None
+        recipe = {
+            f"{name}.{k}": value for name, table in tables.items() for k, value in table.items()
+        }
+        weights = hashlib.sha256(
+            b"".join(first.weights[k].tobytes() for k in sorted(first.weights))
+        )
+        recipe["the first weights"] = weights.hexdigest()[:16] if first.weights else "random"
+        recipe["the statistics"] = statistics.fingerprint() if statistics else "computed"
         recipe["the grid"] = str(self.samples.data.domain.grid)
         recipe["the samples"] = f"{len(self.samples)} ({self.samples.fingerprint()})"
         return json.loads(json.dumps(recipe))
@@ -135,6 +178,8 @@ class Run:
             for key, before in state.recipe.items()
             if self.recipe.get(key, before) != before
         ]
+        if state.step > self.training.steps:
+            raise InputError(f"the run has taken {state.step} steps, more than training.steps")
         if changes:
             raise InputError(
                 f"{str(self.state_path)!r} is of another run, since this would change "
@@ -153,10 +198,9 @@ class Run:
     def _prefetched(
         self, files: ThreadPoolExecutor, samples: Samples, batches: Iterable[list[int]]
     ) -> Iterator[Batch]:
-        upload = Transfer(self.runtime.device).upload
         reads: deque[Future[Batch]] = deque()
         for positions in batches:
-            reads.append(files.submit(samples.read, positions, upload))
+            reads.append(files.submit(samples.read, positions, self.transfer.upload))
             if len(reads) > 1:
                 yield reads.popleft().result()
         while reads:
@@ -172,10 +216,7 @@ class Run:
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), training.clip).item()
         total, rate = torch.stack(losses).sum().item(), learning_rate(step, training)
         if not math.isfinite(norm + total):
-            raise InputError(
-                f"training has diverged at step {step + 1}: the loss is {total:g} and its gradient "
-                f"{norm:g}. Start again with a lower learning_rate"
-            )
+            raise _DivergedError(step + 1, "the loss or its gradient")
         for group in self.optimiser.param_groups:
             group["lr"] = rate
         self.optimiser.step()
@@ -184,31 +225,42 @@ class Run:
 
     def save(self) -> None:
         """The state first: the other files follow from it."""
+        if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
+            raise _DivergedError(len(self.log), "a weight")
         state = State.of(self.model, self.optimiser, self.recipe, self.log)
         state.save(self.state_path)
         state.checkpoint.save(self.checkpoint_path)
-        write_atomically(self.folder / "log.jsonl", "".join(f"{json.dumps(r)}\n" for r in self.log))
+        write_atomically(self.log_path, "".join(f"{json.dumps(r)}\n" for r in self.log))
+
+    def _steps(self, files: ThreadPoolExecutor) -> Iterator[Record]:
+        training, validation = self.training, self.settings.validation
+        first, last = (step * training.accumulate for step in (len(self.log), training.steps))
+        size = training.batch_size
+        draws = (self.samples.shuffled(training.seed, at * size, size) for at in range(first, last))
+        batches = self._prefetched(files, self.samples, draws)
+        while len(self.log) < training.steps:
+            self.log.append(record := self._step(batches))
+            step, is_last = len(self.log), len(self.log) == training.steps
+            if validation and self.held_out and (is_last or step % validation.every == 0):
+                held_out = self._prefetched(files, self.held_out, self._validation_batches())
+                record |= validate(self.model, self.criterion, held_out)
+                if not math.isfinite(record["validation_loss"]):
+                    raise _DivergedError(step, "the validation's loss")
+            if step % training.save_every == 0 and not is_last:
+                self.save()
+            yield record
 
     def steps(self) -> Iterator[Record]:
         """Take the remaining steps, and yield each one's record."""
-        training, validation = self.training, self.settings.validation
         self.folder.mkdir(parents=True, exist_ok=True)
         check_writable(self.state_path)
         if not self.log:
             self.statistics.save(self.folder / "stats")
-        first, last = (step * training.accumulate for step in (len(self.log), training.steps))
-        size = training.batch_size
-        draws = (self.samples.shuffled(training.seed, at * size, size) for at in range(first, last))
-        with self.runtime.settings(), ThreadPoolExecutor(1) as files:
-            batches = self._prefetched(files, self.samples, draws)
-            while len(self.log) < training.steps:
-                self.log.append(record := self._step(batches))
-                step, is_last = len(self.log), len(self.log) == training.steps
-                if validation and self.held_out and (is_last or step % validation.every == 0):
-                    chosen = ([position] for position in self.held_out.spread(validation.samples))
-                    held_out = self._prefetched(files, self.held_out, chosen)
-                    record |= validate(self.model, self.criterion, held_out)
-                if step % training.save_every == 0 and not is_last:
-                    self.save()
-                yield record
+        try:
+            with self.runtime.settings(), ThreadPoolExecutor(1) as files:
+                yield from self._steps(files)
+        except InputError as error:
+            if self.log and not isinstance(error, _DivergedError):  # bad data: the weights are good
+                self.save()
+            raise
         self.save()

@@ -14,6 +14,8 @@ from meshfuse.graphcast.errors import InputError
 from meshfuse.graphcast.forcings import Times
 from meshfuse.graphcast.variables import Frame
 
+Period = tuple[datetime, datetime]
+
 
 class Batch(NamedTuple):
     history: list[Frame]
@@ -30,10 +32,18 @@ def _joined(frames: Sequence[Frame]) -> Frame:
 
 
 class Samples:
-    """Each is a member and the time of its newest input, with all its frames within `period`."""
+    """Each is a member and the time of its newest input, with all its frames within `period`.
+
+    None has a frame within `excluded`.
+    """
 
     def __init__(
-        self, data: Data, steps: int, period: tuple[datetime, datetime] | None, purpose: str
+        self,
+        data: Data,
+        steps: int,
+        period: Period | None,
+        purpose: str,
+        excluded: Period | None = None,
     ) -> None:
         self.data, self.steps, task = data, steps, data.task
         self.later_names = (*task.targets, *task.forcings)
@@ -42,12 +52,15 @@ class Samples:
             inputs, later = data.times(task.inputs, member), data.times(self.later_names, member)
             if period is not None:
                 inputs, later = (t[(t >= period[0]) & (t <= period[1])] for t in (inputs, later))
+            if excluded is not None:
+                inputs, later = (t[(t < excluded[0]) | (t > excluded[1])] for t in (inputs, later))
             whole = np.ones(len(inputs), bool)
             for offset in range(1 - task.history, steps + 1):
                 whole &= (inputs + offset * task.step).isin(later if offset > 0 else inputs)
             self.windows += [(member, time) for time in inputs[whole]]
         if not self.windows:
             found = f"{len(inputs)} frames"
+            found += " outside the validation's period" * (excluded is not None)
             if len(inputs) > 1:
                 gap = (inputs[1] - inputs[0]) / pd.Timedelta(hours=1)
                 found += f" from {inputs[0]} to {inputs[-1]}, with a time step of {gap:g} h"

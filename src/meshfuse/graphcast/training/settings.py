@@ -2,6 +2,7 @@
 
 import difflib
 import glob
+import os
 import tomllib
 from dataclasses import fields
 from datetime import UTC, date, datetime, time
@@ -18,14 +19,16 @@ MAX_BYTES = 1 << 20
 
 
 def _beside_settings(path: Path, info: ValidationInfo) -> Path:
-    return Path(info.context or "") / path.expanduser()
+    return Path(info.context or "") / os.path.expanduser(path)
 
 
 def _matches(patterns: list[Path], info: ValidationInfo) -> list[Path]:
     folder, files = Path(info.context or ""), []
-    for pattern in (pattern.expanduser() for pattern in patterns):
+    for pattern in map(os.path.expanduser, patterns):
         is_literal = (folder / pattern).exists()
-        found = [pattern] if is_literal else sorted(glob.glob(str(pattern), root_dir=folder))
+        found = (
+            [pattern] if is_literal else sorted(glob.glob(pattern, root_dir=folder, recursive=True))
+        )
         if not found:
             raise ValueError(f"there is no file {str(folder / pattern)!r}")
         files += [folder / name for name in found]
@@ -88,9 +91,9 @@ class TrainingSettings(_Table):
     batch_size: Annotated[Count, Field(le=4096)] = 1
     accumulate: Annotated[Count, Field(le=4096)] = 1
     rollout: Annotated[Count, Field(le=1024)] = 1
-    learning_rate: Positive = 1e-3
+    learning_rate: Annotated[Positive, Field(le=1e6)] = 1e-3
     warmup_steps: Annotated[StrictInt, Field(ge=0)] = 0
-    weight_decay: NotNegative = 0.1
+    weight_decay: Annotated[NotNegative, Field(le=1e6)] = 0.1
     clip: Positive = 32.0
     dtype: Literal["float32", "bfloat16"] = "float32"
     seed: Annotated[StrictInt, Field(ge=0, lt=2**63)] = 0
@@ -98,6 +101,12 @@ class TrainingSettings(_Table):
     save_every: Count = 100
     max_memory: Positive | None = None
     compile: bool | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _ends_its_warmup(self) -> Self:
+        if self.warmup_steps > self.steps:
+            raise ValueError(f"warmup_steps ({self.warmup_steps}) exceeds steps ({self.steps})")
+        return self
 
 
 class Settings(_Table):
@@ -108,6 +117,14 @@ class Settings(_Table):
     data: DataSettings
     training: TrainingSettings
     validation: ValidationSettings | None = None
+
+    @pydantic.field_validator("model", "task", mode="before")
+    @classmethod
+    def _has_no_stray_flags(cls, table: Any) -> Any:
+        for key, value in table.items() if isinstance(table, dict) else ():
+            if isinstance(value, bool) and key != "multimesh":  # which would pass for 0 or 1
+                raise ValueError(f"{key} cannot be {str(value).lower()}")
+        return table
 
     @pydantic.model_validator(mode="after")
     def _has_one_model(self) -> Self:
