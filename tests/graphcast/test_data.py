@@ -303,6 +303,7 @@ def spaced(data, hours):
         (lambda d: d.isel(time=[0]), "needs 2 frames"),
         (lambda d: d.drop_vars("datetime"), "has no dates"),
         (lambda d: d.expand_dims(quantile=[1, 5]), "'quantile' of 2"),
+        (lambda d: d.assign(temperature=d["temperature"].mean("lon")), "lacks a latitude or a"),
         (lambda d: d.isel(time=slice(0)), "is empty"),
         (lambda d: d.sel(lat=slice(30, 70)), "does not cover the globe"),
         (lambda d: d.sel(lon=slice(0, 90)), "does not cover the globe"),

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from meshfuse.bench import message_passing
+from meshfuse.bench import message_passing, norm
 from meshfuse.bench.results import Result
 from meshfuse.extras import MissingExtraError, require_extra
 
@@ -41,6 +41,7 @@ SUITES = {
         "where there is little to gain; ms a layer", partial(message_passing.run, "layers")
     ),
     "cpu": Suite("ms a layer", partial(message_passing.run, "cpu"), needs_gpu=False),
+    "norm": Suite("LayerNorm, forward and backward", norm.run),
     "graphcast": Suite(
         "0.25°, 37 levels, bfloat16", _graphcast, extra=("graphcast", "scipy", "xarray", "netCDF4")
     ),

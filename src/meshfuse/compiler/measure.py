@@ -46,12 +46,14 @@ def _milliseconds(step: Step, device: torch.device, repeats: int) -> list[float]
     return [before.elapsed_time(after) for before, after in pairwise(marks)]
 
 
-def median_milliseconds(steps: Sequence[Step], device: torch.device) -> list[float]:
-    """The steps take turns, so that a change of clock speed touches them all."""
+def median_milliseconds(
+    steps: Sequence[Step], device: torch.device, seconds: float = SECONDS_A_ROUND
+) -> list[float]:
+    """The steps take turns of `seconds`, so that a change of clock speed touches them all."""
     samples: list[list[float]] = [[] for _ in steps]
     for _ in range(ROUNDS):
         for step, times in zip(steps, samples, strict=True):
-            repeats = min(max(round(SECONDS_A_ROUND / wall_seconds(step, device)), 2), 200)
+            repeats = min(max(round(seconds / wall_seconds(step, device)), 2), 200)
             times += _milliseconds(step, device, repeats)
     return [statistics.median(times) for times in samples]
 

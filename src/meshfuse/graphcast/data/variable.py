@@ -55,6 +55,8 @@ class Variable:
         is_timeless = all(piece.clock is None for piece in pieces) or len(pieces) == 1
         is_timeless &= not any(piece.time_dims for piece in pieces)
         self.is_static = name in STATIC or (name not in conventions.ALIASES and is_timeless)
+        if name in conventions.ALIASES and (flat := [p.what for p in pieces if p.grid is None]):
+            raise InputError(f"{flat[0]} lacks a latitude or a longitude")
         self.conversions = {piece: self._conversion(piece) for piece in pieces}
         # For each level, or for None alone, the pieces that have it.
         self.holders: dict[int | None, list[Piece]] = {None: pieces}

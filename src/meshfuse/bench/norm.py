@@ -1,0 +1,146 @@
+"""LayerNorm, forward and backward, over many shapes and against the memory floor."""
+
+import importlib.util
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from meshfuse import ops
+from meshfuse.bench.results import Result
+from meshfuse.bench.timing import copy_bandwidth, device_milliseconds
+from meshfuse.compiler.measure import relative_errors, wall_seconds
+
+Shape = tuple[int, int]
+Norm = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+# The edges and nodes of mesh models.
+TALL = [(m, n) for n in (256, 384, 512) for m in (1626240, 327660, 40962, 542080, 814540)]
+SWEEP = [
+    *((32, 32), (64, 32), (256, 128), (512, 1024), (1024, 2048), (2048, 2048), (4096, 16384)),
+    *((70000, 64), (131072, 512), (1000, 520), (4005, 4005), (10000, 1000), (1024, 10000)),
+    *((8192, 4096), (10000, 10000), (3072, 10000), (6144, 10000), (1024, 20000), (512, 1536)),
+    *((512, 6144), (512, 10240), (1000, 1000), (2000, 2000), (10240, 10240), (384, 128)),
+    *((2048, 1024), (267, 513), (67, 123479), (1024, 123479), (2048, 66679)),
+    *((m, n) for n in (256, 512, 1024, 2048, 3072) for m in (200, 1000, 6000, 6272)),
+]
+GROUPS = [
+    ("tall", TALL, torch.float32),
+    ("tall", TALL, torch.bfloat16),
+    ("sweep", SWEEP, torch.float32),
+    ("sweep", SWEEP, torch.float16),
+]
+PASSES = 5  # the input twice, the output, and two gradients
+_LIGER_WIDEST = 65536
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return F.layer_norm(x, weight.shape, weight, bias)
+
+
+def _variants(width: int, options: dict[str, Any]) -> dict[str, Norm]:
+    torch.compiler.reset()
+    variants: dict[str, Norm] = {"eager": layer_norm}
+    for name, backend in (("stock", "inductor"), ("ours", "meshfuse")):
+        variants[name] = torch.compile(layer_norm, backend=backend, dynamic=False, options=options)
+    if importlib.util.find_spec("liger_kernel") and width <= _LIGER_WIDEST:
+        function = importlib.import_module("liger_kernel.ops.layer_norm").LigerLayerNormFunction
+        variants["liger"] = lambda x, weight, bias: function.apply(x, weight, bias, 1e-5)
+    return variants
+
+
+def _step(norm: Norm, operands: list[Tensor], grad: Tensor) -> list[Tensor]:
+    leaves = [operand.detach().requires_grad_() for operand in operands]
+    out = norm(*leaves)
+    return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
+
+
+def measure(
+    shape: Shape,
+    dtype: torch.dtype,
+    device: torch.device,
+    bandwidth: float,
+    options: dict[str, Any],
+) -> Result:
+    """`bandwidth` is in bytes a second."""
+    torch.manual_seed(0)
+    sizes = (shape, shape[1:], shape[1:], shape)
+    *operands, grad = (torch.randn(size, device=device, dtype=dtype) for size in sizes)
+    variants = _variants(shape[1], options)
+    exact = _step(layer_norm, [operand.double() for operand in operands], grad.double())
+    errors = [relative_errors(_step(variants[n], operands, grad), exact) for n in ("eager", "ours")]
+    del exact
+    steps = [lambda norm=norm: _step(norm, operands, grad) for norm in variants.values()]
+    times = dict(zip(variants, device_milliseconds(steps, device), strict=True))
+    floor = 1e3 * PASSES * grad.nbytes / bandwidth
+
+    names = ("eager", "stock", "liger", "ours")
+    cells = {f"{name} µs": f"{1e3 * times[name]:.1f}" if name in times else "-" for name in names}
+    cells["speed"] = f"{times['stock'] / times['ours']:.2f}x"
+    cells["of the best"] = f"{min(times['eager'], times['stock']) / times['ours']:.2f}x"
+    cells["over floor"] = f"{times['ours'] / floor:.2f}"
+    precision = str(dtype).removeprefix("torch.")
+    figures = {"rows": shape[0], "width": shape[1], "dtype": precision, "bytes": grad.nbytes}
+    figures |= {"milliseconds": times, "floor_milliseconds": floor, "error": max(errors[1])}
+    epsilon = torch.finfo(dtype).eps
+    accurate = all(ours <= 2 * eager + epsilon for eager, ours in zip(*errors, strict=True))
+    return Result(f"{shape[0]} x {shape[1]}, {precision}", cells, figures, accurate)
+
+
+def summary(name: str, results: list[Result]) -> Result:
+    """Geometric means, and the worst shape."""
+    times = [
+        r.figures["milliseconds"] | {"floor": r.figures["floor_milliseconds"]} for r in results
+    ]
+
+    def ratio(above: str, below: str) -> float:
+        return statistics.geometric_mean(each[above] / each[below] for each in times)
+
+    figures = {
+        f"{variant}_over_floor": ratio(variant, "floor") for variant in ("eager", "stock", "ours")
+    }
+    figures["speed"] = ratio("stock", "ours")
+    figures["worst_of_the_best"] = min(min(t["eager"], t["stock"]) / t["ours"] for t in times)
+    cells = {key.replace("_", " "): f"{value:.2f}" for key, value in figures.items()}
+    return Result(f"{name}, {results[0].figures['dtype']}", cells, figures, None)
+
+
+def uncompiled_call(device: torch.device, calls: int = 200) -> Result:
+    """By the wall clock, on a small input."""
+    x, weight = (
+        torch.randn(size, device=device, requires_grad=True) for size in ((64, 512), (512,))
+    )
+
+    def seconds(norm: Any) -> float:
+        return wall_seconds(lambda: [norm(x, (512,), weight, weight) for _ in range(calls)], device)
+
+    rounds = [(seconds(F.layer_norm), seconds(ops.layer_norm)) for _ in range(15)]
+    eager, ours = (1e3 * statistics.median(side) / calls for side in zip(*rounds, strict=True))
+    cells = {
+        "eager µs": f"{1e3 * eager:.1f}",
+        "ours µs": f"{1e3 * ours:.1f}",
+        "ratio": f"{ours / eager:.2f}",
+    }
+    return Result(
+        "an uncompiled call, 64 x 512",
+        cells,
+        {"milliseconds": {"eager": eager, "ours": ours}},
+        None,
+    )
+
+
+def run(max_autotune: bool) -> Iterator[Result]:
+    device = torch.device("cuda")
+    bandwidth, options = copy_bandwidth(device), {"max_autotune": True} if max_autotune else {}
+    yield Result("copy", {"TB/s": f"{bandwidth / 1e12:.2f}"}, {"bytes_a_second": bandwidth}, None)
+    for name, shapes, dtype in GROUPS:
+        results = []
+        for shape in shapes:
+            results.append(measure(shape, dtype, device, bandwidth, options))
+            yield results[-1]
+            torch.cuda.empty_cache()
+        yield summary(name, results)
+    yield uncompiled_call(device)

@@ -1,0 +1,42 @@
+"""Bandwidth against shape: `python -m meshfuse.bench.norm_plot RESULTS.json OUT.svg`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from matplotlib.colors import LogNorm
+from matplotlib.figure import Figure
+
+from meshfuse.bench.norm import PASSES
+from meshfuse.files import drafted
+
+_LABELS = {"eager": "eager", "stock": "torch.compile", "liger": "Liger-Kernel", "ours": "meshfuse"}
+
+
+def draw(results: list[dict[str, Any]], path: Path) -> None:
+    """A row for each dtype and a column for each variant; a point for each shape."""
+    shapes = [result for result in results if result["suite"] == "norm" and "width" in result]
+    dtypes = list(dict.fromkeys(result["dtype"] for result in shapes))
+    variants = [name for name in _LABELS if any(name in r["milliseconds"] for r in shapes)]
+    figure = Figure(figsize=(3.4 * len(variants) + 1, 2.6 * len(dtypes)), layout="constrained")
+    grid = figure.subplots(len(dtypes), len(variants), sharex=True, sharey=True, squeeze=False)
+    widths = LogNorm(min(r["width"] for r in shapes), max(r["width"] for r in shapes))
+    copy = PASSES * shapes[0]["bytes"] / shapes[0]["floor_milliseconds"] / 1e9
+    for dtype, row in zip(dtypes, grid, strict=True):
+        for variant, axes in zip(variants, row, strict=True):
+            own = [r for r in shapes if r["dtype"] == dtype and variant in r["milliseconds"]]
+            rates = [PASSES * r["bytes"] / r["milliseconds"][variant] / 1e9 for r in own]
+            sizes, colours = [r["bytes"] for r in own], [r["width"] for r in own]
+            points = axes.scatter(sizes, rates, 14, colours, norm=widths)
+            axes.axhline(copy, color="grey", linewidth=1)
+            axes.set(xscale="log", title=f"{_LABELS[variant]}, {dtype}")
+    figure.supxlabel("Bytes in the input")
+    figure.supylabel("TB/s (grey: a copy)")
+    figure.colorbar(points, ax=grid, label="Width")
+    with drafted(path) as draft:
+        figure.savefig(draft, format=path.suffix[1:])
+
+
+if __name__ == "__main__":
+    draw(json.loads(Path(sys.argv[1]).read_bytes())["results"], Path(sys.argv[2]))
