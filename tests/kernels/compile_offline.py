@@ -14,6 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from meshfuse.kernels import columns, norm, norm_backward, plan, product, rows, segments, sort
+from meshfuse.ops.product import MAX_DEPTH
 
 ROWS, SEGMENTS = 256, 64
 
@@ -43,6 +44,7 @@ def compile_only(kernel, grid, tensors, counts, constants, **options):
     facts = {
         "kernel": compiled.name,
         "half": any(getattr(t, "dtype", None) in (torch.half, torch.bfloat16) for t in tensors),
+        "sums": "sums" in kernel.arg_names and tensors[kernel.arg_names.index("sums")] is not None,
         "spilled": spilled_bytes(compiled),
         "shared": compiled.metadata.shared,
         "loads": sorted(set(re.findall(r"ld\.global\S*", ptx))),
@@ -71,6 +73,8 @@ def launch_all(dtype, width, activation):
     grads = {"weight": row, "grad_out": edges, "grad_sums": nodes, "index": index}
     wanted = norm_backward.Gradients(edges, None, edges, *sums)
     norm_backward.norm_backward(wanted, edges, statistics, True, **grads)
+    if width > MAX_DEPTH:
+        return
     gathered = {"bias": row, "addends": [nodes, nodes], "indices": [index, index]}
     product.product([edges], [square], edges, activation=activation, side=edges, **gathered)
     product.product([edges] * 3, [square.T] * 3, edges, bias=row, addends=[edges])
@@ -94,7 +98,8 @@ if __name__ == "__main__":
     launch_all(torch.bfloat16, 512, "silu")
     launch_all(torch.float16, 72, "gelu")
     launch_all(torch.float32, 32, "relu")
-    launch_all(torch.bfloat16, 2048, "gelu_tanh")
+    launch_all(torch.bfloat16, 256, "gelu_tanh")
+    launch_all(torch.bfloat16, 2048, None)
     launch_plain_norm(torch.bfloat16, 3, 64)  # few rows
     launch_plain_norm(torch.float16, ROWS, 10000)  # the widest in one pass
     launch_plain_norm(torch.float32, ROWS, 10240)

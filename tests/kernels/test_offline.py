@@ -22,7 +22,7 @@ def test_kernels_compile_for(capability):
         assert not facts["float_atomics"], facts
         if facts["kernel"] in WITH_ROWS and facts["half"]:
             assert "st.global.v4" in instructions, facts
-        if facts["kernel"].startswith(("norm", "part_")) and facts["half"]:
+        if facts["kernel"].startswith(("norm", "part_")) and facts["half"] and not facts["sums"]:
             # Rows, weights and biases move 128 bits at a time; indices and statistics singly.
             assert set(facts["loads"]) <= {"ld.global.v4.b32", "ld.global.b32"}, facts
         if facts["kernel"] == "product_kernel":

@@ -170,3 +170,13 @@ def test_padding_keeps_an_infinite_row_to_itself():
         x, w, v
     )
     assert out.isfinite().all(1).tolist() == [row != 7 for row in range(EDGES)]
+
+
+def test_half_gelu_is_right_to_the_last_bit_or_so():
+    z = torch.linspace(-12, 12, 8000).view(-1, 8).to(DEVICE, torch.half).requires_grad_()
+    identity = torch.eye(8).to(z)
+    ours = torch.compile(lambda z: F.gelu(F.gelu(z @ identity) @ identity), backend=Traced())
+    exact = F.gelu(F.gelu(z.double()).half().double())
+    torch.testing.assert_close(ours(z).double(), exact, rtol=2e-3, atol=1e-6)
+    slopes = (torch.autograd.grad(out.sum(), z)[0] for out in (ours(z), exact))
+    torch.testing.assert_close(*slopes, rtol=4e-3, atol=1e-5)

@@ -23,6 +23,18 @@ def sigmoid(z: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def normal_cdf(z: tl.tensor, bell: tl.tensor) -> tl.tensor:
+    """From bell = exp(-z^2 / 2), to 1e-7: Abramowitz and Stegun 7.1.26. `erf` would spill."""
+    root = tl.rsqrt(1.0 + tl.abs(z) * SQRT_HALF * 0.3275911)
+    t = root * root
+    series = 0.254829592 + t * (
+        -0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))
+    )
+    tail = 0.5 * t * series * bell
+    return tl.where(z < 0.0, tail, 1.0 - tail)
+
+
+@triton.jit
 def activate(
     z: tl.tensor, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
@@ -35,9 +47,10 @@ def activate(
         value = z * gate
         slope = gate + value * (1.0 - gate)
     elif ACTIVATION == "gelu":
-        gate = 0.5 + 0.5 * tl.erf(z * SQRT_HALF)
+        bell = tl.exp2(z * z * (-0.5 * LOG2_E))
+        gate = 0.5 + 0.5 * tl.erf(z * SQRT_HALF) if PRECISE else normal_cdf(z, bell)
         value = z * gate
-        slope = gate + z * NORMAL_PEAK * tl.exp2(z * z * (-0.5 * LOG2_E))
+        slope = gate + z * NORMAL_PEAK * bell
     else:
         tl.static_assert(ACTIVATION == "gelu_tanh")
         gate = sigmoid(z * (GELU_LINEAR + GELU_CUBIC * z * z), PRECISE)

@@ -4,9 +4,11 @@ import functools
 from typing import Any
 
 import torch
+import triton
 from torch import Tensor
 
 from meshfuse.kernels import replay
+from meshfuse.kernels.limits import interpreting
 
 # triton.cdiv and triton.next_power_of_2 cost microseconds a call on the host.
 
@@ -30,13 +32,18 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+def has_async_products() -> bool:
+    """Whether the current GPU's tensor cores read shared memory, as Hopper's do."""
+    return interpreting() or triton.runtime.driver.active.get_current_target().arch >= 90
+
+
 def launch(
     kernel: Any,
     grid: tuple[int, int],
     tensors: tuple[Any, ...],
     counts: tuple[int, ...],
     constants: tuple[Any, ...],
-    **options: int | bool,
+    **options: int | None,
 ) -> None:
     """Run `kernel(*tensors, *counts, *constants)` on the current stream; `options` are Triton's.
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from meshfuse.kernels.activations import activate
 from meshfuse.kernels.columns import sum_partials
-from meshfuse.kernels.launch import ceil_div, launch, power_of_two
+from meshfuse.kernels.launch import ceil_div, has_async_products, launch, power_of_two
 from meshfuse.kernels.replay import scratch
 
 
@@ -26,6 +26,7 @@ class Tile(NamedTuple):
 
 
 # Small enough for two programs on a multiprocessor: one's epilogue hides behind the other's loop.
+# Before Hopper the operands pass through registers too, and this would spill.
 MAX_REGISTERS = 128
 
 
@@ -191,7 +192,7 @@ def product(
         (width, layouts, strides, len(indices), activation, tile.rows, tile.columns, tile.depth),
         num_warps=tile.warps,
         num_stages=tile.stages,
-        maxnreg=MAX_REGISTERS,
+        maxnreg=MAX_REGISTERS if has_async_products() else None,
     )
     if tile_sums is not None and column_sums is not None:
         sum_partials(tile_sums, [column_sums])
