@@ -104,6 +104,12 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether it stands for a batch, as the gradients of a vectorised Jacobian do."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
+
+
 def storage_keys(tensor: torch.Tensor) -> set[int]:
     """Numbers that two example tensors share if and only if they share memory."""
     if hasattr(tensor, "__tensor_flatten__"):
@@ -131,6 +137,8 @@ def size_hint(size: int | torch.SymInt) -> int | None:
 
 def known_true(condition: Any) -> bool:
     """Whether a symbolic condition holds at every size, without a guard."""
+    if isinstance(condition, bool):
+        return condition
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)

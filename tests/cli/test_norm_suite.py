@@ -12,6 +12,7 @@ def test_a_shape_is_measured_checked_summed_up_and_drawn(tmp_path):
     device = torch.device(DEVICE)
     result = norm.measure((8, 32), torch.float32, device, copy_bandwidth(device, 1 << 20), {})
     assert result.accurate
+    assert result.figures["fused"]
     times = result.figures["milliseconds"]
     speed = norm.summary("one", [result]).figures["speed"]
     assert speed == pytest.approx(times["stock"] / times["ours"])

@@ -84,6 +84,7 @@ def launch_all(dtype, width, activation):
 
 def launch_plain_norm(dtype, count, width, after_add=False):
     x, row = (torch.empty(n, width, dtype=dtype) for n in (count, 1))
+    x = x[::2] if after_add else x  # with a stride of its own
     statistics, added = torch.empty(count, 2), x if after_add else None
     outputs = norm.Outputs(x, None, None, statistics, added)
     norm.norm(outputs, x, 1e-5, True, addend=added, weight=row, bias=row)

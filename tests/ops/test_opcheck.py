@@ -43,12 +43,12 @@ def norm():
 
 def norm_forward():
     operands = edges(), vector(), None, edges(), *plan()[1:]
-    return edges(), F32, torch.half, F32, F32, F32, NODES, *operands, 1e-5, True, False, False
+    return edges(), F32, torch.half, F32, F32, F32, NODES, *operands, 1e-5, True, False, False, 1
 
 
 def norm_backward():
     grads = edges(), nodes(), plan()[0], edges()
-    return edges(), *[F32, torch.half] * 3, *grads, rand(EDGES, 2, grad=False), vector(), True
+    return edges(), *[F32, torch.half] * 3, *grads, rand(EDGES, 2, grad=False), vector(), True, 1
 
 
 ARGUMENTS = {

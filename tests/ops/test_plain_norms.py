@@ -29,7 +29,7 @@ def assert_as_pytorch(call, arguments, **kwargs):
 
         return run
 
-    assert_same(lambda *tensors: call(F, *tensors).contiguous(), arguments, ours, **kwargs)
+    assert_same(lambda *tensors: call(F, *tensors), arguments, ours, **kwargs)
 
 
 def _history(tensor):
@@ -74,6 +74,7 @@ def test_every_regime(kind, regime, dtype):
         lambda f, x, w, b: f.layer_norm(x.mT, (4,), w[:, 0], b[:, 1]),
         lambda f, x, w, b: f.layer_norm(x, (4, 8), w, b).sum(),
         lambda f, x, w, b: f.layer_norm(x[:1].expand(5, 4, 8), (4, 8), w, b).mul_(2),
+        lambda f, x, w, b: f.layer_norm(x[:, -1], (8,), w[0]),
         lambda f, x, w, b: f.rms_norm(x, (4, 8), w, 0.5),
         lambda f, x, w, b: f.rms_norm(x / 3000, (8,)),
     ],
@@ -150,6 +151,29 @@ def test_function_transforms_go_to_pytorch():
         torch.func.jacfwd(lambda x, f=f: f(x, (8,)))(x) for f in (layer_norm, F.layer_norm)
     )
     torch.testing.assert_close(*jacobians)
+
+
+def test_what_traces_pytorchs_function_traces_ours():
+    x, w = rand(6, 8), rand(8)
+
+    def variants(norm):
+        def call(x):
+            return norm(x, (8,), w).sin()
+
+        def masked(x):
+            return call(x[x[:, 0] > 0])
+
+        yield torch.compile(torch.func.grad(lambda x: call(x).sum()), backend="aot_eager")(x)
+        yield torch.compile(masked, backend=Traced(), fullgraph=True)(x)
+        yield torch.autograd.functional.jacobian(call, x, vectorize=True)
+        yield torch.fx.symbolic_trace(lambda x, w: norm(x, (8,), w))(x, w)
+
+    torch.testing.assert_close([*variants(layer_norm)], [*variants(F.layer_norm)])
+
+
+def test_rms_norm_keeps_pytorchs_layout():
+    x = rand(2, 3, 4, 8).contiguous(memory_format=torch.channels_last)
+    assert rms_norm(x, (8,)).stride() == F.rms_norm(x, (8,)).stride()
 
 
 @pytest.mark.parametrize(

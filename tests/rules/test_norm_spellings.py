@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, DTYPES, EDGES, WIDTH, check, rand, weight
+from support import DEVICE, DTYPES, EDGES, WIDTH, check, compile_for_real, rand, weight
 
 
 def mean(x):
@@ -49,11 +49,21 @@ def over_two_axes(x, w, b):
     return d * (d.square().mean((1, 2), keepdim=True) + 0.1) ** -0.5
 
 
+def with_var_mean(x, w, b):
+    variance, centre = torch.var_mean(x, -1, correction=0, keepdim=True)
+    return (x - centre) * torch.rsqrt(variance + 0.1) * w + b
+
+
+def native(x, w, b):
+    return torch.ops.aten.native_layer_norm.default(x, [WIDTH], w, b, 0.1)[0]
+
+
 def parameters_outside(x, w, b):
     return (F.layer_norm(x.float(), (WIDTH,)) * w.view(1, 1, -1) + b).to(x.dtype)
 
 
 SPELLINGS = [t5, llama, gemma, exported, old_bert, with_var, with_reciprocal, over_two_axes]
+SPELLINGS += [with_var_mean, native]
 
 
 def arguments(dtype=torch.float32):
@@ -90,6 +100,7 @@ def test_with_dynamic_shapes(fn):
         lambda x, w, b: x * (mean(x * x).detach() + 0.1).rsqrt(),
         lambda x, w, b: x * (mean(x * x) + w.abs()).rsqrt(),
         lambda x, w, b: x * (mean(x**4) + 0.1).rsqrt(),
+        lambda x, w, b: x * (torch.var_mean(x * x, -1, False, True)[0] + 0.1).rsqrt(),
         lambda x, w, b: x.sin() * (mean(x * x) + 0.1).rsqrt(),
         lambda x, w, b: x * torch.add(mean(x * x), 0.1, alpha=2).rsqrt(),
         lambda x, w, b: (mean(x * x) + 0.1).sqrt() / (x * x + 1),
@@ -126,6 +137,26 @@ def test_an_input_written_on_the_way_declines():
         return x * (square + 0.1).rsqrt()
 
     assert "written on the way" in check(fn, [t.detach() for t in arguments()]).reasons("norm")
+
+
+def test_an_epsilon_that_depends_on_data_is_left_alone():
+    def fn(x, w, b):
+        return x * (mean(x * x) + w.abs().max().item()).rsqrt()
+
+    assert not check(fn, [t.detach() for t in arguments()]).applied
+
+
+@pytest.mark.parametrize("written", ["the sum", "the input"])
+def test_a_write_by_the_caller_to_what_backward_keeps_is_an_error(written):
+    def fn(x, w, b):
+        total = x + b if written == "the sum" else x
+        return old_bert(total, w, w), total
+
+    x, w, _ = arguments()
+    out, total = compile_for_real(fn)(x * 1, w, x * 2)
+    total.add_(1)
+    with pytest.raises(RuntimeError, match="inplace"):
+        out.sum().backward()
 
 
 def test_a_vector_along_another_axis_is_no_weight():

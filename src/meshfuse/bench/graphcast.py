@@ -38,6 +38,7 @@ from meshfuse.graphcast import (
     Task,
 )
 from meshfuse.graphcast.layout import Layout
+from meshfuse.graphcast.memory import GIB, total_memory
 from meshfuse.graphcast.output import Contents
 from meshfuse.graphcast.running import Runtime
 from meshfuse.graphcast.variables import SOLAR, STATIC, Frame
@@ -107,7 +108,7 @@ def _judged(
     name: str, setup: Setup, model: GraphCast, probe: Probe, steps: int, step: Any, peak: int
 ) -> Result:
     """Time `step`, and judge `model` as `compare` does but against float32, which fits."""
-    runtime = Runtime(DTYPE, compile=False)
+    runtime = Runtime(DTYPE, total_memory(Runtime().device) / GIB / 2, compile=False)
     [milliseconds] = median_milliseconds([step], runtime.device)
     ours, again = probe(model), probe(model)
     torch.use_deterministic_algorithms(False)  # as eager users run it

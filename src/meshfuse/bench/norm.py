@@ -12,7 +12,9 @@ from torch import Tensor
 from meshfuse import ops
 from meshfuse.bench.results import Result
 from meshfuse.bench.timing import copy_bandwidth, device_milliseconds
+from meshfuse.compiler.explain import explain
 from meshfuse.compiler.measure import relative_errors, wall_seconds
+from meshfuse.ops.plain_norms import MIN_EAGER_BYTES
 
 Shape = tuple[int, int]
 Norm = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -69,6 +71,8 @@ def measure(
     torch.manual_seed(0)
     sizes = (shape, shape[1:], shape[1:], shape)
     *operands, grad = (torch.randn(size, device=device, dtype=dtype) for size in sizes)
+    leaves = [operand.detach().requires_grad_() for operand in operands]
+    is_fused = "norm" in explain(layer_norm, leaves).applied
     variants = _variants(shape[1], options)
     exact = _step(layer_norm, [operand.double() for operand in operands], grad.double())
     errors = [relative_errors(_step(variants[n], operands, grad), exact) for n in ("eager", "ours")]
@@ -85,6 +89,7 @@ def measure(
     precision = str(dtype).removeprefix("torch.")
     figures = {"rows": shape[0], "width": shape[1], "dtype": precision, "bytes": grad.nbytes}
     figures |= {"milliseconds": times, "floor_milliseconds": floor, "error": max(errors[1])}
+    figures["fused"], cells["fused"] = is_fused, "yes" if is_fused else "NO"
     epsilon = torch.finfo(dtype).eps
     accurate = all(ours <= 2 * eager + epsilon for eager, ours in zip(*errors, strict=True))
     return Result(f"{shape[0]} x {shape[1]}, {precision}", cells, figures, accurate)
@@ -108,14 +113,13 @@ def summary(name: str, results: list[Result]) -> Result:
     return Result(f"{name}, {results[0].figures['dtype']}", cells, figures, None)
 
 
-def uncompiled_call(device: torch.device, calls: int = 200) -> Result:
-    """By the wall clock, on a small input."""
-    x, weight = (
-        torch.randn(size, device=device, requires_grad=True) for size in ((64, 512), (512,))
-    )
+def uncompiled_call(device: torch.device, rows: int, calls: int = 200) -> Result:
+    """By the wall clock. A small input goes to PyTorch's kernels, and a large one to ours."""
+    sizes = (rows, 512), (512,), (512,)
+    x, *vectors = (torch.randn(size, device=device, requires_grad=True) for size in sizes)
 
     def seconds(norm: Any) -> float:
-        return wall_seconds(lambda: [norm(x, (512,), weight, weight) for _ in range(calls)], device)
+        return wall_seconds(lambda: [norm(x, (512,), *vectors).shape for _ in range(calls)], device)
 
     rounds = [(seconds(F.layer_norm), seconds(ops.layer_norm)) for _ in range(15)]
     eager, ours = (1e3 * statistics.median(side) / calls for side in zip(*rounds, strict=True))
@@ -125,7 +129,7 @@ def uncompiled_call(device: torch.device, calls: int = 200) -> Result:
         "ratio": f"{ours / eager:.2f}",
     }
     return Result(
-        "an uncompiled call, 64 x 512",
+        f"an uncompiled call, {rows} x 512",
         cells,
         {"milliseconds": {"eager": eager, "ours": ours}},
         None,
@@ -143,4 +147,5 @@ def run(max_autotune: bool) -> Iterator[Result]:
             yield results[-1]
             torch.cuda.empty_cache()
         yield summary(name, results)
-    yield uncompiled_call(device)
+    for rows in (64, MIN_EAGER_BYTES // (4 * 512)):
+        yield uncompiled_call(device, rows)

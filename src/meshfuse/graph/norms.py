@@ -12,13 +12,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from meshfuse.graph.calls import Call
+from meshfuse import torch_internals
+from meshfuse.graph.calls import Call, call_named
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.spellings import as_add, functional, is_float, uncast
-from meshfuse.graph.values import example, same_shape, same_size, tensor
+from meshfuse.graph.values import example, same_shape, same_size, tensor, tensors_in
 from meshfuse.ops.plain_norms import default_eps, plain_norm
-
-_NUMBERS = (int, float, torch.SymFloat)
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,9 @@ class _Reader:
     effects: Effects
     members: list[Node] = field(default_factory=list)
     axes: int = 0  # set by the first reduction
+
+    def besides(self, result: Node) -> tuple[Node, ...]:
+        return tuple(sorted(set(self.members) - {result}))
 
     def bare(self, node: Any) -> Any:
         while isinstance(node, Node) and (source := uncast(node, self.effects)):
@@ -99,10 +101,19 @@ class _Reader:
             return False
         self.axes = self.axes or len(dims)
         is_last = sorted(dim % rank for dim in dims) == [*range(rank - self.axes, rank)]
-        return is_last and tensor(call.node).ndim == rank
+        return is_last and next(tensors_in(example(call.node))).ndim == rank
+
+    def item(self, node: Any, name: str, position: int) -> Call | None:
+        """The call that returns `node` at this position of its tuple."""
+        item = self.call(node, "getitem")
+        call = call_named(item.first, name) if item and item.argument(1) == position else None
+        if call is None or not self.effects.is_removable(call.node):
+            return None
+        self.members.append(call.node)
+        return call
 
     def mean(self, node: Any) -> Any:
-        call = self.call(node, "mean")
+        call = self.call(node, "mean") or self.item(node, "var_mean", 1)
         return call.first if call and self._reduces_rows(call) else None
 
     def deviation(self, node: Any) -> Any:
@@ -113,7 +124,7 @@ class _Reader:
 
     def variance(self, node: Any) -> tuple[Any, bool]:
         """What `node` is the mean square of, and whether that is centred first."""
-        if call := self.call(node, "var"):
+        if call := self.call(node, "var") or self.item(node, "var_mean", 0):
             correction = call.node.kwargs.get("correction", call.argument(2, "unbiased"))
             is_biased = correction is not None and correction == 0
             return self.origin(call.first) if is_biased and self._reduces_rows(call) else None, True
@@ -128,7 +139,11 @@ class _Reader:
 
 
 def _is_number(value: Any) -> bool:
-    return isinstance(example(value) if isinstance(value, Node) else value, _NUMBERS)
+    """And one that does not depend on data."""
+    number = example(value) if isinstance(value, Node) else value
+    if isinstance(number, torch.SymFloat):
+        return torch_internals.size_hint(number) is not None  # type: ignore[arg-type]
+    return isinstance(number, int | float)
 
 
 def _is_parameter(node: Any, norm: Norm) -> bool:
@@ -146,7 +161,7 @@ def _with_scaled(norm: Norm, scaled: Any, reader: _Reader) -> Norm | None:
     for rows, weight in ((scaled, None), (left, right), (right, left)):
         found = reader.deviation(rows) if norm.centre else reader.origin(rows)
         if found is norm.x and (rows is scaled or _is_parameter(weight, norm)):
-            return replace(norm, weight=weight, members=tuple(set(reader.members) - {norm.node}))
+            return replace(norm, weight=weight, members=reader.besides(norm.node))
     return None
 
 
@@ -172,13 +187,17 @@ def _spelled_out(node: Node, effects: Effects) -> Norm | None:
 
 def _one_call(node: Node, effects: Effects) -> Norm | None:
     arguments: Any = node.args
+    reader = _Reader(effects)
+    is_cast = uncast(node, effects) is not None
     if node.target is plain_norm:
         x, shape, weight, bias, eps, centre = arguments
-    elif call := functional(node, effects, "layer_norm", "rms_norm"):
+    elif call := functional(node, effects, "layer_norm", "rms_norm") or (
+        None if is_cast else reader.item(node, "native_layer_norm", 0)
+    ):
         x, shape, centre = (
             call.first,
             call.argument(1, "normalized_shape"),
-            call.name == "layer_norm",
+            call.name != "rms_norm",
         )
         weight, bias = call.argument(2, "weight"), call.argument(3, "bias") if centre else None
         eps = call.argument(4, "eps", default=1e-5) if centre else call.argument(3, "eps")
@@ -188,9 +207,10 @@ def _one_call(node: Node, effects: Effects) -> Norm | None:
         return None
     if not isinstance(shape := example(shape) if isinstance(shape, Node) else shape, list | tuple):
         return None
-    reader = _Reader(effects)
+    if eps is not None and not _is_number(eps):
+        return None
     source, eps = reader.origin(x), default_eps(tensor(x).dtype) if eps is None else eps
-    return Norm(node, source, weight, bias, eps, centre, len(shape), tuple(reader.members))
+    return Norm(node, source, weight, bias, eps, centre, len(shape), reader.besides(node))
 
 
 def _one_further(norm: Norm, effects: Effects) -> Norm | None:

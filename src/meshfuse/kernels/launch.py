@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import triton
-from torch import Tensor
 
 from meshfuse.kernels import replay
 from meshfuse.kernels.limits import interpreting
@@ -19,10 +18,6 @@ def ceil_div(count: int, size: int) -> int:
 
 def power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
-
-
-def row_stride(matrix: Tensor | None) -> int:
-    return 0 if matrix is None else matrix.stride(0)
 
 
 @functools.cache
@@ -41,7 +36,7 @@ def launch(
     kernel: Any,
     grid: tuple[int, int],
     tensors: tuple[Any, ...],
-    counts: tuple[int, ...],
+    counts: tuple[int | None, ...],
     constants: tuple[Any, ...],
     **options: int | None,
 ) -> None:

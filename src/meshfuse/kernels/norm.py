@@ -10,9 +10,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from meshfuse.kernels.launch import ceil_div, launch, power_of_two, row_stride
+from meshfuse.kernels.launch import ceil_div, launch, power_of_two
 from meshfuse.kernels.limits import piece_count
-from meshfuse.kernels.rows import PART, load_input, load_vector, moments, wide_moments
+from meshfuse.kernels.rows import (
+    PART,
+    load_input,
+    load_vector,
+    moments,
+    offset,
+    strides,
+    wide_moments,
+)
 from meshfuse.kernels.segments import Walk, allocate_pieces, claim_items, join_pieces, store_totals
 
 # Half of a multiprocessor's registers.
@@ -48,11 +56,11 @@ def norm_kernel(
     rows: tl.tensor,
     piece_count: tl.tensor,
     count: tl.tensor,
+    x_stride: tl.tensor,
+    addend_stride: tl.tensor,
+    residual_stride: tl.tensor,
     EPS: tl.constexpr,
     WIDTH: tl.constexpr,
-    X_STRIDE: tl.constexpr,
-    ADDEND_STRIDE: tl.constexpr,
-    RESIDUAL_STRIDE: tl.constexpr,
     CENTRE: tl.constexpr,
     SUM_RESIDUAL: tl.constexpr,
     MEAN: tl.constexpr,
@@ -81,11 +89,13 @@ def norm_kernel(
         live = position < stop[:, None]
         row = (position if sums is None else tl.load(order + position, live, other=0)).to(tl.int64)
         down, mask = row[:, :, None], live[:, :, None] & inside
-        stored = load_input(x, addend, down, across, mask, X_STRIDE, ADDEND_STRIDE)
+        stored = load_input(x, addend, down, across, mask, x_stride, addend_stride, WIDTH)
         if pre is not None:
             tl.store(pre + down * WIDTH + across, stored, mask)
         if residual is not None:
-            skipped = tl.load(residual + down * RESIDUAL_STRIDE + across, mask, other=0.0)
+            skipped = tl.load(
+                residual + offset(down, residual_stride, WIDTH) + across, mask, other=0.0
+            )
         if wide is None:
             values, mean, variance = moments(stored, inside, WIDTH, CENTRE)
         else:
@@ -143,13 +153,12 @@ def norm(
     walk = choose_walk(columns, items is not None)
     pieces = None if items is None else allocate_pieces(x)
     count = ceil_div(rows, walk.lanes) if items is None else items.shape[0]
-    layout = (width, x.stride(0), row_stride(addend), row_stride(residual))
     launch(
         norm_kernel,
         (ceil_div(count, walk.items) * ceil_div(width, columns), 1),
         (x, addend, weight, bias, residual, order, items, wide, *outputs, pieces),
-        (rows, piece_count(rows), count),
-        (eps, *layout, centre, sum_residual, mean, walk.items, walk.lanes, columns),
+        (rows, piece_count(rows), count, *strides(x, addend, residual)),
+        (eps, width, centre, sum_residual, mean, walk.items, walk.lanes, columns),
         num_warps=walk.warps,
     )
     if pieces is not None and items is not None and outputs.sums is not None:

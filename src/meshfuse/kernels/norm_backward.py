@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from meshfuse.kernels.columns import sum_partials
-from meshfuse.kernels.launch import ceil_div, launch, multiprocessors, power_of_two, row_stride
+from meshfuse.kernels.launch import ceil_div, launch, multiprocessors, power_of_two
 from meshfuse.kernels.replay import scratch
-from meshfuse.kernels.rows import load_vector, wide_projections
+from meshfuse.kernels.rows import load_vector, offset, strides, wide_projections
 
 # Floats that a program can keep, of a multiprocessor's 65,536 registers.
 MAX_FLOATS = 52 * 1024
@@ -75,11 +75,11 @@ def norm_backward_kernel(
     grad_total: tl.tensor,
     partials: tl.tensor,
     rows: tl.tensor,
+    out_stride: tl.tensor,
+    sums_stride: tl.tensor,
+    pre_stride: tl.tensor,
+    x_stride: tl.tensor,
     WIDTH: tl.constexpr,
-    OUT_STRIDE: tl.constexpr,
-    SUMS_STRIDE: tl.constexpr,
-    PRE_STRIDE: tl.constexpr,
-    X_STRIDE: tl.constexpr,
     CENTRE: tl.constexpr,
     OF_WEIGHT: tl.constexpr,
     OF_BIAS: tl.constexpr,
@@ -116,14 +116,18 @@ def norm_backward_kernel(
         for tile in tl.static_range(TILES):
             across = column + tile * COLUMNS
             mask = live[:, None] & (across < WIDTH)
-            values = tl.load(x + down * X_STRIDE + across, mask, other=0.0).to(tl.float32)
+            values = tl.load(x + offset(down, x_stride, WIDTH) + across, mask, other=0.0).to(
+                tl.float32
+            )
             grad = zeros
             if grad_out is not None:
-                grad = tl.load(grad_out + down * OUT_STRIDE + across, mask, other=0.0).to(
-                    tl.float32
-                )
+                grad = tl.load(
+                    grad_out + offset(down, out_stride, WIDTH) + across, mask, other=0.0
+                ).to(tl.float32)
             if grad_sums is not None:
-                spread = tl.load(grad_sums + segment * SUMS_STRIDE + across, mask, other=0.0)
+                spread = tl.load(
+                    grad_sums + offset(segment, sums_stride, WIDTH) + across, mask, other=0.0
+                )
                 grad += spread.to(tl.float32)
             if grad_total is not None:
                 tl.store(grad_total + down * WIDTH + across, grad, mask)
@@ -151,9 +155,9 @@ def norm_backward_kernel(
                 grad -= plain
             grad = (grad - units[tile] * along) * rstd
             if grad_pre is not None:
-                grad += tl.load(grad_pre + down * PRE_STRIDE + across, mask, other=0.0).to(
-                    tl.float32
-                )
+                grad += tl.load(
+                    grad_pre + offset(down, pre_stride, WIDTH) + across, mask, other=0.0
+                ).to(tl.float32)
             if grad_x is not None:
                 tl.store(grad_x + down * WIDTH + across, grad, mask)
             if copy is not None:
@@ -221,8 +225,8 @@ def norm_backward(
         norm_backward_kernel,
         (sweep.programs * bands, 1),
         (*inputs, *gradients[:3], partials),
-        (rows,),
-        (width, *map(row_stride, streams), centre, *wanted, *shape),
+        (rows, *strides(*streams)),
+        (width, centre, *wanted, *shape),
         num_warps=sweep.warps,
     )
     if partials is not None:

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from meshfuse.kernels.launch import ceil_div, launch, row_stride
+from meshfuse.kernels.launch import ceil_div, launch
 from meshfuse.kernels.replay import scratch
 
 PART = tl.constexpr(4096)
@@ -29,19 +29,25 @@ def load_vector(
 
 
 @triton.jit
+def offset(row: tl.tensor, stride: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    return row * WIDTH if stride is None else row * stride
+
+
+@triton.jit
 def load_input(
     x: tl.tensor,
     addend: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
     mask: tl.tensor,
-    X_STRIDE: tl.constexpr,
-    ADDEND_STRIDE: tl.constexpr,
+    x_stride: tl.tensor,
+    addend_stride: tl.tensor,
+    WIDTH: tl.constexpr,
 ) -> tl.tensor:
     """x + addend, rounded as eager's sum is: that is what backward will read."""
-    values = tl.load(x + row * X_STRIDE + column, mask, other=0.0)
+    values = tl.load(x + offset(row, x_stride, WIDTH) + column, mask, other=0.0)
     if addend is not None:
-        more = tl.load(addend + row * ADDEND_STRIDE + column, mask, other=0.0)
+        more = tl.load(addend + offset(row, addend_stride, WIDTH) + column, mask, other=0.0)
         total = values.to(tl.float32) + more.to(tl.float32)
         values = total.to(values.dtype) if more.dtype == values.dtype else total
     return values
@@ -80,9 +86,9 @@ def part_moments_kernel(
     x: tl.tensor,
     addend: tl.tensor,
     parts: tl.tensor,
+    x_stride: tl.tensor,
+    addend_stride: tl.tensor,
     WIDTH: tl.constexpr,
-    X_STRIDE: tl.constexpr,
-    ADDEND_STRIDE: tl.constexpr,
     CENTRE: tl.constexpr,
 ) -> None:
     PARTS: tl.constexpr = (WIDTH + PART - 1) // PART
@@ -90,7 +96,7 @@ def part_moments_kernel(
     first = program % PARTS * PART
     column = (first + tl.arange(0, PART))[None, :]
     stored = load_input(
-        x, addend, program // PARTS, column, column < WIDTH, X_STRIDE, ADDEND_STRIDE
+        x, addend, program // PARTS, column, column < WIDTH, x_stride, addend_stride, WIDTH
     )
     count = tl.minimum(WIDTH - first, PART).to(tl.float32)
     _, mean, variance = moments(stored, column < WIDTH, count, CENTRE)
@@ -139,15 +145,19 @@ def part_projections_kernel(
     statistics: tl.tensor,
     weight: tl.tensor,
     parts: tl.tensor,
+    grad_stride: tl.tensor,
+    x_stride: tl.tensor,
     WIDTH: tl.constexpr,
-    GRAD_STRIDE: tl.constexpr,
-    X_STRIDE: tl.constexpr,
 ) -> None:
     PARTS: tl.constexpr = (WIDTH + PART - 1) // PART
     program = tl.program_id(0).to(tl.int64)
     row, column = program // PARTS, program % PARTS * PART + tl.arange(0, PART)
-    values = tl.load(x + row * X_STRIDE + column, column < WIDTH, other=0.0).to(tl.float32)
-    scaled = tl.load(grad + row * GRAD_STRIDE + column, column < WIDTH, other=0.0).to(tl.float32)
+    values = tl.load(x + offset(row, x_stride, WIDTH) + column, column < WIDTH, other=0.0).to(
+        tl.float32
+    )
+    scaled = tl.load(grad + offset(row, grad_stride, WIDTH) + column, column < WIDTH, other=0.0).to(
+        tl.float32
+    )
     scaled *= load_vector(weight, column, WIDTH, 1.0)
     unit = (values - tl.load(statistics + 2 * row)) * tl.load(statistics + 2 * row + 1)
     count = tl.minimum(WIDTH - program % PARTS * PART, PART).to(tl.float32)
@@ -155,11 +165,23 @@ def part_projections_kernel(
     tl.store(parts + 2 * program + 1, tl.sum(tl.where(column < WIDTH, scaled * unit, 0.0)) / count)
 
 
-def _reduce(kernel: Any, x: Tensor, tensors: tuple[Any, ...], constants: tuple[Any, ...]) -> Tensor:
+def strides(*matrices: Tensor | None) -> tuple[int | None, ...]:
+    """None for dense rows. Other strides are not compiled in: `h[:, -1]` has one a length."""
+    return tuple(None if m is None or m.stride(0) == m.shape[1] else m.stride(0) for m in matrices)
+
+
+def _reduce(kernel: Any, x: Tensor, tensors: tuple[Any, ...], *constants: Any) -> Tensor:
     rows, width = x.shape
     count = ceil_div(width, PART.value)
     parts, joined = scratch(x, rows, count, 2), scratch(x, rows, 2)
-    launch(kernel, (rows * count, 1), (*tensors, parts), (), (width, *constants), num_warps=8)
+    launch(
+        kernel,
+        (rows * count, 1),
+        (*tensors, parts),
+        strides(*tensors[:2]),
+        (width, *constants),
+        num_warps=8,
+    )
     is_moments = kernel is part_moments_kernel
     launch(join_kernel, (rows, 1), (parts, joined), (), (width, is_moments), num_warps=1)
     return joined
@@ -167,10 +189,9 @@ def _reduce(kernel: Any, x: Tensor, tensors: tuple[Any, ...], constants: tuple[A
 
 def wide_moments(x: Tensor, addend: Tensor | None, centre: bool) -> Tensor:
     """[rows, 2]: the mean and the variance."""
-    return _reduce(part_moments_kernel, x, (x, addend), (x.stride(0), row_stride(addend), centre))
+    return _reduce(part_moments_kernel, x, (x, addend), centre)
 
 
 def wide_projections(grad: Tensor, x: Tensor, statistics: Tensor, weight: Tensor | None) -> Tensor:
     """[rows, 2]: the means of the scaled gradient, plain and times the normalised row."""
-    tensors = (grad, x, statistics, weight)
-    return _reduce(part_projections_kernel, x, tensors, (grad.stride(0), x.stride(0)))
+    return _reduce(part_projections_kernel, x, (grad, x, statistics, weight))

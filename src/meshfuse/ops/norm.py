@@ -2,10 +2,12 @@
 
     pre = x + addend,   m = norm(pre) * weight + bias,   out = m + residual,   sums = sum(m or out)
 
-Backward keeps pre and two floats a row.
+Backward keeps pre and two floats a row. x, pre and the weight keep their shapes all the way to the
+kernel: Inductor's views have no version counter, so a later write would pass unnoticed.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from meshfuse import torch_internals
 from meshfuse.ops.library import (
     as_rows,
     dense_rows,
@@ -30,15 +33,28 @@ def _empty(like: Tensor, dtype: torch.dtype | None, *shape: int) -> Tensor | Non
     return None if dtype is None else like.new_empty(shape, dtype=dtype)
 
 
+def as_matrix(tensor: Tensor, axes: int) -> Tensor:
+    """[..., the normalised axes] as [rows, width]."""
+    return as_rows(tensor.flatten(-axes))
+
+
+def _rows_and_width(x: Tensor, axes: int) -> tuple[int, int]:
+    return math.prod(x.shape[:-axes]), math.prod(x.shape[-axes:])
+
+
+def _vector(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else dense_rows(tensor.flatten())
+
+
 def _allocate_forward(x: Tensor, *arguments: Any) -> _Optionals:
-    rows, width = x.shape
+    rows, width = _rows_and_width(x, arguments[-1])
     out, copy, sums, statistics, pre, segments = arguments[:6]
     return (
         _empty(x, out, rows, width),
         _empty(x, copy, rows, width),
         _empty(x, sums, segments, width),
         _empty(x, statistics, rows, 2),
-        _empty(x, pre, rows, width),
+        _empty(x, pre, *x.shape),
     )
 
 
@@ -47,22 +63,22 @@ def _allocate_forward(x: Tensor, *arguments: Any) -> _Optionals:
     "(Tensor x, ScalarType? out, ScalarType? copy, ScalarType? sums, ScalarType? statistics,"
     " ScalarType? pre, SymInt segments, Tensor? addend, Tensor? weight, Tensor? bias,"
     " Tensor? residual, Tensor? order, Tensor? items, float eps, bool centre, bool sum_residual,"
-    " bool mean) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+    " bool mean, int axes) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     _allocate_forward,
 )
 def norm_forward(outputs: _Optionals, x: Tensor, *arguments: Any) -> None:
     from meshfuse.kernels.norm import Outputs, norm
 
-    addend, weight, bias, residual, order, items, eps, centre, sum_residual, mean = arguments[6:]
-    wanted = Outputs(*outputs)
+    addend, weight, bias, residual, order, items, eps, centre, sum_residual, mean = arguments[6:-1]
+    wanted, axes = Outputs(*outputs), arguments[-1]
     norm(
         wanted,
-        dense_rows(x),
+        dense_rows(as_matrix(x, axes)),
         eps,
         centre,
         addend=optional_rows(addend),
-        weight=optional_rows(weight),
-        bias=optional_rows(bias),
+        weight=_vector(weight),
+        bias=_vector(bias),
         residual=optional_rows(residual),
         order=None if wanted.sums is None else order,
         items=None if wanted.sums is None else items,
@@ -72,7 +88,7 @@ def norm_forward(outputs: _Optionals, x: Tensor, *arguments: Any) -> None:
 
 
 def _allocate_backward(x: Tensor, *arguments: Any) -> _Optionals:
-    rows, width = x.shape
+    rows, width = _rows_and_width(x, arguments[-1])
     matrices = (_empty(x, dtype, rows, width) for dtype in arguments[:3])
     return (*matrices, *(_empty(x, dtype, width) for dtype in arguments[3:6]))
 
@@ -80,20 +96,20 @@ def _allocate_backward(x: Tensor, *arguments: Any) -> _Optionals:
 @kernel_operator(
     "(Tensor x, ScalarType? of_x, ScalarType? copy, ScalarType? total, ScalarType? of_weight,"
     " ScalarType? of_bias, ScalarType? x_sum, Tensor? grad_out, Tensor? grad_sums, Tensor? index,"
-    " Tensor? grad_pre, Tensor statistics, Tensor? weight, bool centre)"
+    " Tensor? grad_pre, Tensor statistics, Tensor? weight, bool centre, int axes)"
     " -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     _allocate_backward,
 )
 def norm_backward(outputs: _Optionals, x: Tensor, *arguments: Any) -> None:
     from meshfuse.kernels import norm_backward as kernel
 
-    grad_out, grad_sums, index, grad_pre, statistics, weight, centre = arguments[6:]
+    grad_out, grad_sums, index, grad_pre, statistics, weight, centre, axes = arguments[6:]
     kernel.norm_backward(
         kernel.Gradients(*outputs),
-        dense_rows(x),
+        dense_rows(as_matrix(x, axes)),
         statistics.contiguous(),
         centre,
-        weight=optional_rows(weight),
+        weight=_vector(weight),
         grad_out=optional_rows(grad_out),
         grad_sums=optional_rows(grad_sums),
         index=index,
@@ -103,6 +119,7 @@ def norm_backward(outputs: _Optionals, x: Tensor, *arguments: Any) -> None:
 
 @dataclass(frozen=True)
 class _Settings:
+    axes: int
     eps: float
     centre: bool
     sum_residual: bool
@@ -119,10 +136,11 @@ class _Norm(torch.autograd.Function):
         pre_dtype = None if addend is None else torch.promote_types(x.dtype, addend.dtype)
         wanted = (how.out_dtype, None, how.sums_dtype, torch.float32, pre_dtype, how.segments)
         operands = (addend, weight, bias, residual, *(plan[1:] or (None, None)))
-        flags = (how.centre, how.sum_residual, how.mean)
+        flags = (how.centre, how.sum_residual, how.mean, how.axes)
         out, _, sums, statistics, pre = norm_forward(x, *wanted, *operands, how.eps, *flags)
         ctx.how = how
         ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in tensors[:5]]
+        ctx.shapes = [None if tensor is None else tensor.shape for tensor in tensors[:5]]
         ctx.set_materialize_grads(False)
         if pre is not None and not any(ctx.needs_input_grad[1:3]):
             ctx.mark_non_differentiable(pre)
@@ -136,8 +154,10 @@ class _Norm(torch.autograd.Function):
         grad_out, grad_sums, grad_pre = incoming
         pre, statistics, weight, *plan = ctx.saved_tensors
         of_x, of_addend, of_weight, of_bias, of_residual = ctx.dtypes
+        grad_pre = None if grad_pre is None else as_matrix(grad_pre, how.axes)
         if grad_out is None and grad_sums is None:
-            return None, grad_pre, grad_pre, *[None] * (3 + len(plan))
+            grads = shaped([grad_pre, grad_pre, None, None, None], ctx.shapes)
+            return None, *grads, *[None] * len(plan)
         index = None
         if grad_sums is not None:
             index = plan[0]
@@ -152,19 +172,28 @@ class _Norm(torch.autograd.Function):
             of_bias,
             None,
         )
-        grad_x, copy, grad_total, grad_weight, grad_bias, _ = norm_backward(
-            pre, *wanted, grad_out, grad_sums, index, grad_pre, statistics, weight, how.centre
-        )
+        operands = (grad_out, grad_sums, index, grad_pre, statistics, weight, how.centre, how.axes)
+        grad_x, copy, grad_total, *of_vectors, _ = norm_backward(pre, *wanted, *operands)
         grad_addend = grad_x if of_addend == of_x else copy
         grad_residual = grad_out if of_total is None else grad_total
-        if of_residual is None or grad_residual is None:
-            grad_residual = None
-        return None, grad_x, grad_addend, grad_weight, grad_bias, grad_residual, *[None] * len(plan)
+        grads = shaped([grad_x, grad_addend, *of_vectors, grad_residual], ctx.shapes)
+        return None, *grads, *[None] * len(plan)
 
 
-def as_matrix(tensor: Tensor, axes: int) -> Tensor:
-    """[..., the normalised axes] as [rows, width]."""
-    return as_rows(tensor.flatten(-axes))
+def shaped(grads: Sequence[Tensor | None], shapes: Sequence[Any]) -> list[Tensor | None]:
+    """Each in the shape of its operand; None where there is no operand."""
+    return [
+        None if grad is None or shape is None else reshaped(grad, shape)
+        for grad, shape in zip(grads, shapes, strict=True)
+    ]
+
+
+def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """`tensor` itself, and no view, if it has that shape."""
+    is_same = tensor.ndim == len(shape) and all(
+        torch_internals.known_true(a == b) for a, b in zip(tensor.shape, shape, strict=True)
+    )
+    return tensor if is_same else tensor.reshape(shape)
 
 
 @fused_operator(
@@ -190,11 +219,8 @@ def norm(
 ) -> list[Tensor]:
     """With an addend pre, then out, and with a plan the sums. `centre` makes it LayerNorm."""
     segments = math.prod(sums_shape[:-1])
-    how = _Settings(eps, centre, sum_residual, mean, segments, out_dtype, sums_dtype)
+    how = _Settings(axes, eps, centre, sum_residual, mean, segments, out_dtype, sums_dtype)
     added, skipped = (None if t is None else as_matrix(t, axes) for t in (addend, residual))
-    vectors = (None if t is None else t.flatten() for t in (weight, bias))
-    out, sums, pre = _Norm.apply(how, as_matrix(x, axes), added, *vectors, skipped, *plan)
-    results = [
-        t if x.ndim == 2 and axes == 1 else t.view(x.shape) for t in (pre, out) if t is not None
-    ]
+    out, sums, pre = _Norm.apply(how, x, added, weight, bias, skipped, *plan)
+    results = [*([] if pre is None else [pre]), reshaped(out, x.shape)]
     return results + ([with_shape(sums, sums_shape)] if plan else [])

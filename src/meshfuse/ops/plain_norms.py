@@ -11,7 +11,7 @@ from torch import Tensor
 from meshfuse import torch_internals
 from meshfuse.kernels.limits import MAX_NORM_WIDTH, MAX_ROWS, interpreting, why_no_kernels
 from meshfuse.ops.library import fused_operator, without_autocast
-from meshfuse.ops.norm import as_matrix, norm_backward, norm_forward
+from meshfuse.ops.norm import as_matrix, norm_backward, norm_forward, reshaped, shaped
 
 # Uncompiled, a smaller input is done before Python could launch our kernels: PyTorch's take it.
 MIN_EAGER_BYTES = 32 << 20
@@ -43,16 +43,12 @@ def _differentiable_gradients(
 
 class _PlainNorm(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Any, bias: Any, eps: float, centre: bool, dtype: torch.dtype
-    ) -> Any:
-        kept = torch.float32 if any(ctx.needs_input_grad) else None
-        operands = (None, weight, bias, None, None, None)
-        out, _, _, statistics, _ = norm_forward(
-            x, dtype, None, None, kept, None, 0, *operands, eps, centre, False, False
-        )
-        ctx.eps, ctx.centre = eps, centre
-        ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in (x, weight, bias)]
+    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, how: tuple[Any, ...]) -> Any:
+        eps, centre, axes, dtype = ctx.how = how
+        wanted = (dtype, None, None, torch.float32 if any(ctx.needs_input_grad) else None, None, 0)
+        operands = (None, weight, bias, None, None, None, eps, centre, False, False, axes)
+        out, _, _, statistics, _ = norm_forward(x, *wanted, *operands)
+        ctx.bias_dtype = None if bias is None else bias.dtype
         ctx.save_for_backward(x, statistics, weight)
         return out
 
@@ -60,15 +56,18 @@ class _PlainNorm(torch.autograd.Function):
     @without_autocast
     def backward(ctx: Any, grad: Tensor) -> Any:
         x, statistics, weight = ctx.saved_tensors
-        needed = ctx.needs_input_grad[:3]
-        if torch.is_grad_enabled():  # a gradient of this gradient may follow
-            grads = _differentiable_gradients(grad, x, weight, ctx.eps, ctx.centre)
+        (eps, centre, axes, _), needed = ctx.how, ctx.needs_input_grad[:3]
+        if torch.is_grad_enabled() or torch_internals.is_batched(grad):
+            vector = None if weight is None else weight.flatten()
+            grads = _differentiable_gradients(grad, as_matrix(x, axes), vector, eps, centre)
         else:
-            of_x, *of_vectors = (d if n else None for d, n in zip(ctx.dtypes, needed, strict=True))
-            operands = (grad, None, None, None, statistics, weight, ctx.centre)
+            dtypes = (x.dtype, None if weight is None else weight.dtype, ctx.bias_dtype)
+            of_x, *of_vectors = (d if n else None for d, n in zip(dtypes, needed, strict=True))
+            operands = (grad, None, None, None, statistics, weight, centre, axes)
             found = norm_backward(x, of_x, None, None, *of_vectors, None, *operands)
             grads = found[0], found[3], found[4]
-        return *(g if n else None for g, n in zip(grads, needed, strict=True)), None, None, None
+        shapes = (x.shape, x.shape[-axes:], x.shape[-axes:])
+        return *shaped(grads, [s if n else None for s, n in zip(shapes, needed, strict=True)]), None
 
 
 @fused_operator(
@@ -85,26 +84,31 @@ def plain_norm(
     operands, axes = [t for t in (x, weight, bias) if t is not None], len(shape)
     if (
         any(why_no_kernels(t.device, t.dtype) or t.device != x.device for t in operands)
+        or None in map(torch_internals.size_hint, x.shape)
         or not 0 < axes <= x.ndim
         or list(x.shape[-axes:]) != shape
         or not 0 < (width := math.prod(shape)) <= MAX_NORM_WIDTH
         or not 0 < x.numel() // width <= MAX_ROWS
+        or not (centre or x.is_contiguous())  # PyTorch's RMSNorm may keep the input's layout
     ):
         return _pytorchs(x, shape, weight, bias, eps, centre)
-    with torch.no_grad():  # on no rows, PyTorch checks the arguments and tells autocast's dtype
-        dtype = _pytorchs(x.new_empty((0, *shape)), shape, weight, bias, eps, centre).dtype
-    vectors = (None if vector is None else vector.flatten() for vector in (weight, bias))
-    eps = default_eps(x.dtype) if eps is None else eps
-    out: Tensor = _PlainNorm.apply(as_matrix(x, axes), *vectors, eps, centre, dtype)
-    return out if x.ndim == 2 and axes == 1 else out.view(x.shape)
+    dtype = x.dtype
+    is_usual = all(t.dtype == dtype and (t is x or list(t.shape) == shape) for t in operands)
+    if not is_usual or torch.is_autocast_enabled(x.device.type):
+        with torch.no_grad():  # on one row, PyTorch checks the arguments and tells the dtype
+            dtype = _pytorchs(x.new_zeros((1, *shape)), shape, weight, bias, eps, centre).dtype
+    how = (default_eps(x.dtype) if eps is None else eps, centre, axes, dtype)
+    return reshaped(_PlainNorm.apply(x, weight, bias, how), x.shape)
 
 
 def _wants_kernels(x: Tensor) -> bool:
-    if torch.compiler.is_compiling():
-        return type(x) is Tensor or isinstance(x, torch.nn.Parameter)
-    if not (x.numel() * x.element_size() >= MIN_EAGER_BYTES or (x.is_cpu and interpreting())):
+    if type(x) not in (Tensor, torch.nn.Parameter):
         return False
-    return type(x) in (Tensor, torch.nn.Parameter) and not torch_internals.is_transforming()
+    if not torch.compiler.is_compiling():
+        is_large = x.numel() * x.element_size() >= MIN_EAGER_BYTES or (x.is_cpu and interpreting())
+        if not is_large or x.is_nested:
+            return False
+    return not torch_internals.is_transforming()
 
 
 def layer_norm(

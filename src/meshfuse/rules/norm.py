@@ -20,7 +20,7 @@ from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.norms import Norm, as_norm, widens
 from meshfuse.graph.spellings import SegmentSum, as_add, as_segment_sum, uncast
-from meshfuse.graph.values import elements, same_shape, tensor
+from meshfuse.graph.values import elements, is_tensor, same_shape, tensor
 from meshfuse.kernels.limits import MAX_NORM_WIDTH, MAX_SUMMED_WIDTH
 from meshfuse.ops import norm as operators
 from meshfuse.ops.projection import project
@@ -175,7 +175,7 @@ def _check_spelling(found: Norm, editor: Editor) -> None:
     """Decline unless all that spells the norm can be done at its last node."""
     values = [found.x, *found.members, *filter(None, (found.weight, found.bias))]
     for member in found.members:
-        require_kernels(member)
+        require_kernels(*filter(is_tensor, [member]))
         editor.check_movable(member, found.node, values)
     is_kept = found.members and tensor(found.node).requires_grad
     if is_kept and any(editor.effects.write_between(value, found.node) for value in values):
