@@ -144,3 +144,12 @@ def test_a_gradient_of_a_gradient_is_an_error_not_a_dropped_term():
     out = torch.compile(layer, backend=Traced())(x, i, w)
     with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
         torch.autograd.grad(out.square().sum(), x, create_graph=True)[0].square().sum().backward()
+
+
+def test_an_inactive_dropout_that_is_written_and_returned():
+    def fn(x):
+        out = F.dropout(x * 2, 0.3, training=False)
+        out[:2] = 0.5
+        return out
+
+    check(fn, (rand(4, 8),))

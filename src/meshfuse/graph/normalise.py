@@ -11,6 +11,8 @@ _CONVERSIONS = ("to", "type_as", "contiguous", "float", "half", "bfloat16", "dou
 
 def _returns_its_input(call: Call) -> bool:
     if call.name == "dropout":
+        if any(user.op == "output" for user in call.node.users):
+            return False  # it is traced as a copy, which has to get the writes that follow
         chance = call.argument(1, "p", default=0.5)
         if isinstance(chance, Node):  # a module's float under dynamic=True; comparing adds a guard
             chance = example(chance)
