@@ -20,7 +20,7 @@ from meshfuse.graphcast.output import Contents, Write, check_output, open_output
 from meshfuse.graphcast.plot import check_plot, save_plot
 from meshfuse.graphcast.running import Runtime, check_resolution
 from meshfuse.graphcast.statistics import Statistics, stored_files
-from meshfuse.graphcast.transfer import Transfer
+from meshfuse.graphcast.transfer import Transfer, read_ahead
 from meshfuse.graphcast.variables import Frame
 
 MAX_LEAD_HOURS = 2_000_000  # xarray keeps lead times in 64-bit nanoseconds
@@ -91,12 +91,7 @@ class Forecast:
         def read(time: pd.Timestamp) -> Frame:
             return self.transfer.upload(self.data.frame(time, self.task.forcings, member))
 
-        reads: deque[Future[Frame]] = deque()
-        for time in self._times(member):
-            reads.append(files.submit(read, time))
-            if len(reads) > 1:
-                yield reads.popleft().result()
-        yield reads.popleft().result()
+        return read_ahead(files, read, self._times(member))
 
     def _save(self, write: Write, member: int, step: int, arrival: Callable[[], Frame]) -> None:
         frame = arrival()

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import xarray as xr
 
+from meshfuse.extras import require_extra
 from meshfuse.files import check_writable, drafted
 from meshfuse.graphcast.config import Task
 from meshfuse.graphcast.data.opening import is_zarr
@@ -54,6 +55,7 @@ def _wants_zarr(path: Path) -> bool:
 
 
 def check_output(path: Path) -> None:
+    require_extra("graphcast", "zarr" if _wants_zarr(path) else "netCDF4")
     check_writable(path, folder=_wants_zarr(path))
     if path.suffix.lower() in (".grib", ".grb", ".grib2", ".grb2"):
         raise InputError(f"cannot write {str(path)!r}: forecasts are written as netCDF or Zarr")

@@ -1,14 +1,33 @@
-"""Moving frames to and from a GPU on a stream of their own, while it computes."""
+"""Reading frames, and moving them to and from a GPU, while it computes."""
 
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from typing import TypeVar
 
 import torch
 
 from meshfuse.graphcast.variables import Frame
 
+Key = TypeVar("Key")
+Value = TypeVar("Value")
+
+
+def read_ahead(
+    files: Executor, read: Callable[[Key], Value], keys: Iterable[Key]
+) -> Iterator[Value]:
+    """`map(read, keys)`, with each read begun one turn before it is needed."""
+    reads: deque[Future[Value]] = deque()
+    for key in keys:
+        reads.append(files.submit(read, key))
+        if len(reads) > 1:
+            yield reads.popleft().result()
+    while reads:
+        yield reads.popleft().result()
+
 
 class Transfer:
-    """Make it in the thread that computes."""
+    """Copies on a stream of its own. Make it in the thread that computes."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device

@@ -7,6 +7,7 @@ import numpy as np
 import xarray as xr
 from scipy.io import netcdf_file
 
+from meshfuse.extras import require_extra
 from meshfuse.graphcast.errors import InputError
 
 _ZARR_MARKERS = ("zarr.json", ".zgroup", ".zmetadata")
@@ -19,6 +20,7 @@ def is_zarr(path: Path) -> bool:
 
 
 def _open_grib(path: Path) -> list[xr.Dataset]:
+    require_extra("graphcast", "cfgrib")
     import cfgrib
     from eccodes import GribInternalError
 
@@ -48,6 +50,7 @@ def _open(path: Path) -> list[xr.Dataset]:
     if path.is_dir():
         if not is_zarr(path):
             raise ValueError("it is a folder, and no Zarr store")
+        require_extra("graphcast", "zarr")
         consolidated = (path / ".zmetadata").exists()
         store = xr.open_dataset(
             path, engine="zarr", consolidated=consolidated, decode_timedelta=True, cache=False

@@ -4,9 +4,8 @@ import hashlib
 import json
 import math
 import warnings
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,7 @@ from meshfuse.graphcast.training.samples import Batch, Samples
 from meshfuse.graphcast.training.settings import Settings, TrainingSettings
 from meshfuse.graphcast.training.state import State
 from meshfuse.graphcast.training.validation import validate
-from meshfuse.graphcast.transfer import Transfer
+from meshfuse.graphcast.transfer import Transfer, read_ahead
 from meshfuse.graphcast.variables import Frame
 
 Record = dict[str, Any]
@@ -198,13 +197,7 @@ class Run:
     def _prefetched(
         self, files: ThreadPoolExecutor, samples: Samples, batches: Iterable[list[int]]
     ) -> Iterator[Batch]:
-        reads: deque[Future[Batch]] = deque()
-        for positions in batches:
-            reads.append(files.submit(samples.read, positions, self.transfer.upload))
-            if len(reads) > 1:
-                yield reads.popleft().result()
-        while reads:
-            yield reads.popleft().result()
+        return read_ahead(files, lambda at: samples.read(at, self.transfer.upload), batches)
 
     def _step(self, batches: Iterator[Batch]) -> Record:
         training, step = self.training, len(self.log)
