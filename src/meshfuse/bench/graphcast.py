@@ -23,6 +23,7 @@ from meshfuse.bench.weather import Weather, globe
 from meshfuse.compiler.compare import compare
 from meshfuse.compiler.measure import (
     extra_bytes,
+    is_accurate,
     median_milliseconds,
     relative_errors,
     wall_seconds,
@@ -115,7 +116,7 @@ def _judged(
     exact = probe(setup.model(replace(runtime, dtype=torch.float32), steps))
     errors = [relative_errors(r, exact) for r in (probe(setup.model(runtime, steps)), ours)]
     epsilon, same_bits = torch.finfo(DTYPE).eps, all(map(torch.equal, ours, again))
-    within = all(mine <= 2 * eager + epsilon for eager, mine in zip(*errors, strict=True))
+    within = is_accurate(errors[0], errors[1], epsilon)
     chunks = model.network.schedule.chunks
     cells = {"ms": f"{milliseconds:.1f}", "GiB": gibibytes(peak), "chunks": str(chunks)}
     cells |= {"eager error": f"{max(errors[0]):.1e}", "ours error": f"{max(errors[1]):.1e}"}

@@ -13,7 +13,7 @@ from meshfuse import ops
 from meshfuse.bench.results import Result
 from meshfuse.bench.timing import copy_bandwidth, device_milliseconds
 from meshfuse.compiler.explain import explain
-from meshfuse.compiler.measure import relative_errors, wall_seconds
+from meshfuse.compiler.measure import is_accurate, relative_errors, wall_seconds
 from meshfuse.ops.plain_norms import MIN_EAGER_BYTES
 
 Shape = tuple[int, int]
@@ -90,8 +90,7 @@ def measure(
     figures = {"rows": shape[0], "width": shape[1], "dtype": precision, "bytes": grad.nbytes}
     figures |= {"milliseconds": times, "floor_milliseconds": floor, "error": max(errors[1])}
     figures["fused"], cells["fused"] = is_fused, "yes" if is_fused else "NO"
-    epsilon = torch.finfo(dtype).eps
-    accurate = all(ours <= 2 * eager + epsilon for eager, ours in zip(*errors, strict=True))
+    accurate = is_accurate(errors[0], errors[1], torch.finfo(dtype).eps)
     return Result(f"{shape[0]} x {shape[1]}, {precision}", cells, figures, accurate)
 
 

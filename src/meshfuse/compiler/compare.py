@@ -15,6 +15,7 @@ from meshfuse import torch_internals
 from meshfuse.compiler.calling import check_call, owner_of, tensors_of, undisturbed
 from meshfuse.compiler.measure import (
     extra_bytes,
+    is_accurate,
     median_milliseconds,
     relative_errors,
     synchronize,
@@ -227,8 +228,6 @@ def _compare(
     )
     if is_random:
         reference = "not measured, because the model draws random numbers"
-    within = all(
-        e <= 2 * allowed + epsilon for allowed, e in zip(errors[0], errors[2], strict=True)
-    )
+    within = is_accurate(errors[0], errors[2], epsilon)
     accurate = within if reference.endswith("float64") else None
     return Comparison(eager, stock, ours, bool(work.sources), reference, from_eager, accurate)

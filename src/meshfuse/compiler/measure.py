@@ -69,6 +69,11 @@ def extra_bytes(step: Step, device: torch.device) -> int:
     return max(accumulate(torch_internals.cpu_allocations(step)), default=0)
 
 
+def is_accurate(eager: Sequence[float], ours: Sequence[float], epsilon: float) -> bool:
+    """The promise: each of our errors is at most twice eager's, plus epsilon."""
+    return all(mine <= 2 * theirs + epsilon for theirs, mine in zip(eager, ours, strict=True))
+
+
 def relative_errors(results: Sequence[Tensor], references: Sequence[Tensor]) -> list[float]:
     """Each tensor's relative L2 error (absolute, for a zero reference); the small ones pooled."""
     large: list[float] = []

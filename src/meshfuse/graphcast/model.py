@@ -45,8 +45,9 @@ class GraphCast(nn.Module):
         super().__init__()
         self.task, self.domain, self.compute_dtype = checkpoint.task, domain, dtype
         self.layout = Layout(self.task, domain)
-        self.layout.check(dict(domain.statics), list(self._among_statics()), "the domain")
-        self.statics = Constants({name: domain.statics[name] for name in self._among_statics()})
+        statics = {n: domain.statics[n] for n in self.task.variables if n in domain.statics}
+        self.layout.check(statics, list(statics), "the domain")
+        self.statics = Constants(statics)
         self.normalisation = Normalisation(self.task, statistics, domain.upper_air)
         sizes = (self.layout.inputs, self.layout.outputs, checkpoint.architecture)
         with torch.device("meta" if checkpoint.weights else "cpu"):
@@ -58,9 +59,6 @@ class GraphCast(nn.Module):
         self.network = Scheduled(backbone, graphs, schedule or Schedule())
         self.input_names = sorted(set(self.task.inputs) - set(domain.statics))
         self.forcing_names = sorted(set(self.task.forcings) - set(domain.statics))
-
-    def _among_statics(self) -> Iterator[str]:
-        return (name for name in self.task.variables if name in self.domain.statics)
 
     @property
     def backbone(self) -> Backbone:

@@ -72,9 +72,10 @@ class Runtime:
         was_on = torch.are_deterministic_algorithms_enabled()
         was_filling, options.fill_uninitialized_memory = options.fill_uninitialized_memory, False
         torch.use_deterministic_algorithms(True)
-        is_limited = self.device.type == "cuda" and (self.max_memory or 0) >= 1
-        if is_limited and self.max_memory:
-            share = self.max_memory * GIB / total_memory(self.device)
+        limit = self.max_memory or 0
+        is_limited = self.device.type == "cuda" and limit >= 1
+        if is_limited:
+            share = limit * GIB / total_memory(self.device)
             torch.cuda.set_per_process_memory_fraction(min(share, 1.0), self.device)
         try:
             yield

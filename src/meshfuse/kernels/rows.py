@@ -67,9 +67,8 @@ def moments(
     if CENTRE:
         total = tl.sum(values, AXIS)
         mean = total / count
-        mean += (
-            tl.fma(mean, -1.0 * count, total) / count
-        )  # a GPU's division is off by an ulp or two
+        # A GPU's division is off by an ulp or two.
+        mean += tl.fma(mean, -1.0 * count, total) / count
         values = tl.where(inside, values - tl.expand_dims(mean, AXIS), 0.0)
     variance = tl.sum(values * values, AXIS) / count
     # Up to 2^13 equal halves add up exactly. Other sums round, and the deviations tell by how much.
@@ -166,7 +165,7 @@ def part_projections_kernel(
 
 
 def strides(*matrices: Tensor | None) -> tuple[int | None, ...]:
-    """None for dense rows. Other strides are not compiled in: `h[:, -1]` has one a length."""
+    """None for dense rows. Other strides are not compiled in: that of `h[:, -1]` varies."""
     return tuple(None if m is None or m.stride(0) == m.shape[1] else m.stride(0) for m in matrices)
 
 

@@ -59,6 +59,7 @@ def _allocate_forward(x: Tensor, *arguments: Any) -> _Optionals:
 
 
 # In both operators, argument n + 1 is the dtype of output n, or None if that is not wanted.
+# `Outputs` and `Gradients`, beside the kernels, say what each output is.
 @kernel_operator(
     "(Tensor x, ScalarType? out, ScalarType? copy, ScalarType? sums, ScalarType? statistics,"
     " ScalarType? pre, SymInt segments, Tensor? addend, Tensor? weight, Tensor? bias,"
