@@ -13,7 +13,17 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from meshfuse.kernels import columns, norm, norm_backward, plan, product, rows, segments, sort
+from meshfuse.kernels import (
+    columns,
+    few_rows,
+    norm,
+    norm_backward,
+    plan,
+    product,
+    rows,
+    segments,
+    sort,
+)
 from meshfuse.ops.product import MAX_DEPTH
 
 ROWS, SEGMENTS = 256, 64
@@ -47,7 +57,7 @@ def compile_only(kernel, grid, tensors, counts, constants, **options):
         "sums": "sums" in kernel.arg_names and tensors[kernel.arg_names.index("sums")] is not None,
         "spilled": spilled_bytes(compiled),
         "shared": compiled.metadata.shared,
-        "loads": sorted(set(re.findall(r"ld\.global\S*", ptx))),
+        "loads": sorted({re.sub(r"\.L\d::\w+", "", s) for s in re.findall(r"ld\.global\S*", ptx)}),
         "instructions": sorted(set(re.findall(r"\b(?:wgmma|mma)\.|st\.global\.v4", ptx))),
         "float_atomics": re.findall(r"\b(?:atom|red)\.\S*\.b?f\d+", ptx),
     }
@@ -94,7 +104,7 @@ def launch_plain_norm(dtype, count, width, after_add=False):
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentCard())
-    for module in (columns, norm, norm_backward, plan, product, rows, segments, sort):
+    for module in (columns, few_rows, norm, norm_backward, plan, product, rows, segments, sort):
         module.launch = compile_only
     launch_all(torch.bfloat16, 512, "silu")
     launch_all(torch.float16, 72, "gelu")
@@ -102,7 +112,10 @@ if __name__ == "__main__":
     launch_all(torch.bfloat16, 256, "gelu_tanh")
     launch_all(torch.bfloat16, 2048, None)
     launch_plain_norm(torch.bfloat16, 3, 64)  # few rows
-    launch_plain_norm(torch.float16, ROWS, 10000)  # the widest in one pass
+    launch_plain_norm(torch.float16, 3, 8192)
+    launch_plain_norm(torch.float16, 800, 4096)
+    launch_plain_norm(torch.float16, ROWS, 10000)  # the widest that registers hold
+    launch_plain_norm(torch.bfloat16, ROWS, 12288)
     launch_plain_norm(torch.float32, ROWS, 10240)
     launch_plain_norm(torch.float32, ROWS, 4096, after_add=True)
     launch_plain_norm(torch.bfloat16, 4, 100_000, after_add=True)

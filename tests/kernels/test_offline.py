@@ -6,7 +6,9 @@ from support import run_python
 
 # The most shared memory that one program may have, in KiB.
 SHARED_MEMORY = {80: 163, 89: 99, 90: 227}
-WITH_ROWS = {"product_kernel", "norm_kernel", "norm_backward_kernel", "segment_sum_kernel"}
+WITH_ROWS = {
+    f"{name}_kernel" for name in ("product", "norm", "norm_backward", "few_rows", "segment_sum")
+}
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
@@ -22,7 +24,11 @@ def test_kernels_compile_for(capability):
         assert not facts["float_atomics"], facts
         if facts["kernel"] in WITH_ROWS and facts["half"]:
             assert "st.global.v4" in instructions, facts
-        if facts["kernel"].startswith(("norm", "part_")) and facts["half"] and not facts["sums"]:
+        if (
+            facts["kernel"].startswith(("norm", "few_rows", "part_"))
+            and facts["half"]
+            and not facts["sums"]
+        ):
             # Rows, weights and biases move 128 bits at a time; indices and statistics singly.
             assert set(facts["loads"]) <= {"ld.global.v4.b32", "ld.global.b32"}, facts
         if facts["kernel"] == "product_kernel":

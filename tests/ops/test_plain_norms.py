@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support import DEVICE, DTYPES, Traced, assert_same, error, rand
 
 import meshfuse
+from meshfuse.kernels import few_rows
 from meshfuse.ops import layer_norm, plain_norms, rms_norm
 
 LEAST = plain_norms.MIN_EAGER_BYTES
@@ -46,8 +47,10 @@ SHAPES = {
     "rows that fill no tile": (3, 37, 40),
     "many narrow rows": (2100, 65),
     "an odd width": (9, 513),
-    "several tiles": (3, 5000),
-    "backward in two passes": (11, 12_000),
+    "the widest of few rows": (3, 8000),
+    "rows held in several tiles": (3, 9000),
+    "rows that the cache holds": (5, 12_000),
+    "backward in two passes": (18, 16_400),
     "both in two passes": (3, 123_479),
 }
 
@@ -62,6 +65,13 @@ def test_every_regime(kind, regime, dtype):
         assert_as_pytorch(lambda f, x, w, b: f.layer_norm(x + 3, shape[-1:], w, b), (x, w, b))
     elif regime != "width one":  # whose gradient is all rounding
         assert_as_pytorch(lambda f, x, w: f.rms_norm(x, shape[-1:], w), (x, w))
+
+
+@pytest.mark.parametrize("width", [1, 40, 384, 1000, 2048, 3000, 5000])
+def test_the_sweep_over_many_rows(width, monkeypatch):
+    monkeypatch.setattr(few_rows, "MAX_ROWS", 0)
+    x, w, b = (rand(*size) for size in ((21, width), (width,), (width,)))
+    assert_as_pytorch(lambda f, x, w, b: f.layer_norm(x + 3, (width,), w, b), (x, w, b))
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,17 @@ def test_what_is_present_applies(normalise):
     assert check(lambda y, e, w, b, i: e + normalise(y, w, b), arguments()).applied == {"norm": 1}
 
 
+@pytest.mark.parametrize("rows", [EDGES, 800])
+def test_a_sum_of_two_dtypes_that_is_also_returned(rows):
+    def fn(y, e, w, b):
+        return (pre := y + e), norm(pre, w, b)
+
+    y, e, w, b, _ = arguments(edges=rows)
+    backend = check(fn, (y.detach().half().requires_grad_(), e, w, b))
+    [call] = backend.calls("norm_backward")
+    assert {call.args[1], call.args[2]} == {torch.half, torch.float32}
+
+
 def test_a_message_with_another_reader_is_written_out():
     def fn(y, e, w, b, i):
         m = norm(y, w, b)

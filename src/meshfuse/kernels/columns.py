@@ -37,6 +37,6 @@ def sum_partials(partials: Tensor, totals: Sequence[Tensor]) -> None:
     """Fill `totals[i]`, in its own dtype, with the sum of `partials[:, i]` [rows, width]."""
     rows, count, width = partials.shape
     # Thin tiles for many rows, so that a few hundred columns still spread over the chip.
-    height = 256 if rows > 64 else 64 if rows > 8 else 8
+    height = 256 if rows > 64 and width <= 4096 else 64 if rows > 8 else 8
     grid, constants = (ceil_div(width, TILE // height), count), (width, height, TILE // height)
     launch(sum_partials_kernel, grid, (partials, tuple(totals)), (rows,), constants, num_warps=8)

@@ -25,6 +25,7 @@ from meshfuse.kernels.segments import Walk, allocate_pieces, claim_items, join_p
 
 # Half of a multiprocessor's registers.
 MAX_COLUMNS = 32768
+ONE_WAVE = 1 << 20  # elements that a chip takes at once
 
 
 class Outputs(NamedTuple):
@@ -121,12 +122,16 @@ def norm_kernel(
         )
 
 
-def choose_walk(columns: int, summed: bool) -> Walk:
+def choose_walk(rows: int, columns: int, bytes_a_column: int, summed: bool) -> Walk:
     if summed:
         # Segments are short: two rows at a time waste few lanes, and one warp needs no barrier.
         return Walk(min(max(1, 256 // columns), 32), lanes=2, warps=max(1, columns // 512))
-    # Sixteen elements a thread, or 32 where fewer warps make for more rows in flight.
+    if columns <= 1024 and rows * columns <= ONE_WAVE:  # bound by latency, to which barriers add
+        return Walk(items=1, lanes=min(max(1, 512 // columns), 128), warps=1)
+    # Sixteen elements a thread, or more where fewer warps make for more rows in flight.
     warps = max(4, columns // 512) if columns <= 4096 else columns // 1024
+    if columns > 8192 and bytes_a_column == 2:
+        warps //= 2
     return Walk(items=1, lanes=min(max(1, 2048 // columns), 128), warps=warps)
 
 
@@ -150,7 +155,8 @@ def norm(
     columns, wide = power_of_two(width), None
     if columns > MAX_COLUMNS // (1 if residual is None and addend is None else 2):
         columns, wide = PART.value, wide_moments(x, addend, centre)
-    walk = choose_walk(columns, items is not None)
+    bytes_a_column = sum(t.element_size() for t in (x, addend, residual) if t is not None)
+    walk = choose_walk(rows, columns, bytes_a_column, items is not None)
     pieces = None if items is None else allocate_pieces(x)
     count = ceil_div(rows, walk.lanes) if items is None else items.shape[0]
     launch(

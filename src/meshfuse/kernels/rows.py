@@ -15,17 +15,22 @@ from meshfuse.kernels.replay import scratch
 
 PART = tl.constexpr(4096)
 JOINED = tl.constexpr(128)  # parts at a time
+USUAL = tl.constexpr("")  # of eviction policies
 
 
 @triton.jit
 def load_vector(
-    vector: tl.tensor, column: tl.tensor, WIDTH: tl.constexpr, ABSENT: tl.constexpr
+    vector: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    ABSENT: tl.constexpr,
+    EVICTION: tl.constexpr = USUAL,
 ) -> tl.tensor:
     if vector is None:
         values = tl.full(column.shape, ABSENT, tl.float32)
     else:
-        values = tl.load(vector + column, column < WIDTH, other=0.0).to(tl.float32)
-    return values
+        values = tl.load(vector + column, column < WIDTH, other=0.0, eviction_policy=EVICTION)
+    return values.to(tl.float32)
 
 
 @triton.jit
@@ -51,6 +56,41 @@ def load_input(
         total = values.to(tl.float32) + more.to(tl.float32)
         values = total.to(values.dtype) if more.dtype == values.dtype else total
     return values
+
+
+@triton.jit
+def load_tile(
+    starts: tl.tuple,
+    across: tl.tensor,
+    live: tl.tensor,
+    mean: tl.tensor,
+    rstd: tl.tensor,
+    WIDTH: tl.constexpr,
+    EVICTION: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The normalised input and its gradient. `starts` has the rows of x, then of each gradient."""
+    mask = live & (across < WIDTH)
+    values = tl.load(starts[0] + across, mask, other=0.0, eviction_policy=EVICTION)
+    grad = tl.load(starts[1] + across, mask, other=0.0, eviction_policy=EVICTION).to(tl.float32)
+    for more in tl.static_range(2, len(starts)):
+        grad += tl.load(starts[more] + across, mask, other=0.0).to(tl.float32)
+    return tl.where(across < WIDTH, (values.to(tl.float32) - mean) * rstd, 0.0), grad
+
+
+@triton.jit
+def input_gradient(
+    scaled: tl.tensor,
+    unit: tl.tensor,
+    plain: tl.tensor,
+    along: tl.tensor,
+    rstd: tl.tensor,
+    WIDTH: tl.constexpr,
+    CENTRE: tl.constexpr,
+) -> tl.tensor:
+    """From the gradient times the weight, and its means alone (`plain`) and times `unit`."""
+    if CENTRE:  # a fused multiply-add would leave the rounding of a single element's mean
+        scaled = scaled * 0.0 if WIDTH == 1 else scaled - plain
+    return (scaled - unit * along) * rstd
 
 
 @triton.jit
