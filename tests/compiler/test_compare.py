@@ -41,6 +41,18 @@ def test_a_function_with_weights_of_its_own_is_measured_against_eager():
     assert "against eager" in result.reference
 
 
+def test_half_precision_falls_back_on_float32():
+    def fn(x):
+        if x.dtype == torch.float64:
+            raise torch.OutOfMemoryError("too large")
+        return x * 1.1
+
+    result = meshfuse.compare(fn, (rand(64, dtype=torch.half, grad=False),))
+    assert result.accurate
+    assert result.eager.error > 0
+    assert "against float32" in result.reference
+
+
 def test_a_random_model_gets_no_error():
     result = meshfuse.compare(torch.nn.Dropout(), (rand(64, grad=False),))
     assert (result.backward, result.accurate, result.meshfuse.error) == (False, None, None)

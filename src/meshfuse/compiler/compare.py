@@ -104,6 +104,7 @@ class _Work:
         ]
         self.device = next((t.device for t in outputs if t.is_cuda), torch.device("cpu"))
         self.output_count = len(outputs)
+        self.is_half = all(t.element_size() == 2 for t in outputs if t.is_floating_point())
 
     def __call__(self, function: Callable[..., Any]) -> list[Tensor]:
         outputs = tensors_of(function(*self.args, **self.kwargs))
@@ -118,20 +119,32 @@ class _Work:
         return [*outputs, *grads]
 
 
-def _in_float64(function: Any, work: _Work) -> list[Tensor]:
+def _widened(function: Any, work: _Work, wide_dtype: torch.dtype) -> list[Tensor]:
     def widen(tensor: Tensor) -> Tensor:
-        dtype = torch.float64 if tensor.is_floating_point() else tensor.dtype
+        dtype = wide_dtype if tensor.is_floating_point() else tensor.dtype
         return tensor.detach().to(dtype, copy=True).requires_grad_(tensor.requires_grad)
 
     given = (work.args, work.kwargs)
     wide = {id(tensor): widen(tensor) for tensor in tensors_of(given)}  # one passed twice stays one
     args, kwargs = torch_internals.map_tensors(lambda tensor: wide[id(tensor)], given)
     if (module := owner_of(function)) is not None:
-        twin: nn.Module = copy.deepcopy(module).double()
+        twin: nn.Module = copy.deepcopy(module).to(wide_dtype)
         function = twin if function is module else getattr(twin, function.__name__)
     with undisturbed(function, args, kwargs):
         exact = _Work(function, args, kwargs, work.cotangents)
     return [result.detach() for result in exact(function)]
+
+
+def _reference(function: Any, work: _Work) -> tuple[list[Tensor], str, bool]:
+    """Results to measure errors against, their description, and whether they are more exact."""
+    causes = []
+    for dtype in (torch.float64, torch.float32) if work.is_half else (torch.float64,):
+        name = str(dtype).removeprefix("torch.")
+        try:
+            return _widened(function, work, dtype), f"relative L2, against {name}", True
+        except RuntimeError as error:  # from the user's code alone: fixed dtypes, or out of memory
+            causes.append(str(error).partition("\n")[0][:100])
+    return work(function), f"relative L2, against eager (in float64: {causes[0]})", False
 
 
 def _epsilon(results: Sequence[Tensor], device: torch.device) -> float:
@@ -157,8 +170,8 @@ def compare(
 
     A step includes the backward pass if any output needs a gradient, so call this under
     `torch.no_grad()` to measure inference. Inductor's `options` go to both compilers. Errors are
-    taken against a float64 copy of the model where one runs, and otherwise against eager. State is
-    left as `explain` leaves it.
+    taken against a float64 copy of the model where one runs, else a float32 copy of one in half
+    precision, and otherwise against eager. State is left as `explain` leaves it.
     """
     function = check_call(fn, args, kwargs)
     read_options(None, options)
@@ -183,11 +196,7 @@ def _compare(
     if not work.output_count:
         raise ValueError("fn returned no tensors, so there is nothing to compare")
     restore()
-    try:
-        exact, reference = _in_float64(function, work), "relative L2, against float64"
-    except RuntimeError as error:  # from the user's code alone: fixed dtypes, or out of memory
-        cause = str(error).partition("\n")[0][:100]
-        exact, reference = work(function), f"relative L2, against eager (in float64: {cause})"
+    exact, reference, is_exact = _reference(function, work)
 
     variants = [
         function,
@@ -229,5 +238,5 @@ def _compare(
     if is_random:
         reference = "not measured, because the model draws random numbers"
     within = is_accurate(errors[0], errors[2], epsilon)
-    accurate = within if reference.endswith("float64") else None
+    accurate = within if is_exact and not is_random else None
     return Comparison(eager, stock, ours, bool(work.sources), reference, from_eager, accurate)
