@@ -45,6 +45,15 @@ def test_a_sum_over_other_axes_is_not_the_kernels():
     check(fn, (rand(2, EDGES, WIDTH), rand(EDGES, WIDTH), rand(2, EDGES, 1)))
 
 
+@pytest.mark.parametrize(("batch", "sums"), [(1, 0), (2, 1)])
+def test_a_batch_of_one_is_not_summed(batch, sums):
+    def fn(y, scale):
+        return F.layer_norm(y, (WIDTH,)).expand(batch, EDGES, WIDTH) * scale
+
+    backend = check(fn, (rand(EDGES, WIDTH), rand(batch, 1, 1, grad=False)))
+    assert len(backend.calls("sum")) == sums
+
+
 def test_widths_that_vary_are_not_baked_in():
     def fn(x, skip, w, v):
         return skip + F.linear(F.silu(F.linear(x, w)), v)

@@ -56,13 +56,14 @@ class Layout:
         """[batch, nodes, inputs], from the history followed by the forcings."""
         fields = [(statics if at is None else frames[at])[name] for name, at in self.slots]
         batch = max(values.shape[0] for values in fields)
-        channels = [values.to(dtype).expand(batch, -1, *self.shape) for values in fields]
-        return torch.cat(channels, 1).flatten(2).mT
+        # Flattened first: a field of one level passes for channels-last, which is slow to write.
+        channels = [f.to(dtype).expand(batch, -1, *self.shape).flatten(2) for f in fields]
+        return torch.cat(channels, 1).mT
 
     def unstack(self, y: Tensor) -> Frame:
         """The targets, from [batch, nodes, outputs]."""
-        fields = y.mT.unflatten(2, self.shape).split([self.levels[n] for n in self.targets], 1)
-        return dict(zip(self.targets, fields, strict=True))
+        fields = y.split([self.levels[name] for name in self.targets], -1)
+        return {n: f.mT.unflatten(2, self.shape) for n, f in zip(self.targets, fields, strict=True)}
 
     def check(self, frame: Frame, names: Sequence[str], what: str) -> None:
         if missing := [name for name in names if name not in frame]:

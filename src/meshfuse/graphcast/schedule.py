@@ -18,6 +18,7 @@ from meshfuse.graphcast.backbone import Backbone, Edges, Embeddings, Graphs
 from meshfuse.graphcast.config import require_choice, require_whole
 
 MAX_CHUNKS = 256
+_ALIGNMENT = 8  # nodes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +86,9 @@ class Scheduled(nn.Module):
         self.backbone, self.schedule = backbone, schedule
         nodes = len(graphs.grid_nodes)
         chunks = min(schedule.chunks, nodes)
-        bounds = [nodes * chunk // chunks for chunk in range(chunks + 1)]
+        # Inductor copies an input that is not aligned, with all that its strides span.
+        unit = _ALIGNMENT if nodes >= _ALIGNMENT * chunks else 1
+        bounds = [nodes // unit * chunk // chunks * unit for chunk in range(chunks)] + [nodes]
         self.sizes = [stop - start for start, stop in pairwise(bounds)]
         self.grid_nodes = nn.Buffer(graphs.grid_nodes, persistent=False)
         self.mesh_nodes = nn.Buffer(graphs.mesh_nodes, persistent=False)

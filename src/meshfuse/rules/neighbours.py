@@ -4,6 +4,7 @@
     grad + dy W [+ dp V ...]             ->   one product with an addend
     norm_backward.grad_x.sum(0)          ->   the kernel sums the columns too
     norm_backward(grad.to(float32))      ->   the kernel reads the narrow gradient
+    norm_backward(grad[None].sum(0))     ->   the kernel reads the gradient where it is
     an output that nothing reads         ->   is not written
 
 These graphs are functional and in ATen's spelling, so an edit needs no analysis of effects. Only
@@ -80,6 +81,7 @@ def _replace(old: Node, new: Node, shaped_like: Node) -> None:
         kinds = (
             *_VIEWS,
             _CAST,
+            aten.sum.dim_IntList,
             operator.getitem,
             library_product,
             aten.permute.default,
@@ -191,16 +193,24 @@ def _absorb_add(add: Node) -> None:
     _replace(add, _emit(add, operator.getitem, call, 0), view)
 
 
-def _absorb_widening(call: Node) -> None:
-    """`norm_backward` reads its incoming gradients in any dtype."""
+def _is_sum_of_one(node: Node) -> bool:
+    """What autograd leaves of broadcasting to a batch of one."""
+    if node.target is not aten.sum.dim_IntList or node.kwargs:
+        return False
+    return same_shape([tensor(node).numel()], [tensor(node.all_input_nodes[0]).numel()])
+
+
+def _absorb_copies(call: Node) -> None:
+    """`norm_backward` reads its incoming gradients in place, and in any dtype."""
     for position in _INCOMING_GRADIENTS:
         grad = call.args[position]
         if not isinstance(grad, Node) or not _is_exclusive(grad):
             continue
-        if _is_widening(cast := _without_views(grad)):
-            narrow = cast.all_input_nodes[0]
-            if not why_no_kernels(tensor(narrow).device, tensor(narrow).dtype):
-                _replace(grad, narrow, grad)
+        copy = _without_views(grad)
+        if _is_widening(copy) or (_is_sum_of_one(copy) and grad is not copy):
+            source = copy.all_input_nodes[0]
+            if not why_no_kernels(tensor(source).device, tensor(source).dtype):
+                _replace(grad, source, grad)
 
 
 def _rename_product(call: Node) -> None:
@@ -234,7 +244,7 @@ def absorb_neighbours(module: GraphModule) -> None:
     for add in _calls(graph, aten.add.Tensor):
         _absorb_add(add)
     for call in _calls(graph, norm_backward):
-        _absorb_widening(call)
+        _absorb_copies(call)
     for call in _calls(graph, library_product):
         _rename_product(call)
     for call in _calls(graph, *_OPTIONAL_OUTPUTS):
