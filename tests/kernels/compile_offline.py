@@ -13,17 +13,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from meshfuse.kernels import (
-    columns,
-    few_rows,
-    norm,
-    norm_backward,
-    plan,
-    product,
-    rows,
-    segments,
-    sort,
-)
+from meshfuse import kernels
+from meshfuse.kernels import norm, norm_backward, plan, product, segments, sort
 from meshfuse.ops.product import MAX_DEPTH
 
 ROWS, SEGMENTS = 256, 64
@@ -92,6 +83,14 @@ def launch_all(dtype, width, activation):
     product.product([edges], [square.T], edges, activation=activation, **backward)
 
 
+def launch_streamed():
+    """For the other chips these go to the plain kernel."""
+    edges, square, row = (torch.empty(n, 512, dtype=torch.half) for n in (1 << 15, 512, 1))
+    product.product([edges], [square], edges, activation="gelu", side=edges, bias=row)
+    backward = {"saved": edges, "column_sums": row[0]}
+    product.product([edges], [square.T], edges, activation="silu", **backward)
+
+
 def launch_plain_norm(dtype, count, width, after_add=False):
     x, row = (torch.empty(n, width, dtype=dtype) for n in (count, 1))
     x = x[::2] if after_add else x  # with a stride of its own
@@ -104,13 +103,15 @@ def launch_plain_norm(dtype, count, width, after_add=False):
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentCard())
-    for module in (columns, few_rows, norm, norm_backward, plan, product, rows, segments, sort):
-        module.launch = compile_only
+    for module in vars(kernels).values():
+        if hasattr(module, "launch"):
+            module.launch = compile_only
     launch_all(torch.bfloat16, 512, "silu")
     launch_all(torch.float16, 72, "gelu")
     launch_all(torch.float32, 32, "relu")
     launch_all(torch.bfloat16, 256, "gelu_tanh")
     launch_all(torch.bfloat16, 2048, None)
+    launch_streamed()
     launch_plain_norm(torch.bfloat16, 3, 64)  # few rows
     launch_plain_norm(torch.float16, 3, 8192)
     launch_plain_norm(torch.float16, 800, 4096)

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.gpu
 
 
 def lopsided(width, dtype):
-    x, e, senders, receivers = graph(3001, 20011, width, dtype=dtype)
+    x, e, senders, receivers = graph(3001, 40011, width, dtype=dtype)
     receivers[::7], senders[:3000] = 5, 2999
     return x, e, senders, receivers
 

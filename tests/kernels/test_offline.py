@@ -17,7 +17,10 @@ def test_kernels_compile_for(capability):
     assert finished.returncode == 0, finished.stderr
     kernels = [json.loads(line) for line in finished.stdout.splitlines()]
     assert {facts["kernel"] for facts in kernels} > WITH_ROWS
+    assert any(facts["kernel"] == "streamed_kernel" for facts in kernels) == (capability == 90)
     for facts in kernels:
+        if facts["kernel"] == "streamed_kernel":  # two to a multiprocessor
+            assert facts["shared"] <= 113 * 1024, facts
         instructions = facts["instructions"]
         assert facts["shared"] <= SHARED_MEMORY[capability] * 1024, facts
         assert facts["spilled"] <= 64, facts

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from meshfuse.kernels import replay
+from meshfuse.kernels.launch import describe
 
 
 class Kernel:
@@ -87,3 +88,19 @@ def test_old_tapes_are_dropped(operator):
     for rows in (*range(1, replay.MAX_TAPES + 2), 1):
         call(pair(rows), None, 2)
     assert not started
+
+
+def test_a_descriptor_is_made_anew_for_its_tensor(monkeypatch):
+    monkeypatch.setattr("meshfuse.torch_internals.raw_stream", lambda device: 0)
+    kernel = Kernel()
+
+    def run(x):
+        replay.note(replay.Launch(kernel, (1, 1), (describe(x, 2, 4),), ()))
+        return ()
+
+    replayed, (first, second) = replay.Replayed(run), pair()
+    replayed(0, (first,))
+    replayed(0, (second,))
+    [[described]] = kernel.started
+    assert described.base.data_ptr() == second.data_ptr()
+    assert (described.shape, described.strides) == ([4, 4], [4, 1])

@@ -57,3 +57,13 @@ def activate(
         value = z * gate
         slope = gate + value * (1.0 - gate) * (GELU_LINEAR + 3.0 * GELU_CUBIC * z * z)
     return value, slope
+
+
+@triton.jit
+def through_activation(
+    grad: tl.tensor, z: tl.tensor, ACTIVATION: tl.constexpr, PRECISE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Return grad * act'(z) and act(z)."""
+    value, slope = activate(z, ACTIVATION, PRECISE)
+    # ReLU selects, as in eager: an infinite gradient times zero would be NaN.
+    return tl.where(slope > 0, grad, 0.0) if ACTIVATION == "relu" else grad * slope, value

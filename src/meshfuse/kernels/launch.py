@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from meshfuse.kernels import replay
 from meshfuse.kernels.limits import interpreting
@@ -32,18 +33,36 @@ def has_async_products() -> bool:
     return interpreting() or triton.runtime.driver.active.get_current_target().arch >= 90
 
 
+def has_copy_engine() -> bool:
+    """Whether the current GPU is a Hopper, for whose shared memory `streamed` is cut."""
+    return interpreting() or triton.runtime.driver.active.get_current_target().arch == 90
+
+
+def can_describe(matrix: torch.Tensor) -> bool:
+    row_bytes = matrix.stride(0) * matrix.element_size()
+    is_aligned = matrix.data_ptr() % 16 == row_bytes % 16 == 0
+    return is_aligned and matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1]
+
+
+def describe(matrix: torch.Tensor, *block: int) -> TensorDescriptor:
+    """`matrix` as Hopper's copy engine takes it, a block at a time."""
+    return TensorDescriptor(matrix, list(matrix.shape), list(matrix.stride()), list(block))
+
+
 def launch(
     kernel: Any,
     grid: tuple[int, int],
     tensors: tuple[Any, ...],
-    counts: tuple[int | None, ...],
+    counts: tuple[Any, ...],
     constants: tuple[Any, ...],
     **options: int | None,
 ) -> None:
     """Run `kernel(*tensors, *counts, *constants)` on the current stream; `options` are Triton's.
 
-    An entry of `tensors` may also be None or a tuple of tensors.
+    Entries of `tensors` and `counts` may also be None or tuples, and the former descriptors.
     """
     if grid[0] and grid[1]:
+        if any(isinstance(tensor, TensorDescriptor) for tensor in tensors):
+            replay.bind_context()
         compiled = kernel[grid](*tensors, *counts, *constants, **options)
         replay.note(replay.Launch(compiled, grid, tensors, (*counts, *constants)))

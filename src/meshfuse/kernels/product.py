@@ -5,71 +5,17 @@ Backward:  out = (grad W) * act'(saved),                  side = act(saved)
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from meshfuse.kernels.activations import activate
+from meshfuse.kernels import streamed
+from meshfuse.kernels.activations import activate, through_activation
 from meshfuse.kernels.columns import sum_partials
-from meshfuse.kernels.launch import ceil_div, has_async_products, launch, power_of_two
+from meshfuse.kernels.launch import ceil_div, launch
 from meshfuse.kernels.replay import scratch
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-
-
-# Small enough for two programs on a multiprocessor: one's epilogue hides behind the other's loop.
-# Before Hopper the operands pass through registers too, and this would spill.
-MAX_REGISTERS = 128
-
-
-@triton.jit
-def accumulate(
-    total: tl.tensor,
-    x: tl.tensor,
-    weight: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    LAYOUTS: tl.constexpr,
-    WHICH: tl.constexpr,
-    WIDTH: tl.constexpr,
-    RAGGED: tl.constexpr,
-    STEP: tl.constexpr,
-) -> tl.tensor:
-    """total + x[row] @ weight[column].T. A layout is the depth, x's stride and the weight's two."""
-    DEPTH: tl.constexpr = LAYOUTS[WHICH][0]
-    for first in range(0, DEPTH, STEP):
-        k = first + tl.arange(0, STEP)
-        left = x + row[:, None] * LAYOUTS[WHICH][1] + k[None, :]
-        right = weight + column[None, :] * LAYOUTS[WHICH][2] + k[:, None] * LAYOUTS[WHICH][3]
-        if RAGGED or DEPTH % STEP != 0:
-            a = tl.load(left, (k < DEPTH)[None, :], other=0.0)
-            b = tl.load(right, (k < DEPTH)[:, None] & (column < WIDTH)[None, :], other=0.0)
-        else:
-            a, b = tl.load(left), tl.load(right)
-        total = tl.dot(a, b, total, input_precision="ieee")
-    return total
-
-
-@triton.jit
-def load_rows(
-    matrix: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    STRIDE: tl.constexpr,
-    WIDTH: tl.constexpr,
-    RAGGED: tl.constexpr,
-) -> tl.tensor:
-    source = matrix + row[:, None] * STRIDE + column[None, :]
-    values = tl.load(source, (column < WIDTH)[None, :], other=0.0) if RAGGED else tl.load(source)
-    return values.to(tl.float32)
+from meshfuse.kernels.tiles import accumulate, choose_tile, layout, load_rows, place_tile
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -84,6 +30,7 @@ def product_kernel(
     side: tl.tensor,
     tile_sums: tl.tensor,
     rows: tl.tensor,
+    spacings: tl.tuple,
     WIDTH: tl.constexpr,
     LAYOUTS: tl.constexpr,
     ADDEND_STRIDES: tl.constexpr,
@@ -93,12 +40,11 @@ def product_kernel(
     COLUMNS: tl.constexpr,
     STEP: tl.constexpr,
 ) -> None:
-    # Adjacent programs share their rows, so the inputs come from memory once.
     ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     RAGGED: tl.constexpr = WIDTH % COLUMNS != 0
     PRECISE: tl.constexpr = out.dtype.element_ty == tl.float32
-    band = (tl.program_id(0) // ACROSS).to(tl.int64)
-    left = tl.program_id(0) % ACROSS * COLUMNS
+    band, across = place_tile(tl.program_id(0), tl.cdiv(rows, ROWS), ACROSS)
+    left = across * COLUMNS
     target = band * ROWS + tl.arange(0, ROWS)
     row = tl.minimum(target, rows - 1)  # rows past the end repeat the last and are not stored
 
@@ -113,7 +59,7 @@ def product_kernel(
     column = left + tl.arange(0, COLUMNS)
     for i in tl.static_range(len(LAYOUTS)):
         total = accumulate(
-            total, inputs[i], weights[i], row, column, LAYOUTS, i, WIDTH, RAGGED, STEP
+            total, inputs[i], weights[i], row, column, spacings[i], LAYOUTS, i, WIDTH, RAGGED, STEP
         )
 
     # The epilogue takes half of the tile at a time, which keeps it within MAX_REGISTERS.
@@ -130,11 +76,8 @@ def product_kernel(
         for i in tl.static_range(len(ADDEND_STRIDES)):
             value += load_rows(addends[i], sources[i], part, ADDEND_STRIDES[i], WIDTH, RAGGED)
         if saved is not None:
-            extra, slope = activate(
-                load_rows(saved, row, part, WIDTH, WIDTH, RAGGED), ACTIVATION, PRECISE
-            )
-            # ReLU selects, as in eager: an infinite gradient times zero would be NaN.
-            value = tl.where(slope > 0, value, 0.0) if ACTIVATION == "relu" else value * slope
+            pre = load_rows(saved, row, part, WIDTH, WIDTH, RAGGED)
+            value, extra = through_activation(value, pre, ACTIVATION, PRECISE)
         else:
             extra = value
             if ACTIVATION is not None:
@@ -145,18 +88,6 @@ def product_kernel(
         if tile_sums is not None:
             column_sum = tl.sum(tl.where(mask, value, 0.0), 0)
             tl.store(tile_sums + band * WIDTH + part, column_sum, part < WIDTH)
-
-
-def choose_tile(width: int, depth: int, element_size: int, outputs: int) -> Tile:
-    columns = min(max(power_of_two(width), 32), 128)
-    if element_size == 4:
-        return Tile(64, min(columns, 64), 16, warps=4, stages=3)
-    step = min(max(power_of_two(depth), 16), 64)
-    if depth <= 128:  # bound by memory: more, smaller programs
-        return Tile(64, columns, step, warps=4, stages=2)
-    if outputs > 1:  # stores delay the loads, so the pipeline is cut finer
-        return Tile(128, columns, 32, warps=8, stages=6)
-    return Tile(128, columns, step, warps=8, stages=3)
 
 
 def product(
@@ -173,13 +104,14 @@ def product(
     column_sums: Tensor | None = None,
 ) -> None:
     """Fill `out`, `side` and `column_sums`. The first addends are gathered, one for each index."""
+    x, weight = inputs[0], weights[0]
+    if len(inputs) == 1 and not addends and streamed.takes(x, weight, out, saved, side):
+        streamed.streamed(x, weight, out, bias, activation, saved, side, column_sums)
+        return
     rows, width = out.shape
-    layouts = tuple(
-        (x.shape[1], x.stride(0), *weight.stride())
-        for x, weight in zip(inputs, weights, strict=True)
-    )
-    depth = max(layout[0] for layout in layouts)
-    tile = choose_tile(width, depth, inputs[0].element_size(), 1 if side is None else 2)
+    spacings, layouts = zip(*map(layout, inputs, weights), strict=True)
+    depth = max(x.shape[1] for x in inputs)
+    tile = choose_tile(rows, width, depth, inputs[0].element_size(), 1 if side is None else 2)
     bands = ceil_div(rows, tile.rows)
     tile_sums = None if column_sums is None else scratch(out, bands, 1, width)
     operands = (tuple(inputs), tuple(weights), bias, tuple(addends) or None, tuple(indices) or None)
@@ -188,11 +120,9 @@ def product(
         product_kernel,
         (bands * ceil_div(width, tile.columns), 1),
         (*operands, saved, out, side, tile_sums),
-        (rows,),
+        (rows, spacings),
         (width, layouts, strides, len(indices), activation, tile.rows, tile.columns, tile.depth),
-        num_warps=tile.warps,
-        num_stages=tile.stages,
-        maxnreg=MAX_REGISTERS if has_async_products() else None,
+        **tile.options,
     )
     if tile_sums is not None and column_sums is not None:
         sum_partials(tile_sums, [column_sums])

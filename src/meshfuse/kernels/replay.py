@@ -7,9 +7,11 @@ taped. Later ones allocate the same buffers and start the same kernels on new po
 no tensor and no data, so it cannot go stale.
 """
 
+import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +25,7 @@ MAX_TAPES = 256  # for each operator; a new mesh size each step must not grow wi
 class Launch(NamedTuple):
     kernel: Any  # compiled
     grid: tuple[int, int]
-    operands: Sequence[Any]  # tensors, None and tuples of tensors; on a tape, their slots
+    operands: Sequence[Any]  # tensors, None, tuples and descriptors; on a tape, their slots
     scalars: tuple[Any, ...]
 
 
@@ -49,6 +51,32 @@ def note(launch: Launch) -> None:
         recording.launches.append(launch)
 
 
+_thread = threading.local()
+
+
+def bind_context() -> None:
+    """The driver fills a descriptor only in a thread with a context; autograd's start without."""
+    if not hasattr(_thread, "is_bound") and torch.cuda.is_initialized():
+        torch.zeros((), device="cuda")
+        _thread.is_bound = True
+
+
+class _Described(NamedTuple):
+    """A descriptor on a tape: its tensor's slot, and its other fields."""
+
+    slot: int
+    fields: dict[str, Any]
+
+    def at(self, pointers: list[Any]) -> Any:
+        bind_context()
+        base = SimpleNamespace(data_ptr=pointers[self.slot].__int__)
+        return SimpleNamespace(base=base, **self.fields)
+
+
+def _resolve(slots: Any, pointers: list[Any]) -> Any:
+    return slots.at(pointers) if type(slots) is _Described else tuple([pointers[s] for s in slots])
+
+
 class _Tape(NamedTuple):
     """Slots number a call's pointers: None, then the arguments', then the new buffers'."""
 
@@ -63,8 +91,7 @@ class _Tape(NamedTuple):
         stream = torch_internals.raw_stream(device)
         for kernel, grid, slots, scalars in self.launches:
             operands = [
-                pointers[slot] if type(slot) is int else tuple([pointers[part] for part in slot])
-                for slot in slots
+                pointers[slot] if type(slot) is int else _resolve(slot, pointers) for slot in slots
             ]
             handles = (stream, kernel.function, kernel.packed_metadata, None, None, None)
             kernel.run(*grid, 1, *handles, *operands, *scalars)
@@ -83,6 +110,9 @@ def _make_tape(recording: _Recording, pointers: list[Any], outputs: Sequence[Any
     def slot_of(operand: Any) -> Any:
         if isinstance(operand, tuple):
             return tuple(map(slot_of, operand))
+        if is_dataclass(operand):
+            fields = dict(vars(operand))
+            return _Described(slot_of(fields.pop("base")), fields)
         return slots[None if operand is None else operand.data_ptr()]
 
     try:

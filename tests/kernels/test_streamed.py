@@ -1,0 +1,41 @@
+"""The product kernel for large matrices, made to take small ones."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import DTYPES, check, rand, weight
+from torch.utils.checkpoint import checkpoint
+
+from meshfuse.kernels import launch, streamed
+
+pytestmark = pytest.mark.skipif(not launch.has_copy_engine(), reason="needs a Hopper GPU")
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Each launch's saved matrix."""
+    calls, run = [], streamed.streamed
+    monkeypatch.setattr(streamed, "MIN_MULTIPLIES", 0)
+    monkeypatch.setattr(streamed, "MIN_DEPTH", 0)
+    monkeypatch.setattr(streamed, "streamed", lambda *a: calls.append(run(*a) or a[5]))
+    return calls
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize(("activation", "rows"), [(F.silu, 300), (F.relu, 131), (F.gelu, 7)])
+def test_ragged_tiles_both_ways(launches, dtype, activation, rows):
+    def mlp(x, w, b, v):
+        return F.linear(activation(F.linear(x, w[:, 8:], b)), v)
+
+    parameters = weight(136, 80, dtype=dtype), rand(136, dtype=dtype), weight(200, 136, dtype=dtype)
+    check(partial(checkpoint, mlp, use_reentrant=False), (rand(rows, 72, dtype=dtype), *parameters))
+    assert sum(saved is not None for saved in launches) == 1
+
+
+def test_a_misaligned_input_takes_the_other_kernel(launches):
+    x, w = rand(50, 72, dtype=torch.half, grad=False), weight(16, 64, dtype=torch.half, grad=False)
+    for first, count in ((4, 0), (8, 1)):
+        check(lambda x, w, at=first: F.linear(x[:, at : at + 64], w).relu(), (x, w))
+        assert len(launches) == count
