@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from networks import Network
 from support import DEVICE, EDGES, NODES, WIDTH, Traced, assert_same, check, graph, index, rand
+from torch.utils.checkpoint import checkpoint
 
 
 def edge_sized(nodes):
@@ -52,6 +53,19 @@ def test_a_batch_of_one_is_not_summed(batch, sums):
 
     backend = check(fn, (rand(EDGES, WIDTH), rand(batch, 1, 1, grad=False)))
     assert len(backend.calls("sum")) == sums
+
+
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_a_recomputed_activation_is_written_once(recomputed):
+    def mlp(x, w, v):
+        return F.linear(F.silu(F.linear(x, w)), v)
+
+    def fn(*operands):
+        return checkpoint(mlp, *operands, use_reentrant=False) if recomputed else mlp(*operands)
+
+    backend = check(fn, (rand(EDGES, WIDTH), rand(24, WIDTH), rand(16, 24)))
+    [call] = backend.calls("product_backward")
+    assert call.args[4] is not recomputed
 
 
 def test_widths_that_vary_are_not_baked_in():

@@ -95,6 +95,7 @@ class Workload:
         deeper = count.hidden_saved * (self.architecture.hidden_layers - 1)
         block, message = count.block_saved + deeper, count.message_saved + deeper
         on_edges = block + message - 1
+        kept_hidden = self.fused * self.architecture.hidden_layers  # by a block that is recomputed
         widened = 0 if self.fused else 2
         encoder = (on_edges + widened) * size.up + 2 * block * size.grid + size.x
         decoder = on_edges * size.down + (2 * block + 1) * size.grid
@@ -108,6 +109,8 @@ class Workload:
             saved, working = saved + encoder + decoder, max(up, down)
         else:
             saved += size.x + size.grid
+            encoder += kept_hidden * 2 * (size.up + size.grid)
+            decoder += kept_hidden * 2 * (size.down + size.grid)
             working = max(encoder + up, decoder + down) / schedule.chunks
         working = size.grid + max(working, layer + count.edges_backward * size.along)
 

@@ -5,6 +5,7 @@
     norm_backward.grad_x.sum(0)          ->   the kernel sums the columns too
     norm_backward(grad.to(float32))      ->   the kernel reads the narrow gradient
     norm_backward(grad[None].sum(0))     ->   the kernel reads the gradient where it is
+    act(pre), in a recomputed region     ->   backward does not write it a second time
     an output that nothing reads         ->   is not written
 
 These graphs are functional and in ATen's spelling, so an edit needs no analysis of effects. Only
@@ -123,10 +124,15 @@ def _absorb_cast(cast: Node) -> None:
     _replace(cast, _emit(cast, operator.getitem, _evaluate(call), position), source)
 
 
+def _is_plain_sum(node: Node) -> bool:
+    """CUDA's autocast gives a sum the dtype float32."""
+    return node.target is aten.sum.dim_IntList and node.kwargs in ({}, {"dtype": torch.float32})
+
+
 def _absorb_column_sum(total: Node) -> None:
     source = total.all_input_nodes[0]
     call, position = _output_of(source) or (total, 0)
-    if call.target is not norm_backward or position > 1 or total.kwargs:
+    if call.target is not norm_backward or position > 1 or not _is_plain_sum(total):
         return
     if total.args[1] != [0] or not same_shape(tensor(source).shape, example(call)[position].shape):
         return
@@ -195,7 +201,7 @@ def _absorb_add(add: Node) -> None:
 
 def _is_sum_of_one(node: Node) -> bool:
     """What autograd leaves of broadcasting to a batch of one."""
-    if node.target is not aten.sum.dim_IntList or node.kwargs:
+    if not _is_plain_sum(node):
         return False
     return same_shape([tensor(node).numel()], [tensor(node.all_input_nodes[0]).numel()])
 
@@ -211,6 +217,14 @@ def _absorb_copies(call: Node) -> None:
             source = copy.all_input_nodes[0]
             if not why_no_kernels(tensor(source).device, tensor(source).dtype):
                 _replace(grad, source, grad)
+
+
+def _reuse_activation(call: Node) -> None:
+    saved: Any = call.args[2]
+    forward, position = _output_of(saved) or (call, 0)
+    if forward.target is product_forward and position == 1:
+        for hidden in [user for user in call.users if user.args[1] == 1]:
+            _replace(hidden, _emit(hidden, operator.getitem, forward, 0), hidden)
 
 
 def _rename_product(call: Node) -> None:
@@ -245,6 +259,8 @@ def absorb_neighbours(module: GraphModule) -> None:
         _absorb_add(add)
     for call in _calls(graph, norm_backward):
         _absorb_copies(call)
+    for call in _calls(graph, product_backward):
+        _reuse_activation(call)
     for call in _calls(graph, library_product):
         _rename_product(call)
     for call in _calls(graph, *_OPTIONAL_OUTPUTS):
