@@ -76,7 +76,7 @@ CASES: dict[str, list[Case]] = {
     # Where there is little to gain: other layers and precisions, small meshes, uneven degrees.
     "layers": [
         Case("float32", width=256, dtype=torch.float32),
-        Case("hub node, float16", width=256, dtype=torch.float16, edges="hub"),
+        Case("hub node", width=256, edges="hub"),
         Case("small mesh", width=128, level=4),
         Case("medium mesh", width=256, level=5),
         Case("convolution", layer=Convolution),

@@ -14,7 +14,7 @@ from meshfuse.ops.library import fused_operator, without_autocast
 from meshfuse.ops.norm import as_matrix, norm_backward, norm_forward, reshaped, shaped
 
 # Uncompiled, a smaller input is done before Python could launch our kernels: PyTorch's take it.
-MIN_EAGER_BYTES = 32 << 20
+MIN_EAGER_BYTES = 96 << 20
 
 
 def default_eps(dtype: torch.dtype) -> float:
