@@ -41,16 +41,18 @@ def test_a_function_with_weights_of_its_own_is_measured_against_eager():
     assert "against eager" in result.reference
 
 
-def test_half_precision_falls_back_on_float32():
+@pytest.mark.parametrize("autocast", [False, True])
+def test_half_precision_falls_back_on_float32_but_not_under_autocast(autocast):
     def fn(x):
         if x.dtype == torch.float64:
             raise torch.OutOfMemoryError("too large")
-        return x * 1.1
+        return (x @ x).float()
 
-    result = meshfuse.compare(fn, (rand(64, dtype=torch.half, grad=False),))
-    assert result.accurate
-    assert result.eager.error > 0
-    assert "against float32" in result.reference
+    with torch.autocast(DEVICE, torch.half, autocast):
+        result = meshfuse.compare(fn, (rand(32, 32, dtype=torch.half, grad=False),))
+    assert result.accurate is (None if autocast else True)
+    assert (result.eager.error > 0) != autocast
+    assert ("against eager" if autocast else "against float32") in result.reference
 
 
 def test_a_random_model_gets_no_error():

@@ -68,6 +68,14 @@ def test_a_recomputed_activation_is_written_once(recomputed):
     assert call.args[4] is not recomputed
 
 
+def test_a_recomputed_activation_alone_needs_no_product():
+    def fn(x, w, v):
+        return checkpoint(lambda: F.linear(F.silu(F.linear(x, w)), v), use_reentrant=False)
+
+    frozen = rand(EDGES, WIDTH, grad=False), rand(24, WIDTH, grad=False)
+    assert not check(fn, (*frozen, rand(16, 24))).calls("product_backward")
+
+
 def test_widths_that_vary_are_not_baked_in():
     def fn(x, skip, w, v):
         return skip + F.linear(F.silu(F.linear(x, w)), v)

@@ -104,7 +104,6 @@ class _Work:
         ]
         self.device = next((t.device for t in outputs if t.is_cuda), torch.device("cpu"))
         self.output_count = len(outputs)
-        self.is_half = all(t.element_size() == 2 for t in outputs if t.is_floating_point())
 
     def __call__(self, function: Callable[..., Any]) -> list[Tensor]:
         outputs = tensors_of(function(*self.args, **self.kwargs))
@@ -137,8 +136,16 @@ def _widened(function: Any, work: _Work, wide_dtype: torch.dtype) -> list[Tensor
 
 def _reference(function: Any, work: _Work) -> tuple[list[Tensor], str, bool]:
     """Results to measure errors against, their description, and whether they are more exact."""
-    causes = []
-    for dtype in (torch.float64, torch.float32) if work.is_half else (torch.float64,):
+    module, causes = owner_of(function), []
+    held = [
+        *tensors_of((work.args, work.kwargs)),
+        *(module.parameters() if module is not None else ()),
+    ]
+    sizes = {tensor.element_size() for tensor in held if tensor.is_floating_point()}
+    is_half = sizes == {2} and not torch.is_autocast_enabled(
+        work.device.type
+    )  # which narrows again
+    for dtype in (torch.float64, torch.float32) if is_half else (torch.float64,):
         name = str(dtype).removeprefix("torch.")
         try:
             return _widened(function, work, dtype), f"relative L2, against {name}", True

@@ -112,6 +112,7 @@ class Workload:
             encoder += kept_hidden * 2 * (size.up + size.grid)
             decoder += kept_hidden * 2 * (size.down + size.grid)
             working = max(encoder + up, decoder + down) / schedule.chunks
+        layer += (schedule.recompute == "all") * kept_hidden * (size.along + size.mesh)
         working = size.grid + max(working, layer + count.edges_backward * size.along)
 
         steps = self.training_steps

@@ -87,6 +87,7 @@ def _replace(old: Node, new: Node, shaped_like: Node) -> None:
             library_product,
             aten.permute.default,
             product_forward,
+            product_backward,
         )
         if not node.users and (node is old or node.target in kinds):
             pending += node.all_input_nodes
