@@ -86,6 +86,22 @@ def reset_cuda_graphs() -> None:
         trees.reset_cudagraph_trees()
 
 
+def addmm_activation(
+    bias: torch.Tensor, left: torch.Tensor, right: torch.Tensor, is_gelu: bool, out: torch.Tensor
+) -> None:
+    """ReLU, or on a GPU the tanh form of GELU, in the epilogue of cuBLASLt's product."""
+    torch._addmm_activation(bias, left, right, use_gelu=is_gelu, out=out)
+
+
+def allows_tf32() -> bool:
+    """The older flags raise an error once a program has set this one."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def is_capturing(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def is_plain_fake(value: Any) -> bool:
     """Whether `value` stands for a dense tensor, and no subclass or functorch wrapper."""
     from torch._subclasses.fake_tensor import FakeTensor

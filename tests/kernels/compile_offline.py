@@ -14,7 +14,17 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from meshfuse import kernels
-from meshfuse.kernels import norm, norm_backward, plan, product, segments, sort
+from meshfuse.kernels import (
+    norm,
+    norm_backward,
+    plan,
+    product,
+    segments,
+    siblings,
+    slopes,
+    sort,
+    strided,
+)
 from meshfuse.ops.product import MAX_DEPTH
 
 ROWS, SEGMENTS = 256, 64
@@ -91,6 +101,21 @@ def launch_streamed():
     product.product([edges], [square.T], edges, activation="silu", **backward)
 
 
+def launch_dense_layers():
+    def empty(*shape):
+        return torch.empty(shape, dtype=torch.half)
+
+    weights, biases = [empty(512, 512)] * 3, [empty(512)] * 3
+    siblings.siblings(empty(4, 512), weights, biases, [empty(4, 512)] * 3)
+    product.product([empty(40, 512)], weights[:1], empty(40, 512), activation="gelu")
+    odd = empty(1024, 227)
+    product.product([empty(1024, 512)], [empty(227, 512)], odd, activation="silu", side=odd)
+    slopes.slopes(weights[0], weights[0], "gelu", weights[0], biases[0])
+    matrix = [(256, 1024, 0, 256), (256, 0, 1024, 1), (128, 1, 1, 0)]
+    batch = [(8, 128, 128, 65536), (4, 262144, 262144, 524288)]
+    strided.strided_product(*weights, matrix, batch[:1], batch[1:], 0.5, torch.empty(()))
+
+
 def launch_plain_norm(dtype, count, width, after_add=False):
     x, row = (torch.empty(n, width, dtype=dtype) for n in (count, 1))
     x = x[::2] if after_add else x  # with a stride of its own
@@ -112,6 +137,7 @@ if __name__ == "__main__":
     launch_all(torch.bfloat16, 256, "gelu_tanh")
     launch_all(torch.bfloat16, 2048, None)
     launch_streamed()
+    launch_dense_layers()
     launch_plain_norm(torch.bfloat16, 3, 64)  # few rows
     launch_plain_norm(torch.float16, 3, 8192)
     launch_plain_norm(torch.float16, 800, 4096)

@@ -7,7 +7,18 @@ from support import run_python
 # The most shared memory that one program may have, in KiB.
 SHARED_MEMORY = {80: 163, 89: 99, 90: 227}
 WITH_ROWS = {
-    f"{name}_kernel" for name in ("product", "norm", "norm_backward", "few_rows", "segment_sum")
+    f"{name}_kernel"
+    for name in (
+        "norm",
+        "norm_backward",
+        "few_rows",
+        "segment_sum",
+        "slopes",
+        "uneven",
+        "siblings",
+        "strided",
+        "product",
+    )
 }
 
 
@@ -34,6 +45,6 @@ def test_kernels_compile_for(capability):
         ):
             # Rows, weights and biases move 128 bits at a time; indices and statistics singly.
             assert set(facts["loads"]) <= {"ld.global.v4.b32", "ld.global.b32"}, facts
-        if facts["kernel"] == "product_kernel":
+        if facts["kernel"] in ("product_kernel", "uneven_kernel", "strided_kernel"):
             tensor_cores = "wgmma." if capability == 90 else "mma."
             assert (tensor_cores in instructions) == facts["half"], facts

@@ -33,7 +33,16 @@ def vector(grad=False):
 def mlp():
     weights, biases = [square(True), square(True)], [vector(True), None]
     gathered = [nodes(True)], plan()
-    return [edges(True)], weights, biases, ["silu", "identity"], *gathered, [EDGES, WIDTH], F32
+    return (
+        [edges(True)],
+        weights,
+        biases,
+        ["silu", "identity"],
+        *gathered,
+        [EDGES, WIDTH],
+        F32,
+        True,
+    )
 
 
 def norm():
@@ -67,6 +76,17 @@ ARGUMENTS = {
     ),
     "product_backward": lambda: (edges(), square(), edges(), "silu", True, True),
     "library_product": lambda: (edges(), square(), vector()),
+    "library_activation": lambda: (edges(), square(), vector(), "relu"),
+    "activation_backward": lambda: (edges(), edges(), "gelu", True),
+    "plain_affine": lambda: (edges(True), square(True), vector(True), "silu"),
+    "sibling_products": lambda: (edges(), [square(), square()], [vector(), vector()]),
+    "siblings": lambda: (edges(True), [square(True), square(True)], [], F32),
+    "strided_product": lambda: (edges(), nodes(), "ek,nk->en", "ne", 0.5, None, True, []),
+    "contraction": lambda: (
+        *(edges(True), nodes(True), "ek,nk->en", "ne", F32),
+        *(0.5, [rand(1, grad=False)], [], True, [], []),
+    ),
+    "short_contraction": lambda: (edges(True), vector(True), "ek,k->e", "e", F32),
     "opaque_copy": lambda: (edges(), torch.half),
     "snapshot": lambda: (edges(True), F32),
     "project": lambda: (nodes(True), square(True), vector(True)),

@@ -9,14 +9,14 @@ from support import DEVICE, DTYPES, Traced, assert_same, error, rand
 
 import meshfuse
 from meshfuse.kernels import few_rows
-from meshfuse.ops import layer_norm, plain_norms, rms_norm
+from meshfuse.ops import layer_norm, library, rms_norm
 
-LEAST = plain_norms.MIN_EAGER_BYTES
+LEAST = library.MIN_EAGER_BYTES
 
 
 @pytest.fixture(autouse=True)
 def always_the_kernels(monkeypatch):
-    monkeypatch.setattr(plain_norms, "MIN_EAGER_BYTES", 0)
+    monkeypatch.setattr(library, "MIN_EAGER_BYTES", 0)
 
 
 def assert_as_pytorch(call, arguments, **kwargs):
@@ -220,7 +220,7 @@ def test_another_backend_gets_the_kernels_too():
 
 
 def test_a_small_call_costs_less_than_twice_pytorchs(plain_cpu, monkeypatch):
-    monkeypatch.setattr(plain_norms, "MIN_EAGER_BYTES", LEAST)
+    monkeypatch.setattr(library, "MIN_EAGER_BYTES", LEAST)
     arguments = rand(8, 64), (64,), rand(64), rand(64)
     rounds = [
         [timeit.timeit(lambda f=f: f(*arguments), number=50) for f in (layer_norm, F.layer_norm)]

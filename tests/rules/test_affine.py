@@ -17,7 +17,8 @@ def test_a_step_that_was_split_by_hand(dtype):
 
     parameters = weight(WIDTH, 3 * WIDTH, dtype=dtype), rand(WIDTH, dtype=dtype)
     backend = check(fn, (*graph(dtype=dtype), *parameters))
-    assert backend.applied == {"affine": 1}
+    assert "fused 1 linears and 2 gathers" in str(backend.report)
+    assert "merged 2 sibling linears" in str(backend.report)
     assert not backend.calls("index_put")
 
 
@@ -145,10 +146,53 @@ def test_a_deep_product_is_left_to_the_library():
     assert "cuBLAS is faster" in backend.reasons("affine")
 
 
-@pytest.mark.gpu
-def test_a_small_product_does_not_pay():
-    backend = check(lambda x, w, *_: F.linear(x, w).relu(), two_layers(torch.half), {})
-    assert "too small" in backend.reasons("affine")
+def test_an_activation_before_pointwise_work_is_inductors():
+    def fn(x, w, b, *_):
+        return F.silu(F.linear(x, w, b)) * b
+
+    assert "Inductor fuses" in check(fn, two_layers(torch.half), {}).reasons("affine")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("activation", [F.relu, F.silu, F.gelu])
+def test_one_layer_is_one_kernel_and_its_backward_one_pass(dtype, activation):
+    backend = check(lambda x, w, b, *_: activation(F.linear(x, w, b)), two_layers(dtype), {})
+    assert backend.calls("product_forward")
+    assert backend.calls("activation_backward")
+    assert not backend.calls("sum")
+
+
+@pytest.mark.parametrize("rows", [(1,), (1, 1), (2, EDGES)])
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, w, b, c: F.linear(x, w) + c,
+        lambda x, w, b, c: c[0] + F.linear(x, w, b),
+        lambda x, w, b, c: 2 + (F.linear(x, w) + 0.5),
+        lambda x, w, b, c: F.linear(x, w, b).add_(c).add(1).relu(),
+    ],
+)
+def test_a_constant_joins_the_bias(fn, rows):
+    operands = rand(*rows, WIDTH), weight(48, WIDTH), rand(48), rand(1, 48)
+    backend = check(fn, operands, {}, eps=3e-7)
+    assert backend.applied == {"affine": 1}
+    assert all(add.meta["val"].shape == (48,) for add in backend.calls("add"))
+
+
+def test_a_row_that_another_linear_computes():
+    def fn(x, w, b, v, c):
+        row = F.linear(x[:1], w)
+        return F.silu(row + F.linear(x, w, b)), F.linear(x[1:2], w) + F.linear(x.sin(), w)
+
+    check(fn, two_layers())
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+def test_a_vocabulary_of_odd_size_is_written_as_it_is(dtype):
+    operands = rand(2, EDGES, WIDTH, dtype=dtype), weight(301, WIDTH, dtype=dtype)
+    backend = check(F.linear, operands, {})
+    assert backend.calls("product_forward")[0].meta["val"][0].shape == (2 * EDGES, 301)
+    assert all(size % 8 == 0 for mm in backend.calls("mm") for size in mm.meta["val"].shape)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -24,7 +24,8 @@ def compared(name: str, measured: Comparison, layers: int | None = None) -> Resu
     cells = {f"{n} ms": f"{v.milliseconds / (layers or 1):.2f}" for n, v in variants.items()}
     cells["speed"] = f"{measured.speedup:.2f}x"
     cells |= {f"{n} GiB": gibibytes(variants[n].peak_bytes) for n in ("stock", "ours")}
-    cells |= {f"{n} error": f"{variants[n].error:.1e}" for n in ("eager", "ours")}
+    errors = {n: variants[n].error for n in ("eager", "ours")}
+    cells |= {f"{n} error": "-" if e is None else f"{e:.1e}" for n, e in errors.items()}
     figures = {"layers": layers, "speedup": measured.speedup, **asdict(measured)}
     return Result(name, cells, figures, measured.accurate)
 

@@ -14,7 +14,7 @@ from meshfuse.bench.results import Result
 from meshfuse.bench.timing import copy_bandwidth, device_milliseconds
 from meshfuse.compiler.explain import explain
 from meshfuse.compiler.measure import is_accurate, relative_errors, wall_seconds
-from meshfuse.ops.plain_norms import MIN_EAGER_BYTES
+from meshfuse.ops.library import MIN_EAGER_BYTES
 
 Shape = tuple[int, int]
 Norm = Callable[[Tensor, Tensor, Tensor], Tensor]

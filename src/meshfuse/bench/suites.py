@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from meshfuse.bench import message_passing, norm
+from meshfuse.bench import message_passing, norm, products, transformer
 from meshfuse.bench.results import Result
 from meshfuse.extras import MissingExtraError, require_extra
 
@@ -42,6 +42,11 @@ SUITES = {
     ),
     "cpu": Suite("ms a layer", partial(message_passing.run, "cpu"), needs_gpu=False),
     "norm": Suite("LayerNorm, forward and backward", norm.run),
+    "affine": Suite("a linear and its activation, float16", products.affine),
+    "matmul": Suite("products with permutations and scales", products.matmul),
+    "transformer": Suite(
+        "Hugging Face's models", transformer.run, extra=("transformers", "transformers")
+    ),
     "graphcast": Suite(
         "0.25°, 37 levels, bfloat16", _graphcast, extra=("graphcast", "scipy", "xarray", "netCDF4")
     ),

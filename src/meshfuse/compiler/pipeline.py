@@ -10,9 +10,11 @@ from meshfuse.graph.normalise import normalise
 from meshfuse.rules.affine import affine
 from meshfuse.rules.context import Context, Rule, Settings
 from meshfuse.rules.dedupe import Repeats
+from meshfuse.rules.matmul import matmul
 from meshfuse.rules.norm import norm
 from meshfuse.rules.plans import check_cpu_indices, hoist_plans, share_plans
 from meshfuse.rules.segment_sum import segment_sum
+from meshfuse.rules.siblings import merge_siblings
 from meshfuse.rules.split_linear import split_linear
 
 
@@ -24,8 +26,10 @@ def ordered_rules() -> list[tuple[str, Rule]]:
         ("dedupe", Repeats()),  # the split repeats casts and slices
         # Fusion, where there are kernels.
         ("affine", affine),  # takes the split's gathers before `segment_sum` does
+        ("affine", merge_siblings),  # of the linears that are left
         ("norm", norm),  # takes the sum that follows it, likewise
         ("segment_sum", segment_sum),
+        ("matmul", matmul),
     ]
 
 

@@ -23,6 +23,7 @@ from meshfuse.graph.values import (
     tensor,
 )
 
+_MAX_SHIFT = 1024  # so that a bias in half precision can hold it
 _SUMS = ("index_add", "scatter_add", "scatter_reduce", "index_reduce", "index_put")
 _BROADCASTS = ("expand", "expand_as", "broadcast_to", "repeat", "tile", "contiguous", "clone")
 _CASTS = ("to", "float", "half", "bfloat16", "type", "type_as", "_to_copy")
@@ -124,6 +125,18 @@ def as_add(node: Node, effects: Effects) -> tuple[Node, Node] | None:
         return None
     left, right = call.first, call.argument(1, "other")
     return (left, right) if is_float(left) and is_float(right) else None
+
+
+def as_shift(node: Node, effects: Effects) -> tuple[Node, float] | None:
+    """A tensor, and the moderate number that is added to it."""
+    call = functional(node, effects, "add")
+    if call is None or len(node.args) > 2 or node.kwargs.get("alpha", 1) != 1:
+        return None
+    pair = call.first, call.argument(1, "other")
+    for source, number in (pair, pair[::-1]):
+        if is_float(source) and isinstance(number, int | float) and abs(number) <= _MAX_SHIFT:
+            return source, number
+    return None
 
 
 def as_activation(node: Node, effects: Effects) -> str | None:

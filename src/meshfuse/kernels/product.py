@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from meshfuse.kernels import streamed
+from meshfuse.kernels import streamed, uneven
 from meshfuse.kernels.activations import activate, through_activation
 from meshfuse.kernels.columns import sum_partials
-from meshfuse.kernels.launch import ceil_div, launch
+from meshfuse.kernels.launch import ceil_div, launch, multiprocessors
 from meshfuse.kernels.replay import scratch
-from meshfuse.kernels.tiles import accumulate, choose_tile, layout, load_rows, place_tile
+from meshfuse.kernels.tiles import accumulate, choose_tile, halve, layout, load_rows, place_tile
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -59,11 +59,22 @@ def product_kernel(
     column = left + tl.arange(0, COLUMNS)
     for i in tl.static_range(len(LAYOUTS)):
         total = accumulate(
-            total, inputs[i], weights[i], row, column, spacings[i], LAYOUTS, i, WIDTH, RAGGED, STEP
+            total,
+            inputs[i],
+            weights[i],
+            target,
+            rows,
+            column,
+            spacings[i],
+            LAYOUTS,
+            i,
+            WIDTH,
+            RAGGED,
+            STEP,
         )
 
     # The epilogue takes half of the tile at a time, which keeps it within MAX_REGISTERS.
-    halves = tl.split(tl.permute(tl.reshape(total, (ROWS, 2, COLUMNS // 2)), (0, 2, 1)))
+    halves = halve((total,))
     for half in tl.static_range(2):
         value = halves[half]
         part = left + half * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
@@ -105,13 +116,18 @@ def product(
 ) -> None:
     """Fill `out`, `side` and `column_sums`. The first addends are gathered, one for each index."""
     x, weight = inputs[0], weights[0]
-    if len(inputs) == 1 and not addends and streamed.takes(x, weight, out, saved, side):
+    is_lone = len(inputs) == 1 and not addends
+    if is_lone and streamed.takes(x, weight, out, saved, side):
         streamed.streamed(x, weight, out, bias, activation, saved, side, column_sums)
+        return
+    if is_lone and saved is None and uneven.takes(x, weight, out):
+        uneven.uneven(x, weight, out, bias, activation, side)
         return
     rows, width = out.shape
     spacings, layouts = zip(*map(layout, inputs, weights), strict=True)
     depth = max(x.shape[1] for x in inputs)
-    tile = choose_tile(rows, width, depth, inputs[0].element_size(), 1 if side is None else 2)
+    outputs = 1 if side is None else 2
+    tile = choose_tile(rows, width, depth, x.element_size(), outputs, multiprocessors(x.device))
     bands = ceil_div(rows, tile.rows)
     tile_sums = None if column_sums is None else scratch(out, bands, 1, width)
     operands = (tuple(inputs), tuple(weights), bias, tuple(addends) or None, tuple(indices) or None)

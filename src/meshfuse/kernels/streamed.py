@@ -20,7 +20,7 @@ from meshfuse.kernels.launch import (
     multiprocessors,
 )
 from meshfuse.kernels.replay import scratch
-from meshfuse.kernels.tiles import place_tile
+from meshfuse.kernels.tiles import halve, place_tile
 
 # Less work would not hide the time that the host takes to describe the matrices.
 MIN_MULTIPLIES = 1 << 33
@@ -28,16 +28,6 @@ MIN_DEPTH = 256
 # Three steps and the epilogue's quarters of a tile fill half of the shared memory, so that two
 # programs share a multiprocessor.
 SIDE, STEP, QUARTER = tl.constexpr(128), tl.constexpr(64), tl.constexpr(32)
-
-
-@triton.jit
-def halve(parts: tl.tuple) -> tl.tuple:
-    halves: tl.tuple = ()
-    for i in tl.static_range(len(parts)):
-        pairs = tl.reshape(parts[i], (parts[i].shape[0], 2, parts[i].shape[1] // 2))
-        left, right = tl.split(tl.permute(pairs, (0, 2, 1)))
-        halves += (left, right)
-    return halves
 
 
 @triton.jit(do_not_specialize=["rows"])

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from meshfuse.kernels.launch import has_async_products, power_of_two
+from meshfuse.kernels.launch import ceil_div, has_async_products, power_of_two
 
 
 class Tile(NamedTuple):
@@ -48,6 +48,7 @@ def accumulate(
     x: tl.tensor,
     weight: tl.tensor,
     row: tl.tensor,
+    rows: tl.tensor,
     column: tl.tensor,
     spacing: tl.tensor,
     LAYOUTS: tl.constexpr,
@@ -58,17 +59,32 @@ def accumulate(
 ) -> tl.tensor:
     """total + x[row] @ weight[column].T. See `layout` for the spacing and the layouts."""
     DEPTH: tl.constexpr = LAYOUTS[WHICH][0]
+    # Rows past the end repeat the last, which costs nothing unless they are most of all rows.
+    MASKED: tl.constexpr = STEP > 64
+    live = (row < rows)[:, None]
+    row = tl.minimum(row, rows - 1)
     for first in range(0, DEPTH, STEP):
         k = first + tl.arange(0, STEP)
         left = x + row[:, None] * spacing * LAYOUTS[WHICH][1] + k[None, :]
         right = weight + column[None, :] * LAYOUTS[WHICH][2] + k[:, None] * LAYOUTS[WHICH][3]
-        if RAGGED or DEPTH % STEP != 0:
-            a = tl.load(left, (k < DEPTH)[None, :], other=0.0)
+        if RAGGED or MASKED or DEPTH % STEP != 0:
+            inside = (k < DEPTH)[None, :]
+            a = tl.load(left, inside & live if MASKED else inside, other=0.0)
             b = tl.load(right, (k < DEPTH)[:, None] & (column < WIDTH)[None, :], other=0.0)
         else:
             a, b = tl.load(left), tl.load(right)
         total = tl.dot(a, b, total, input_precision="ieee")
     return total
+
+
+@triton.jit
+def halve(parts: tl.tuple) -> tl.tuple:
+    halves: tl.tuple = ()
+    for i in tl.static_range(len(parts)):
+        pairs = tl.reshape(parts[i], (parts[i].shape[0], 2, parts[i].shape[1] // 2))
+        left, right = tl.split(tl.permute(pairs, (0, 2, 1)))
+        halves += (left, right)
+    return halves
 
 
 @triton.jit
@@ -93,13 +109,25 @@ def layout(x: Tensor, weight: Tensor) -> tuple[int, tuple[int, ...]]:
     return x.stride(0) // unit, (depth, unit, *weight.stride())
 
 
-def choose_tile(rows: int, width: int, depth: int, element_size: int, outputs: int) -> Tile:
+def choose_tile(
+    rows: int, width: int, depth: int, element_size: int, outputs: int, processors: int
+) -> Tile:
     columns = min(max(power_of_two(width), 32), 128)
     if element_size == 4:
         return Tile(64, min(columns, 64), 16, warps=4, stages=3)
     step = min(max(power_of_two(depth), 16), 64)
     if depth <= 128:  # bound by memory: more, smaller programs
         return Tile(64, columns, step, warps=4, stages=2)
-    if outputs > 1:  # stores delay the loads, so the pipeline is cut finer
-        return Tile(128, columns, 32, warps=8, stages=6)
-    return Tile(128, columns, step, warps=8, stages=3)
+    if rows <= 16:
+        return Tile(16, 32, 256, warps=2, stages=3)
+
+    def fills_the_chip(height: int, across: int) -> bool:
+        return ceil_div(rows, height) * ceil_div(width, across) >= 0.7 * processors
+
+    if rows > 64 and fills_the_chip(128, columns):
+        if outputs > 1:  # stores delay the loads, so the pipeline is cut finer
+            return Tile(128, columns, 32, warps=8, stages=6)
+        return Tile(128, columns, step, warps=8, stages=3)
+    widest = columns if rows >= 64 else 32
+    columns = next((c for c in (128, 64, 32) if c <= widest and fills_the_chip(64, c)), 16)
+    return Tile(64, columns, 64 if columns >= 64 else 128, warps=4, stages=4)

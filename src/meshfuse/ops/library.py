@@ -19,6 +19,9 @@ from meshfuse.kernels.replay import Replayed
 
 Operator: TypeAlias = Callable[..., Any]
 
+# Uncompiled, a smaller result is done before Python could launch our kernels: PyTorch's compute it.
+MIN_EAGER_BYTES = 96 << 20
+
 # Each kernel operator, and the Python function that the dispatcher would end up calling.
 KERNEL_OPERATORS: dict[Operator, Operator] = {}
 _library = torch.library.Library("meshfuse", "DEF")
@@ -74,6 +77,17 @@ def fused_operator(schema: str) -> Callable[[Operator], Operator]:
         return operator
 
     return register
+
+
+def wants_kernels(x: Tensor, elements: int | None = None) -> bool:
+    """Whether a public operator on `x` should try ours, for a result of that many `elements`."""
+    if type(x) not in (Tensor, torch.nn.Parameter):
+        return False
+    if not torch.compiler.is_compiling():
+        size = (x.numel() if elements is None else elements) * x.element_size()
+        if not (size >= MIN_EAGER_BYTES or (x.is_cpu and interpreting())) or x.is_nested:
+            return False
+    return not torch_internals.is_transforming()
 
 
 def without_autocast(method: Operator) -> Operator:

@@ -7,7 +7,8 @@ its input (for ReLU, its output). The kernel that takes the gradient back throug
 reads that tensor for the slope, and writes the activation again for the weight's gradient.
 
 An odd width at either end of the run is padded with zeros to a multiple of 8, for the tensor cores.
-Inductor fuses that copy with whatever computes the input or reads the result.
+Inductor fuses that copy with whatever computes the input or reads the result. A single layer writes
+its odd width as it is, and pads only the gradient.
 """
 
 from dataclasses import dataclass
@@ -15,13 +16,22 @@ from itertools import islice
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from meshfuse.ops.cublas import matmul
 from meshfuse.ops.library import as_rows, fused_operator, with_shape, without_autocast
 from meshfuse.ops.plan import Plan
-from meshfuse.ops.product import GRADIENTS, aligned, kernel_wins, layer, matmul, through_layer
+from meshfuse.ops.product import (
+    GRADIENTS,
+    activation_backward,
+    aligned,
+    kernel_wins,
+    layer,
+    padded,
+    through_layer,
+    writes_any_width,
+)
 from meshfuse.ops.segments import sum_segments
 
 IDENTITY = "identity"  # stands for no activation; only the last layer may have none
@@ -35,6 +45,8 @@ class _Layout:
     addends: int
     gathers: int
     activations: tuple[str | None, ...]
+    has_backward: bool
+    is_alone: bool  # whether no pointwise work computes the result's gradient
 
     @property
     def weights(self) -> int:
@@ -60,12 +72,20 @@ class _Mlp(torch.autograd.Function):
         )
         indices = [plan.index for plan in _plans(plans)]
         first, *later = layout.activations
-        out, kept = layer(inputs, weights[: layout.inputs], biases[0], addends, indices, first)
+        out, kept = layer(
+            inputs,
+            weights[: layout.inputs],
+            biases[0],
+            addends,
+            indices,
+            first,
+            layout.has_backward,
+        )
         saved = [kept]
         for weight, bias, activation in zip(
             weights[layout.inputs :], biases[1:], later, strict=True
         ):
-            out, kept = layer([out], [weight], bias, [], [], activation)
+            out, kept = layer([out], [weight], bias, [], [], activation, layout.has_backward)
             saved.append(kept)
         if layout.activations[-1] is None:
             saved.pop()
@@ -88,10 +108,18 @@ class _Mlp(torch.autograd.Function):
             len(layout.activations) - 1,
             3 * layout.gathers,
         )
-        if (last := layout.activations[-1]) is not None:
-            grad = GRADIENTS[last](grad, saved[-1])
+        last, width = layout.activations[-1], grad.shape[1]
+        is_lone = layout.weights == layout.inputs == 1 and not layout.addends
+        pads = is_lone and width % 8 != 0 and writes_any_width(grad.dtype)
+        if pads or (last is not None and layout.is_alone and width % 8 == 0):
+            kept = None if last is None else saved[-1]
+            grad, sums = activation_backward(grad, kept, last, ctx.has_bias[-1])
+            first_weights = [padded(w, -2) for w in first_weights] if pads else first_weights
+        else:
+            grad = grad if last is None else GRADIENTS[last](grad, saved[-1])
+            sums = grad.sum(0)
         weight_grads: list[Tensor] = []
-        bias_grads: list[Any] = [grad.sum(0)]
+        bias_grads: list[Any] = [sums]
         for depth in reversed(range(len(later_weights))):
             activation = layout.activations[depth]
             assert activation is not None
@@ -107,10 +135,13 @@ class _Mlp(torch.autograd.Function):
         ]
         if table_grads and not later_weights:
             bias_grads[0] = table_grads[0].sum(0)  # the same total, from far fewer rows
+        first_grads = [
+            matmul(grad.T, x, layer=w) for x, w in zip(inputs, first_weights, strict=True)
+        ]
         return (
             None,
             *(matmul(grad, weight, layer=weight) for weight in first_weights),
-            *(matmul(grad.T, x, layer=w) for x, w in zip(inputs, first_weights, strict=True)),
+            *([first_grads[0][:width]] if pads else first_grads),
             *weight_grads,
             *(
                 total.to(grad.dtype) if present else None
@@ -122,14 +153,9 @@ class _Mlp(torch.autograd.Function):
         )
 
 
-def _padded(tensor: Tensor, axis: int = -1) -> Tensor:
-    extra = aligned(tensor.shape[axis]) - tensor.shape[axis]
-    return F.pad(tensor, [0, 0] * (-1 - axis) + [0, extra]) if extra else tensor
-
-
 @fused_operator(
     "(Tensor[] inputs, Tensor[] weights, Tensor?[] biases, str[] activations, Tensor[] addends,"
-    " Tensor[] plans, SymInt[] shape, ScalarType dtype) -> Tensor"
+    " Tensor[] plans, SymInt[] shape, ScalarType dtype, bool is_alone) -> Tensor"
 )
 def mlp(
     inputs: list[Tensor],
@@ -140,6 +166,7 @@ def mlp(
     plans: list[Tensor],
     shape: list[int],
     dtype: torch.dtype,
+    is_alone: bool,
 ) -> Tensor:
     """`weights` holds one for each input, then one for each later layer; all compute in `dtype`.
 
@@ -150,12 +177,16 @@ def mlp(
     weights = [weight.to(dtype) for weight in weights]
     biases = [None if bias is None else bias.to(dtype) for bias in biases]
     count, width = len(inputs), weights[-1].shape[0]
-    if inputs and kernel_wins([aligned(x.shape[1]) for x in inputs], weights[0].shape[0], dtype):
-        inputs, weights[:count] = [*map(_padded, inputs)], map(_padded, weights[:count])
+    first = weights[0].shape[0]
+    first = aligned(first) if count == 1 and not addends and writes_any_width(dtype) else first
+    if inputs and kernel_wins([aligned(x.shape[1]) for x in inputs], first, dtype):
+        inputs, weights[:count] = [*map(padded, inputs)], map(padded, weights[:count])
     if len(names) > 1 and dtype != torch.float32:
-        weights[-1] = _padded(weights[-1], -2)
-        biases[-1] = None if biases[-1] is None else _padded(biases[-1])
-    layout = _Layout(count, len(addends), len(plans) // 3, names)
+        weights[-1] = padded(weights[-1], -2)
+        biases[-1] = None if biases[-1] is None else padded(biases[-1])
+    operands = (*inputs, *weights, *filter(torch.is_tensor, biases), *addends)
+    has_backward = torch.is_grad_enabled() and any(t.requires_grad for t in operands)
+    layout = _Layout(count, len(addends), len(plans) // 3, names, has_backward, is_alone)
     out = _Mlp.apply(layout, *inputs, *weights, *biases, *map(as_rows, addends), *plans)
     if out.shape[1] != width:
         out = out[:, :width].clone(memory_format=torch.contiguous_format)

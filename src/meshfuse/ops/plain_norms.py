@@ -9,12 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from meshfuse import torch_internals
-from meshfuse.kernels.limits import MAX_NORM_WIDTH, MAX_ROWS, interpreting, why_no_kernels
-from meshfuse.ops.library import fused_operator, without_autocast
+from meshfuse.kernels.limits import MAX_NORM_WIDTH, MAX_ROWS, why_no_kernels
+from meshfuse.ops.library import fused_operator, wants_kernels, without_autocast
 from meshfuse.ops.norm import as_matrix, norm_backward, norm_forward, reshaped, shaped
-
-# Uncompiled, a smaller input is done before Python could launch our kernels: PyTorch's take it.
-MIN_EAGER_BYTES = 96 << 20
 
 
 def default_eps(dtype: torch.dtype) -> float:
@@ -101,16 +98,6 @@ def plain_norm(
     return reshaped(_PlainNorm.apply(x, weight, bias, how), x.shape)
 
 
-def _wants_kernels(x: Tensor) -> bool:
-    if type(x) not in (Tensor, torch.nn.Parameter):
-        return False
-    if not torch.compiler.is_compiling():
-        is_large = x.numel() * x.element_size() >= MIN_EAGER_BYTES or (x.is_cpu and interpreting())
-        if not is_large or x.is_nested:
-            return False
-    return not torch_internals.is_transforming()
-
-
 def layer_norm(
     input: Tensor,
     normalized_shape: Sequence[int],
@@ -119,7 +106,7 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     """`torch.nn.functional.layer_norm`, with its arguments, dtypes and errors."""
-    if _wants_kernels(input):
+    if wants_kernels(input):
         return plain_norm(input, normalized_shape, weight, bias, eps, True)
     return torch.layer_norm(input, normalized_shape, weight, bias, eps)
 
@@ -131,6 +118,6 @@ def rms_norm(
     eps: float | None = None,
 ) -> Tensor:
     """`torch.nn.functional.rms_norm`, with its arguments, dtypes and errors."""
-    if _wants_kernels(input):
+    if wants_kernels(input):
         return plain_norm(input, normalized_shape, weight, None, eps, False)
     return torch.rms_norm(input, normalized_shape, weight, eps)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from meshfuse.kernels.limits import MAX_PRODUCT_INPUTS, interpreting
+from meshfuse.ops.cublas import has_epilogue_for, library_activation, matmul
 from meshfuse.ops.library import dense_rows, kernel_operator
 
 aten = torch.ops.aten
@@ -31,7 +32,7 @@ GRADIENTS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
 }
 
 # Past this depth cuBLAS's faster inner loop outweighs the pass that the epilogue saves.
-MAX_DEPTH = 768
+MAX_DEPTH = 1024
 MAX_FLOAT32_DEPTH = 32
 
 
@@ -49,27 +50,14 @@ def kernel_wins(depths: Sequence[int], width: int, dtype: torch.dtype) -> bool:
     )
 
 
-@kernel_operator(
-    "(Tensor left, Tensor right, Tensor? bias) -> Tensor",
-    lambda left, right, bias: left.new_empty((left.shape[0], right.shape[1])),
-    only_launches=False,
-)
-def library_product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> None:
-    """cuBLAS's product under a name of ours, until `rules.neighbours` gives it its own back.
-
-    In between, Inductor would try padding the row count, which copies the rows and aligns nothing.
-    """
-    if bias is None:
-        torch.mm(left, right, out=out)
-    else:
-        torch.addmm(bias, left, right, out=out)
+def writes_any_width(dtype: torch.dtype) -> bool:
+    """Whether the kernel's lone product wins at an odd width, which the library has to pad."""
+    return dtype != torch.float32
 
 
-def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, *, layer: Tensor) -> Tensor:
-    """left @ right + bias, in a layer whose weight is `layer`. Odd widths do gain from padding."""
-    if all(size % 8 == 0 for size in layer.shape):
-        return library_product(left, right, bias)
-    return left @ right if bias is None else torch.addmm(bias, left, right)
+def padded(tensor: Tensor, axis: int = -1) -> Tensor:
+    extra = aligned(tensor.shape[axis]) - tensor.shape[axis]
+    return F.pad(tensor, [0, 0] * (-1 - axis) + [0, extra]) if extra else tensor
 
 
 def _allocate_forward(
@@ -153,6 +141,30 @@ def product_backward(
     )
 
 
+def _allocate_slopes(
+    grad: Tensor, saved: Tensor | None, activation: str | None, sum_columns: bool
+) -> tuple[Tensor, Tensor | None]:
+    rows, width = grad.shape
+    return grad.new_empty((rows, aligned(width))), grad.new_empty(width) if sum_columns else None
+
+
+@kernel_operator(
+    "(Tensor grad, Tensor? saved, str? activation, bool sum_columns) -> (Tensor, Tensor?)",
+    _allocate_slopes,
+)
+def activation_backward(
+    outputs: tuple[Tensor, Tensor | None],
+    grad: Tensor,
+    saved: Tensor | None,
+    activation: str | None,
+    sum_columns: bool,
+) -> None:
+    """The gradient of pre, padded with zeros for the tensor cores, and its column sums."""
+    from meshfuse.kernels.slopes import slopes
+
+    slopes(dense_rows(grad), None if saved is None else saved.contiguous(), activation, *outputs)
+
+
 def layer(
     inputs: Sequence[Tensor],
     weights: Sequence[Tensor],
@@ -160,15 +172,25 @@ def layer(
     addends: Sequence[Tensor],
     indices: Sequence[Tensor],
     activation: str | None,
+    has_backward: bool,
 ) -> tuple[Tensor, Tensor]:
     """Return act(pre) and what its backward needs, where pre = sum(x W^T) + bias + addends.
 
     The first addends are tables, gathered by `indices`.
     """
-    has_epilogue = activation is not None or addends or len(inputs) > 1
-    if inputs and has_epilogue:
-        dtype = inputs[0].dtype
-        if kernel_wins([x.shape[1] for x in inputs], weights[0].shape[0], dtype):
+    is_lone = len(inputs) == 1 and not addends
+    if (
+        is_lone
+        and bias is not None
+        and has_epilogue_for(weights[0].shape, bias.device, activation, has_backward)
+    ):
+        out = library_activation(inputs[0], weights[0], bias, activation)
+        return out, out
+    if inputs:
+        dtype, width = inputs[0].dtype, weights[0].shape[0]
+        written = aligned(width) if is_lone and writes_any_width(dtype) else width
+        has_epilogue = activation is not None or not is_lone or written != width
+        if has_epilogue and kernel_wins([x.shape[1] for x in inputs], written, dtype):
             keep_pre = activation not in (None, "relu")
             arguments = (inputs, weights, bias, addends, indices, activation, dtype, keep_pre)
             out, pre = product_forward(*arguments)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshfuse.ops.cublas import matmul
 from meshfuse.ops.library import (
     as_rows,
     fused_operator,
@@ -12,7 +13,6 @@ from meshfuse.ops.library import (
     with_shape,
     without_autocast,
 )
-from meshfuse.ops.product import matmul
 
 
 @kernel_operator(

@@ -2,14 +2,15 @@
 
     h = act(x W^T + b + p[s] + q[r]);  y = h V^T + c   ->   y = mlp(x, ...)
 
-The sum may have any order and dense addends; `x` may be a concatenation, which is then never built.
+The sum may have any order, constants and dense addends; `x` may be a concatenation, never built.
 The run goes on while each result has one reader, and ends before one that has another. The sum is
-rounded once. Near miss: a float32 product without gathers, where cuBLAS is already the best choice.
+rounded once. Near miss: `silu(linear(x)) * y`, where Inductor computes the activation for nothing.
 """
 
 import operator
 from dataclasses import dataclass, field
 from functools import reduce
+from typing import Any
 
 from torch.fx import Node
 
@@ -23,18 +24,20 @@ from meshfuse.graph.spellings import (
     as_concatenation,
     as_gather,
     as_linear,
+    as_shift,
 )
-from meshfuse.graph.values import elements, same_shape, tensor
+from meshfuse.graph.values import elements, is_one, same_shape, same_size, tensor
+from meshfuse.ops.cublas import has_epilogue_for
 from meshfuse.ops.mlp import IDENTITY, mlp
-from meshfuse.ops.product import aligned, kernel_wins
+from meshfuse.ops.product import aligned, kernel_wins, writes_any_width
 from meshfuse.rules.context import (
-    MIN_BYTES,
     MIN_BYTES_WITH_PLAN,
     Context,
     require_kernels,
     require_regular,
 )
 from meshfuse.rules.plans import PlanRequest
+from meshfuse.rules.traffic import goes_to_memory, is_product
 
 # A layer's sum nests no deeper than this, so that a long residual stream is not taken for one.
 _MAX_SUMS = 6
@@ -48,6 +51,7 @@ class _Layer:
     gathers: list[Gather] = field(default_factory=list)
     addends: list[Node] = field(default_factory=list)
     biases: list[Node] = field(default_factory=list)
+    shift: float = 0.0
     activation: str | None = None
     members: list[Node] = field(default_factory=list)
 
@@ -56,34 +60,51 @@ class _Layer:
         return self.members[-1]
 
 
-def _terms(total: Node, effects: Effects) -> tuple[Node, Node] | None:
-    """The operands of a sum of tensors like `total`, or of one such tensor and a bias."""
+def _is_bias(term: Node, total: Node) -> bool:
+    """Whether `term` is one row, with any number of axes, that `total` repeats."""
+    shape, full = tensor(term).shape, tensor(total).shape
+    is_row = 0 < len(shape) <= len(full) and all(map(is_one, shape[:-1]))
+    return is_row and same_size(shape[-1], full[-1])
+
+
+def _is_constant(term: Node, total: Node, effects: Effects) -> bool:
+    """A bias that, even if `total` has one row, is not more terms of the sum."""
+    is_compound = is_product(term) or as_gather(term, effects) or _terms(term, effects)
+    return _is_bias(term, total) and not (is_compound and tensor(term).ndim > 1)
+
+
+def _terms(total: Node, effects: Effects) -> tuple[Any, Any] | None:
+    """The operands of a sum: tensors like `total`, or one such and a bias or a number."""
+    if (shift := as_shift(total, effects)) is not None:
+        return shift
     if (operands := as_add(total, effects)) is None or operands[0] is operands[1]:
         return None
     result = tensor(total)
-    for value in map(tensor, operands):
-        fits = same_shape(value.shape, result.shape[-1:] if value.ndim == 1 else result.shape)
+    for operand in operands:
+        value = tensor(operand)
+        fits = same_shape(value.shape, result.shape) or _is_bias(operand, total)
         if not fits or value.dtype != result.dtype or value.device != result.device:
             return None
     return operands
 
 
-def _collect(term: Node, layer: _Layer, effects: Effects, depth: int = 0) -> None:
+def _collect(term: Any, total: Node, layer: _Layer, effects: Effects, depth: int = 0) -> None:
     """Add `term` to `layer`. A term that something else reads too stays, as a dense addend."""
-    exclusive = depth == 0 or len(term.users) == 1
-    if tensor(term).ndim == 1:
-        layer.biases.append(term)
+    if not isinstance(term, Node):
+        layer.shift += term
         return
+    is_whole = tensor(term).ndim > 1 and same_shape(tensor(term).shape, tensor(total).shape)
+    exclusive = is_whole and (depth == 0 or len(term.users) == 1)
     if exclusive and depth < _MAX_SUMS and (operands := _terms(term, effects)):
         for operand in operands:
-            _collect(operand, layer, effects, depth + 1)
+            _collect(operand, total, layer, effects, depth + 1)
     elif exclusive and (linear := as_linear(term, effects)):
         layer.linears.append(linear)
         layer.biases += [] if linear.bias is None else [linear.bias]
     elif exclusive and (gather := as_gather(term, effects)) and gather.dim < tensor(term).ndim - 1:
         layer.gathers.append(gather)
     else:
-        layer.addends.append(term)
+        (layer.biases if _is_bias(term, total) else layer.addends).append(term)
         return
     layer.members.append(term)
 
@@ -94,12 +115,19 @@ def _layer_around(term: Node, effects: Effects, *, bias_only: bool = False) -> _
         user = sole_user(total)
         if user is None or not (operands := _terms(user, effects)):
             break
-        if bias_only and all(tensor(operand).ndim > 1 for operand in operands):
+        other = operands[operands[0] is total]
+        if not same_shape(tensor(total).shape, tensor(user).shape):
+            break
+        if bias_only and isinstance(other, Node) and not _is_constant(other, user, effects):
             break
         total = user
     layer = _Layer()
-    _collect(total, layer, effects)
-    if (user := sole_user(total)) and (activation := as_activation(user, effects)):
+    _collect(total, total, layer, effects)
+    if (
+        layer.members
+        and (user := sole_user(total))
+        and (activation := as_activation(user, effects))
+    ):
         layer.activation = activation
         layer.members.append(user)
     return layer
@@ -132,38 +160,63 @@ def _pieces(linear: Linear, effects: Effects) -> list[Node]:
     return [linear.x]
 
 
-def is_product(node: Node, context: Context) -> bool:
-    """Whether `node` comes from a product, fused or not, and so is in memory whatever reads it."""
-    return node.target is mlp or as_linear(node, context.editor.effects) is not None
+def _first_layer(node: Node, effects: Effects) -> _Layer | None:
+    """The layer that starts at `node`, if there is anything in it for the rule to take."""
+    linear = as_linear(node, effects)
+    if not (linear or as_gather(node, effects)):
+        return None
+    layer = _layer_around(node, effects)
+    if layer.activation or layer.gathers:
+        starts = [term.node for term in layer.linears or layer.gathers]
+        return layer if node is min(starts, default=None) else None
+    layer = _layer_around(node, effects, bias_only=True)
+    if linear is None or [term.node for term in layer.linears] != [node]:
+        return None
+    is_odd = _width(node) % 8 != 0 and writes_any_width(tensor(node).dtype)
+    return layer if (layer.result is not node or is_odd) and goes_to_memory(layer.result) else None
+
+
+def _require_gain(layers: list[_Layer], depths: list[int], context: Context) -> None:
+    first, result = layers[0], layers[-1].result
+    if first.gathers:
+        context.require_large(first.result, MIN_BYTES_WITH_PLAN)
+        return
+    width, dtype = _width(first.result), tensor(first.result).dtype
+    is_lone = len(depths) == 1 and not first.addends
+    written = aligned(width) if is_lone and writes_any_width(dtype) else width
+    pays = kernel_wins([*map(aligned, depths)], written, dtype)
+    if is_lone and (first.biases or first.shift):
+        like = tensor(first.result)
+        pays |= has_epilogue_for(
+            (width, depths[0]), like.device, first.activation, like.requires_grad
+        )
+        pays |= first.activation is None and first.result is not first.linears[0].node
+    context.require_gain(
+        pays, f"cuBLAS is faster at {dtype} with {sum(depths)} inputs and {width} outputs"
+    )
+    context.require_gain(
+        len(layers) > 1 or goes_to_memory(result),
+        "Inductor fuses the activation with the pointwise work that follows",
+    )
 
 
 def affine(node: Node, context: Context) -> str | None:
     editor, effects = context.editor, context.editor.effects
-    if not (as_linear(node, effects) or as_gather(node, effects)):
-        return None
-    first = _layer_around(node, effects)
-    starts = [term.node for term in first.linears or first.gathers]
-    if not (first.activation or first.gathers) or node is not min(starts, default=None):
+    if (first := _first_layer(node, effects)) is None:
         return None
     layers = [first]
     while following := _next_layer(layers[-1], effects):
         layers.append(following)
 
     linears = [linear for layer in layers for linear in layer.linears]
-    if not linears:
+    if not linears or (first.shift and not first.linears):
         return None
     result = layers[-1].result
     require_kernels(*(linear.node for linear in linears))
     require_regular(result, *(linear.node for linear in linears))
     pieces = [_pieces(linear, effects) for linear in first.linears]
     depths = [_width(piece) for group in pieces for piece in group]
-    context.require_gain(
-        bool(first.gathers)
-        or kernel_wins([*map(aligned, depths)], _width(node), tensor(node).dtype),
-        f"cuBLAS is faster at {tensor(node).dtype} with {sum(depths)} inputs "
-        f"and {_width(node)} outputs",
-    )
-    context.require_large(node, MIN_BYTES_WITH_PLAN if first.gathers else MIN_BYTES)
+    _require_gain(layers, depths, context)
 
     plans = [PlanRequest.of(editor, g.index, g.table, g.dim, g.wrap) for g in first.gathers]
     members = [member for layer in layers for member in layer.members]
@@ -175,6 +228,15 @@ def affine(node: Node, context: Context) -> str | None:
     anchor = editor.place(members, inputs + source_nodes(shape))
     editor.replace((result, _emit(editor, anchor, layers, pieces, plans, shape)))
     return f"fused {len(linears)} linears and {len(first.gathers)} gathers"
+
+
+def _emit_bias(editor: Editor, anchor: Node, layer: _Layer) -> Node | None:
+    rows = [b if tensor(b).ndim == 1 else editor.emit(anchor, "flatten", b) for b in layer.biases]
+    if layer.shift and not rows:
+        source = layer.linears[0].weight
+        rows = [editor.emit(anchor, "new_zeros", source, [int(tensor(layer.result).shape[-1])])]
+    terms: list[Any] = [*rows, layer.shift] if layer.shift else rows
+    return reduce(lambda a, b: editor.emit(anchor, operator.add, a, b), terms) if terms else None
 
 
 def _emit(
@@ -193,12 +255,7 @@ def _emit(
         weights += editor.emit_columns(anchor, linear, [int(tensor(p).shape[-1]) for p in group])
     for layer in layers[1:]:
         weights += editor.emit_columns(anchor, layer.linears[0], [])
-    biases = [
-        reduce(lambda a, b: editor.emit(anchor, operator.add, a, b), layer.biases)
-        if layer.biases
-        else None
-        for layer in layers
-    ]
+    biases = [_emit_bias(editor, anchor, layer) for layer in layers]
     return editor.emit(
         anchor,
         mlp,
@@ -210,5 +267,6 @@ def _emit(
         [part for plan in plans for part in plan.emit(editor, anchor)],
         editor.emit_sizes(anchor, shape),
         result.dtype,
+        not first.gathers and goes_to_memory(layers[-1].result),
         like=result,
     )

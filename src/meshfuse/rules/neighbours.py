@@ -22,8 +22,9 @@ from torch.fx.node import map_arg
 from meshfuse import torch_internals
 from meshfuse.graph.values import example, fixed_size, is_row_major, same_shape, tensor, tensors_in
 from meshfuse.kernels.limits import why_no_kernels
+from meshfuse.ops.cublas import library_product
 from meshfuse.ops.norm import norm_backward, norm_forward
-from meshfuse.ops.product import kernel_wins, library_product, product_backward, product_forward
+from meshfuse.ops.product import activation_backward, kernel_wins, product_backward, product_forward
 
 aten = torch.ops.aten
 _CAST = torch.ops.prims.convert_element_type.default
@@ -36,6 +37,7 @@ _OPTIONAL_OUTPUTS: dict[Any, dict[int, tuple[int, Any]]] = {
     norm_backward: {output: (output + 1, None) for output in range(6)},
     product_forward: {1: (7, False)},
     product_backward: {1: (4, False), 2: (5, False)},
+    activation_backward: {1: (3, False)},
 }
 
 

@@ -15,7 +15,6 @@ from dataclasses import dataclass, replace
 import torch
 from torch.fx import Node
 
-from meshfuse.graph.calls import call_named
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.norms import Norm, as_norm, widens
@@ -23,8 +22,6 @@ from meshfuse.graph.spellings import SegmentSum, as_add, as_segment_sum, uncast
 from meshfuse.graph.values import elements, is_tensor, same_shape, tensor
 from meshfuse.kernels.limits import MAX_NORM_WIDTH, MAX_SUMMED_WIDTH
 from meshfuse.ops import norm as operators
-from meshfuse.ops.projection import project
-from meshfuse.rules.affine import is_product
 from meshfuse.rules.context import (
     MIN_BYTES,
     MIN_BYTES_WITH_PLAN,
@@ -33,8 +30,7 @@ from meshfuse.rules.context import (
     require_regular,
 )
 from meshfuse.rules.plans import PlanRequest
-
-_VIEWS = ("expand", "view", "reshape", "flatten")
+from meshfuse.rules.traffic import comes_from_memory, goes_to_memory
 
 
 @dataclass(frozen=True)
@@ -118,36 +114,16 @@ def _matches(readings: list[Norm], context: Context) -> Iterator[_Match]:
             yield from [replace(match, terms=terms), match] if terms else [match]
 
 
-def _comes_from_memory(node: Node, context: Context) -> bool:
-    """Whether no pointwise work that Inductor could fuse with the norm computes `node`."""
-    if (view := call_named(node, *_VIEWS)) is not None:
-        return _comes_from_memory(view.first, context)
-    is_ours = any(source.target is operators.norm for source in node.all_input_nodes)
-    return not node.op.startswith("call") or is_ours or is_product(node, context)
-
-
-def _goes_to_memory(node: Node, context: Context) -> bool:
-    """Whether `node`, or a view of it, is returned or read by a product."""
-    return any(
-        _goes_to_memory(user, context)
-        if call_named(user, *_VIEWS)
-        else user.op == "output" or user.target is project or is_product(user, context)
-        for user in node.users
-    )
-
-
 def _require_gain(match: _Match, context: Context) -> None:
     found, has_backward = match.norm, tensor(match.out).requires_grad
     if match.total:
         context.require_large(found.node, MIN_BYTES_WITH_PLAN)
         return
     # A term with other readers, such as a residual stream, is written out for them.
-    stored = (
-        len(term.users) > 1 or _comes_from_memory(term, context) for term in match.terms or ()
-    )
-    starts_alone = all(stored) if match.terms else _comes_from_memory(found.x, context)
+    stored = (len(term.users) > 1 or comes_from_memory(term) for term in match.terms or ())
+    starts_alone = all(stored) if match.terms else comes_from_memory(found.x)
     context.require_gain(
-        starts_alone and (match.residual is not None or _goes_to_memory(found.node, context)),
+        starts_alone and (match.residual is not None or goes_to_memory(found.node)),
         "it has no segment sum to take in, and Inductor can fuse it with its neighbours",
     )
     if not has_backward:  # which would take fewer launches than Inductor's, at any size

@@ -18,7 +18,6 @@ from meshfuse.graph.editor import Editor, source_nodes
 from meshfuse.graph.spellings import Gather, SegmentSum, as_gather, as_segment_sum
 from meshfuse.graph.values import elements, tensor
 from meshfuse.ops.segments import planned_gather, planned_sum, reference_sum
-from meshfuse.rules.affine import is_product
 from meshfuse.rules.context import (
     MIN_BYTES_FOR_PLAN_ALONE,
     MIN_BYTES_WITH_PLAN,
@@ -27,6 +26,7 @@ from meshfuse.rules.context import (
     require_regular,
 )
 from meshfuse.rules.plans import PlanRequest
+from meshfuse.rules.traffic import is_product
 
 # Sorting moves about this much for each row, so thinner rows are better added with atomics.
 MIN_ROW_BYTES = 64
@@ -34,7 +34,7 @@ MIN_ROW_BYTES = 64
 
 def _require_gain(rows: Node, context: Context) -> None:
     value = tensor(rows)
-    in_memory = is_product(rows, context)
+    in_memory = is_product(rows)
     context.require_large(rows, MIN_BYTES_WITH_PLAN if in_memory else MIN_BYTES_FOR_PLAN_ALONE)
     size = (elements(value.shape[-1:]) or 0) * value.element_size()
     context.require_gain(size >= MIN_ROW_BYTES, f"rows of {size} bytes do not repay a sort")

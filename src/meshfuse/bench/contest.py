@@ -1,0 +1,61 @@
+"""One function beside eager and stock, timed without the host."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshfuse.bench.results import Result
+from meshfuse.bench.timing import device_milliseconds
+from meshfuse.compiler.explain import explain
+from meshfuse.compiler.measure import Step, is_accurate, relative_errors
+
+Function = Callable[..., Tensor]
+
+
+def _step(function: Function, operands: Sequence[Tensor], grad: Tensor | None) -> list[Tensor]:
+    """New leaves each time, since a CUDA graph cannot hold a leaf that another stream made."""
+    leaves = [operand.detach().requires_grad_(operand.requires_grad) for operand in operands]
+    out = function(*leaves)
+    trained = [leaf for leaf in leaves if leaf.requires_grad]
+    return [out.detach(), *(torch.autograd.grad(out, trained, grad) if trained else ())]
+
+
+def contest(
+    name: str,
+    function: Function,
+    operands: Sequence[Tensor],
+    options: dict[str, Any],
+    bare: Step | None = None,
+) -> Result:
+    """With the gradients of the operands that require one. `bare` is the product alone."""
+    torch.compiler.reset()
+    is_fused = bool(explain(function, operands).applied)
+    variants: dict[str, Function] = {"eager": function}
+    for variant, backend in (("stock", "inductor"), ("ours", "meshfuse")):
+        variants[variant] = torch.compile(function, backend=backend, dynamic=False, options=options)
+    grad = torch.randn_like(function(*operands).detach())
+    exact = _step(function, [operand.double() for operand in operands], grad.double())
+    errors = [relative_errors(_step(variants[n], operands, grad), exact) for n in ("eager", "ours")]
+    del exact
+    steps: dict[str, Step] = {n: partial(_step, f, operands, grad) for n, f in variants.items()}
+    steps |= {"bare": bare} if bare else {}
+    times = dict(zip(steps, device_milliseconds([*steps.values()], grad.device), strict=True))
+
+    speed = times["stock"] / times["ours"]
+    cells = {f"{variant} µs": f"{1e3 * time:.1f}" for variant, time in times.items()}
+    cells |= {"speed": f"{speed:.2f}x", "fused": "yes" if is_fused else "NO"}
+    figures = {"milliseconds": times, "speedup": speed, "fused": is_fused, "error": max(errors[1])}
+    return Result(
+        name, cells, figures, is_accurate(errors[0], errors[1], torch.finfo(grad.dtype).eps)
+    )
+
+
+def geometric_mean(name: str, results: Sequence[Result]) -> Result:
+    speeds = [result.figures["speedup"] for result in results]
+    figures = {"speedup": statistics.geometric_mean(speeds), "worst": min(speeds)}
+    cells = {"mean speed": f"{figures['speedup']:.2f}x", "worst": f"{figures['worst']:.2f}x"}
+    return Result(name, cells, figures, None)

@@ -1,0 +1,100 @@
+"""Matrix products with what surrounds them: activations, permutations and scales."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from meshfuse.bench.contest import contest, geometric_mean
+from meshfuse.bench.results import Result
+from meshfuse.ops.product import ACTIVATIONS, padded
+
+# Rows, inputs and outputs.
+ALIGNED = [
+    (4, 512, 2048),
+    (64, 512, 2048),
+    (1024, 512, 2048),
+    (8192, 1024, 4096),
+    (327660, 512, 512),
+]
+ODD = [(1024, 512, 32003), (1038240, 474, 512), (1038240, 512, 227)]
+HEADS = (64, 256, 16, 64)
+PERMUTES = [
+    ((1, 2, 0, 3), (1, 2, 3, 0)),
+    ((0, 2, 1, 3), (0, 2, 3, 1)),
+    ((2, 0, 1, 3), (2, 0, 3, 1)),
+]
+MIXTURE = (16, 7840, 2048)
+
+
+def _options(max_autotune: bool) -> dict[str, Any]:
+    return {"max_autotune": True} if max_autotune else {}
+
+
+def layer(
+    shape: tuple[int, int, int],
+    activation: str,
+    training: bool,
+    device: str,
+    options: dict[str, Any],
+) -> Result:
+    def function(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        return ACTIVATIONS[activation](F.linear(x, weight, bias))
+
+    torch.manual_seed(0)
+    rows, depth, width = shape
+    sizes = (rows, depth), (width, depth), (width,)
+    x, weight, bias = (torch.randn(size, device=device, dtype=torch.half) for size in sizes)
+    weight /= depth**0.5
+    left, right = padded(x), padded(padded(weight), -2).T
+    operands = [operand.detach().requires_grad_(training) for operand in (x, weight, bias)]
+    name = f"{' x '.join(map(str, shape))}, {activation}"
+    return contest(name, function, operands, options, None if training else lambda: left @ right)
+
+
+def affine(max_autotune: bool) -> Iterator[Result]:
+    options = _options(max_autotune)
+    for training, activations in ((False, ("relu", "silu", "gelu")), (True, ("relu", "silu"))):
+        for activation in activations:
+            results = []
+            for shape in ALIGNED + ODD:
+                results.append(layer(shape, activation, training, "cuda", options))
+                yield results[-1]
+                torch.cuda.empty_cache()
+            if training:
+                yield geometric_mean(f"{activation}, training", results)
+            else:
+                yield geometric_mean(f"{activation}, aligned", results[: len(ALIGNED)])
+
+
+def scores(
+    shape: tuple[int, ...], orders: Any, training: bool, device: str, options: dict[str, Any]
+) -> Result:
+    def function(q: Tensor, k: Tensor) -> Tensor:
+        return q.permute(orders[0]) @ k.permute(orders[1]) * 0.125
+
+    torch.manual_seed(0)
+    q, k = (torch.randn(shape, device=device, dtype=torch.half) for _ in "qk")
+    left, right = q.permute(orders[0]).contiguous(), k.permute(orders[1]).mT.contiguous().mT
+    name = " @ ".join("".join(map(str, order)) for order in orders) + ", training" * training
+    operands = [operand.requires_grad_(training) for operand in (q, k)]
+    return contest(name, function, operands, options, None if training else lambda: left @ right)
+
+
+def mixture(shape: tuple[int, int, int], device: str, options: dict[str, Any]) -> Result:
+    def loss(a: Tensor, x: Tensor, y: Tensor, target: Tensor) -> Tensor:
+        return F.mse_loss(torch.einsum("ks,ksm->sm", a, x + y), target)
+
+    torch.manual_seed(0)
+    trained = [torch.randn(s, device=device, requires_grad=True) for s in (shape[:2], shape, shape)]
+    target = torch.randn(shape[1:], device=device)
+    return contest("a short einsum, training", loss, [*trained, target], options)
+
+
+def matmul(max_autotune: bool) -> Iterator[Result]:
+    for training in (False, True):
+        for orders in PERMUTES:
+            yield scores(HEADS, orders, training, "cuda", _options(max_autotune))
+    yield mixture(MIXTURE, "cuda", _options(max_autotune))

@@ -1,0 +1,169 @@
+"""A contraction's axes as one batch of matrix products, and what each way to compute it costs.
+
+Everything here is arithmetic on sizes and strides. A cost is the bytes that memory would move in
+the same time.
+"""
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+# Multiply-adds in the time of one byte, for elements of 2 and of 4 bytes. Measured on an H100.
+_LIBRARY_RATE = {2: 115, 4: 8}
+_TF32_RATE = 50
+_KERNEL_RATE = {2: 85, 4: 2.5}
+_PROGRAMS_TO_FILL = 128
+_UNALIGNED = 3  # times as slow, for either
+_SCATTERED = 8  # times the bytes, where the kernel reads or writes no two neighbours
+
+
+class Layout(NamedTuple):
+    """A tensor whose axes are named by letters. One of length one may have a letter of its own."""
+
+    letters: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def dense(letters: str, order: str, sizes: Mapping[str, int]) -> "Layout":
+        """`order` has the letters from the outermost in memory to the innermost."""
+        inner = (order[order.index(letter) + 1 :] for letter in letters)
+        strides = tuple(math.prod(sizes.get(letter, 1) for letter in rest) for rest in inner)
+        return Layout(letters, tuple(sizes.get(letter, 1) for letter in letters), strides)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return dict(zip(self.letters, self.shape, strict=True))
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+    def stride(self, letter: str) -> int:
+        return self.strides[self.letters.index(letter)] if letter in self.letters else 0
+
+
+def memory_order(letters: str, strides: Sequence[int]) -> str:
+    """From the outermost to the innermost. An expanded axis counts as outermost."""
+    ranked = sorted(zip(letters, strides, strict=True), key=lambda pair: -(pair[1] or math.inf))
+    return "".join(letter for letter, _ in ranked)
+
+
+class Axis(NamedTuple):
+    """Its length, and its strides in the two operands and the result."""
+
+    size: int = 1
+    a: int = 0
+    b: int = 0
+    out: int = 0
+
+
+def _merged(axes: list[Axis]) -> list[Axis]:
+    """From the innermost, with each run that one stride can walk as one axis."""
+    merged: list[Axis] = []
+    for axis in sorted(axes, key=lambda axis: (axis.out, axis.a, axis.b)):
+        if merged and axis[1:] == tuple(merged[-1].size * stride for stride in merged[-1][1:]):
+            merged[-1] = merged[-1]._replace(size=merged[-1].size * axis.size)
+        else:
+            merged.append(axis)
+    return merged
+
+
+def _take_best(axes: list[Axis]) -> Axis:
+    """The one to tile: along which neighbours lie, unless it is short."""
+    best = max(axes, key=lambda axis: (axis.size >= 16 and 1 in axis[1:], axis.size), default=None)
+    return Axis() if best is None else axes.pop(axes.index(best))
+
+
+class Arrangement(NamedTuple):
+    rows: Axis
+    columns: Axis
+    depth: Axis
+    summed: tuple[Axis, ...]  # besides the depth
+    batch: tuple[Axis, ...]
+
+    def matrices(self) -> list[tuple[tuple[int, int], tuple[int, int]]]:
+        """The shape and strides of a matrix of each operand and of the result."""
+        pairs = (self.rows, self.depth), (self.depth, self.columns), (self.rows, self.columns)
+        matrices = []
+        for which, (down, across) in enumerate(pairs, 1):
+            high, wide, steps = down.size, across.size, [down[which], across[which]]
+            if high == 1:
+                steps[0] = wide if steps[1] == 1 or wide == 1 else 1
+            if wide == 1:
+                steps[1] = high if steps[0] == 1 else 1
+            matrices.append(((high, wide), (steps[0], steps[1])))
+        return matrices
+
+    @property
+    def fits_library(self) -> bool:
+        """Whether cuBLAS can walk it: one batch stride, and dense rows or columns."""
+        return (
+            not self.summed
+            and len(self.batch) <= 1
+            and all(
+                (across == 1 and down >= wide) or (down == 1 and across >= high)
+                for (high, wide), (down, across) in self.matrices()
+            )
+        )
+
+    def _members(self) -> int:
+        return math.prod(axis.size for axis in (*self.batch, *self.summed))
+
+    def _is_aligned(self, element_size: int) -> bool:
+        return element_size == 4 or all(max(steps) % 8 == 0 for _, steps in self.matrices())
+
+    def _bytes(self, element_size: int) -> list[int]:
+        outer = (*self.batch, *self.summed)
+        return [
+            element_size * math.prod(shape) * math.prod(axis.size for axis in outer if axis[which])
+            for which, (shape, _) in enumerate(self.matrices(), 1)
+        ]
+
+    def bare_cost(self, element_size: int, tf32: bool) -> float:
+        """The library's, if the matrices were dense and aligned."""
+        rate = _TF32_RATE if tf32 and element_size == 4 else _LIBRARY_RATE[element_size]
+        work = self._members() * self.rows.size * self.columns.size * self.depth.size
+        return max(sum(self._bytes(element_size)), work / rate)
+
+    def library_cost(self, element_size: int, tf32: bool) -> float:
+        if not self.fits_library:
+            return math.inf
+        slowdown = 1 if self._is_aligned(element_size) else _UNALIGNED
+        return slowdown * self.bare_cost(element_size, tf32)
+
+    def copying_cost(self, element_size: int, tf32: bool) -> float:
+        """The library's, with a copy of each operand and of the result."""
+        return self.bare_cost(element_size, tf32) + 2 * sum(self._bytes(element_size))
+
+    def kernel_cost(self, element_size: int) -> float:
+        sides = [axis.size for axis in self[:3] if isinstance(axis, Axis)]
+        tiles = [-(-side // 128) for side in sides[:2]]
+        programs = math.prod([*tiles, *(axis.size for axis in self.batch)])
+        work = self._members() * math.prod(-(-side // 16) * 16 for side in sides)
+        moved = sum(
+            size * (1 if 1 in steps else _SCATTERED)
+            for size, (_, steps) in zip(self._bytes(element_size), self.matrices(), strict=True)
+        )
+        slowdown = max(1, _PROGRAMS_TO_FILL / programs)
+        slowdown *= 1 if self._is_aligned(element_size) else _UNALIGNED
+        return slowdown * max(moved, work / _KERNEL_RATE[element_size])
+
+
+@functools.lru_cache(1024)
+def arrange(a: Layout, b: Layout, out: Layout) -> Arrangement:
+    """None of the three may be empty."""
+    rows: list[Axis] = []
+    columns: list[Axis] = []
+    summed: list[Axis] = []
+    batch: list[Axis] = []
+    for letter, size in (a.sizes | b.sizes | out.sizes).items():
+        if size > 1:
+            axis = Axis(size, a.stride(letter), b.stride(letter), out.stride(letter))
+            kept = batch if axis.a and axis.b else columns if axis.b else rows
+            (kept if axis.out else summed).append(axis)
+    rows, columns, summed = _merged(rows), _merged(columns), _merged(summed)
+    matrix = _take_best(rows), _take_best(columns), _take_best(summed)
+    batch = sorted(_merged(batch + rows + columns), key=lambda axis: max(axis.a, axis.b))
+    return Arrangement(*matrix, tuple(summed), tuple(batch))

@@ -1,0 +1,157 @@
+"""A contraction of two tensors that reads and writes through strides, forward and backward.
+
+An equation is as `einsum`'s, except that an axis of length one may have a letter that no other
+tensor has. Each gradient is a contraction too, written in the layout of its operand.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from meshfuse import torch_internals
+from meshfuse.ops.axes import Arrangement, Layout, arrange, memory_order
+from meshfuse.ops.library import fused_operator, kernel_operator, without_autocast
+
+
+def letters_of(equation: str) -> list[str]:
+    """Of the two operands and of the result."""
+    return equation.replace("->", ",").split(",")
+
+
+def order_of(tensor: Tensor, letters: str) -> str:
+    return memory_order(letters, [torch_internals.size_hint(s) or 0 for s in tensor.stride()])
+
+
+def lined_up(tensor: Tensor, letters: str, wanted: str) -> Tensor:
+    """A view with the axes `wanted`. Those that it lacks or loses have length one."""
+    for axis in reversed(range(len(letters))):
+        if letters[axis] not in wanted:
+            tensor = tensor.squeeze(axis)
+    letters = "".join(letter for letter in letters if letter in wanted)
+    tensor = tensor.permute([letters.index(letter) for letter in wanted if letter in letters])
+    return tensor[tuple(slice(None) if letter in letters else None for letter in wanted)]
+
+
+def einsum(equation: str, a: Tensor, b: Tensor) -> Tensor:
+    of_a, of_b, of_out = letters_of(equation)
+    present = "".join(letter for letter in of_out if letter in of_a + of_b)
+    return lined_up(torch.einsum(f"{of_a},{of_b}->{present}", a, b), present, of_out)
+
+
+def _allocate(a: Tensor, b: Tensor, equation: str, order: str, *_: Any) -> Tensor:
+    of_a, of_b, of_out = letters_of(equation)
+    sizes = dict(zip(of_a + of_b, (*a.shape, *b.shape), strict=True))
+    shape = [sizes.get(letter, 1) for letter in of_out]
+    layout = [of_out.index(letter) for letter in order]
+    return torch.empty_permuted(shape, layout, dtype=a.dtype, device=a.device)
+
+
+@functools.lru_cache(1024)
+def choose_way(arranged: Arrangement, size: int, tf32: bool, has_factor: bool, insist: bool) -> str:
+    costs = {} if has_factor else {"library": arranged.library_cost(size, tf32)}
+    costs["kernel"] = arranged.kernel_cost(size)
+    if not insist:
+        costs["copies"] = arranged.copying_cost(size, tf32)
+    return min(costs, key=costs.__getitem__)
+
+
+@kernel_operator(
+    "(Tensor a, Tensor b, str equation, str order, float scale, Tensor? factor, bool insist,"
+    " Tensor[] witnesses) -> Tensor",
+    _allocate,
+    only_launches=False,
+)
+def strided_product(
+    out: Tensor,
+    a: Tensor,
+    b: Tensor,
+    equation: str,
+    order: str,
+    scale: float,
+    factor: Tensor | None,
+    insist: bool,
+    witnesses: list[Tensor],
+) -> None:
+    """Times `scale` and `factor`. With `insist` nothing is copied, even where that is faster."""
+    if not a.numel() or not b.numel():
+        out.zero_()
+        return
+    tensors = (a, b, out)
+    named = zip(letters_of(equation), tensors, strict=True)
+    arranged = arrange(*(Layout(letters, tuple(t.shape), t.stride()) for letters, t in named))
+    tf32 = torch_internals.allows_tf32()
+    way = choose_way(arranged, a.element_size(), tf32, factor is not None, insist)
+    if way == "library":
+        members, *steps = arranged.batch[0] if arranged.batch else (1, 0, 0, 0)
+        left, right, result = (
+            tensor.as_strided((members, *shape), (step, *strides))
+            for tensor, step, (shape, strides) in zip(
+                tensors, steps, arranged.matrices(), strict=True
+            )
+        )
+        result.baddbmm_(left, right, beta=0, alpha=scale)
+    elif way == "kernel":
+        from meshfuse.kernels import strided
+
+        matrix = arranged.rows, arranged.columns, arranged.depth
+        strided.strided_product(*tensors, matrix, arranged.summed, arranged.batch, scale, factor)
+    else:  # the scale goes first where it is small, so that half precision cannot overflow
+        multiplier = scale if factor is None else scale * factor
+        is_early = factor is not None or abs(scale) < 1
+        result = without_autocast(einsum)(equation, a * multiplier if is_early else a, b)
+        torch.mul(result, 1 if is_early else multiplier, out=out)
+
+
+class _Contraction(torch.autograd.Function):
+    """Backward takes the graph inputs whose memory it reads as `witnesses`. Autograd then notices a
+    write to them, which it would not through Inductor's views."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor, *rest: Any) -> Tensor:
+        equation, order, scale, factor, insist, of_a, of_b = rest
+        ctx.how = equation, scale, insist, len(of_a)
+        ctx.save_for_backward(a, b, factor, *of_a, *of_b)
+        return strided_product(a, b, equation, order, scale, factor, insist, [])
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        equation, scale, insist, count = ctx.how
+        a, b, factor, *witnesses = ctx.saved_tensors
+        of_a, of_b, of_out = letters_of(equation)
+
+        def gradient(own: Tensor, letters: str, other: Tensor, others: str, seen: Any) -> Tensor:
+            how = f"{of_out},{others}->{letters}", order_of(own, letters), scale, factor, insist
+            return strided_product(grad, other, *how, seen)
+
+        grad_a = gradient(a, of_a, b, of_b, witnesses[count:])
+        return grad_a, gradient(b, of_b, a, of_a, witnesses[:count]), *[None] * 7
+
+
+@fused_operator(
+    "(Tensor a, Tensor b, str equation, str order, ScalarType dtype, float scale,"
+    " Tensor[] multipliers, Tensor[] divisors, bool insist, Tensor[] a_roots, Tensor[] b_roots)"
+    " -> Tensor"
+)
+def contraction(
+    a: Tensor,
+    b: Tensor,
+    equation: str,
+    order: str,
+    dtype: torch.dtype,
+    scale: float,
+    multipliers: list[Tensor],
+    divisors: list[Tensor],
+    insist: bool,
+    a_roots: list[Tensor],
+    b_roots: list[Tensor],
+) -> Tensor:
+    """The multipliers and divisors have one element and need no gradient. The roots are the graph
+    inputs that each operand is a view of."""
+    factors = [t.float() for t in multipliers] + [t.float().reciprocal() for t in divisors]
+    factor = functools.reduce(torch.mul, [t.reshape(()) for t in factors]) if factors else None
+    how = equation, order, scale, factor, insist, a_roots, b_roots
+    return _Contraction.apply(a.to(dtype), b.to(dtype), *how)

@@ -1,0 +1,263 @@
+"""matmul: a product takes in the permutations, copies and scales on either side of it.
+
+    (q.permute(p) * s @ k.permute(r)).transpose(1, 2).contiguous() / t   ->   contraction(q, k)
+
+Two-operand `einsum` goes the same way. A short contraction becomes a multiply and a sum instead.
+Near miss: the two products of attention, which PyTorch turns into one flash kernel.
+"""
+
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from torch.fx import Node
+
+from meshfuse import torch_internals
+from meshfuse.graph.calls import call_named
+from meshfuse.graph.decisions import Decline
+from meshfuse.graph.editor import Editor, sole_user
+from meshfuse.graph.products import (
+    Product,
+    Scale,
+    as_copy,
+    as_permutation,
+    as_product,
+    as_scale,
+    is_copying_reshape,
+)
+from meshfuse.graph.values import elements, hints, is_tensor, storages, tensor
+from meshfuse.ops.axes import Layout, arrange, memory_order
+from meshfuse.ops.contraction import contraction, order_of
+from meshfuse.ops.short_contraction import is_short, short_contraction
+from meshfuse.rules.context import Context, require_kernels
+from meshfuse.rules.traffic import comes_from_memory, goes_to_memory, is_product
+
+# In bytes of memory traffic: a smaller saving is within the error of the estimates.
+MIN_SAVING = 4 << 20
+_STEPS_OF_ATTENTION = 6  # scales, masks, casts and dropout, on either side of the softmax
+
+
+@dataclass
+class _Side:
+    """An operand or the result, as far from the product as the rule can reach."""
+
+    node: Node
+    letters: str
+    members: list[Node] = field(default_factory=list)  # for the result: the product, and the way
+    scales: list[Scale] = field(default_factory=list)
+    permutations: int = 0
+    is_copied: bool = False
+
+    @property
+    def layout(self) -> Layout:
+        value = tensor(self.node)
+        return Layout(self.letters, hints(value.shape), hints(value.stride()))
+
+
+def _operand(product: Product, which: int, editor: Editor) -> _Side:
+    effects, side, is_ours = (
+        editor.effects,
+        _Side(product.operands[which], product.letters[which]),
+        True,
+    )
+    while True:
+        node = side.node
+        is_ours = (
+            is_ours and len(node.users) == 1 and product.operands[0] is not product.operands[1]
+        )
+        permutation, scale = as_permutation(node, effects), as_scale(node, effects)
+        # Under autocast the scale may be what brings the operand into half precision's range.
+        scale = scale if tensor(node).dtype == tensor(product.node).dtype else None
+        copied = scale.source if scale else as_copy(node, effects)
+        source = permutation[0] if permutation else copied if is_ours else None
+        if source is None or not effects.same_mode(node, product.node):
+            break
+        if any(effects.write_between(n, node, product.node) for n in (node, *node.all_input_nodes)):
+            break
+        if permutation:
+            places = sorted(zip(permutation[1], side.letters, strict=True))
+            side.letters = "".join(letter for _, letter in places)
+            side.permutations += 1
+        side.is_copied |= not permutation
+        side.scales += [scale] if scale else []
+        side.node = source
+    return side
+
+
+def _result(product: Product, editor: Editor) -> tuple[_Side, str]:
+    """And the order of its letters in memory."""
+    effects, side = editor.effects, _Side(product.node, product.result, [product.node])
+    while (user := sole_user(side.node)) and is_tensor(user) and effects.same_mode(user, side.node):
+        permutation, scale = as_permutation(user, effects), as_scale(user, effects)
+        if permutation:
+            side.letters = "".join(side.letters[axis] for axis in permutation[1])
+            side.permutations += 1
+        elif scale and scale.source is side.node and scale.by is not side.node:
+            side.scales.append(scale)
+        elif is_copying_reshape(user, effects):  # which then is a view
+            side.is_copied = True
+            return side, side.letters
+        elif as_copy(user, effects) is None:
+            break
+        side.is_copied |= not permutation
+        side.members.append(user)
+        side.node = user
+    return side, order_of(tensor(side.node), side.letters)
+
+
+def _nearby(node: Node, neighbours: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """What is a few steps away, with no product in between."""
+    found, edge = [], [node]
+    for _ in range(_STEPS_OF_ATTENTION):
+        found += (edge := [n for near in edge for n in neighbours(near) if n not in found])
+        edge = [n for n in dict.fromkeys(edge) if not is_product(n)]
+    return found
+
+
+def _is_attention(node: Node) -> bool:
+    ways: list[Callable[[Node], Iterable[Node]]] = [lambda n: n.users, lambda n: n.all_input_nodes]
+    return tensor(node).ndim >= 3 and any(
+        call_named(softmax, "softmax", "_softmax") and any(map(is_product, _nearby(softmax, way)))
+        for way in ways
+        for softmax in _nearby(node, way)
+    )
+
+
+def _eager_copies(product: Product, which: int) -> bool:
+    """Whether PyTorch has to copy this operand to give cuBLAS one batch of matrices."""
+    value, own, other = (
+        tensor(product.operands[which]),
+        product.letters[which],
+        product.letters[1 - which],
+    )
+    layout = Layout(own, hints(value.shape), hints(value.stride()))
+    lengths = layout.sizes | dict(
+        zip(other, hints(tensor(product.operands[1 - which]).shape), strict=True)
+    )
+    is_folded = not product.is_einsum and min(map(len, product.letters)) <= 2
+    shared = [c for c in product.result if c in own and c in other]
+    batch = shared if product.is_einsum or is_folded else list(product.result[:-2])
+    groups = [batch, [c for c in product.result if c in own and c not in batch]]
+    groups.append([c for c in own if c not in product.result])
+    steps = []
+    for group in groups:
+        letters = [letter for letter in group if lengths[letter] > 1]
+        for outer, inner in pairwise(letters):
+            if layout.stride(outer) != layout.stride(inner) * lengths[inner]:
+                return True
+        steps.append(layout.stride(letters[-1]) if letters else 1)
+    return 1 not in steps[1:]
+
+
+def _require_saving(
+    product: Product, sides: list[_Side], out: Layout, passes: list[_Side], context: Context
+) -> None:
+    result, tf32 = tensor(product.node), torch_internals.allows_tf32()
+    size, (a, b) = result.element_size(), (side.layout for side in sides[:2])
+    stored = [
+        side
+        for side in passes
+        if (
+            goes_to_memory(side.node)
+            if side is sides[2]
+            else comes_from_memory(side.node, strided=True)
+            and tensor(side.node).dtype == result.dtype
+        )
+    ]
+    context.require_gain(
+        bool(stored), "Inductor fuses the copies and scales with other pointwise work"
+    )
+    products, sizes = [arrange(a, b, out)], a.sizes | b.sizes
+    for side, own, other in ((sides[0], a, b), (sides[1], b, a)):
+        if result.requires_grad and tensor(side.node).requires_grad:
+            order = memory_order(own.letters, own.strides)
+            products.append(arrange(out, other, Layout.dense(own.letters, order, sizes)))
+    has_factor = any(isinstance(scale.by, Node) for side in sides for scale in side.scales)
+    loss = sum(
+        min(
+            math.inf if has_factor else each.library_cost(size, tf32),
+            each.kernel_cost(size),
+            each.copying_cost(size, tf32),
+        )
+        - each.bare_cost(size, tf32)
+        for each in products
+    )
+    saving = sum(2 * size * side.layout.elements for side in stored) * (1 + result.requires_grad)
+    context.require_gain(
+        saving >= MIN_SAVING, f"it would save only {saving / 2**20:.1f} MiB of copying"
+    )
+    context.require_gain(
+        saving >= loss + MIN_SAVING, "with these strides, copying for cuBLAS is faster"
+    )
+
+
+def _roots(side: _Side, other: _Side, anchor: Node, editor: Editor) -> list[Node]:
+    """The graph inputs that backward reads through `side`."""
+    if not (tensor(anchor).requires_grad and tensor(other.node).requires_grad):
+        return []
+    if editor.effects.write_between(side.node, anchor):
+        raise Decline("backward would read an operand that may be written after the product")
+    inputs = editor.graph.find_nodes(op="placeholder")
+    return [node for node in inputs if is_tensor(node) and storages(node) & storages(side.node)]
+
+
+def _shorten(product: Product, context: Context) -> str | None:
+    editor, node = context.editor, product.node
+    equation = "{},{}->{}".format(*product.letters, product.result)
+    shapes = [hints(tensor(operand).shape) for operand in product.operands]
+    sizes = dict(zip("".join(product.letters), (*shapes[0], *shapes[1]), strict=True))
+    if not is_short(equation, sizes) or 0 in sizes.values():
+        return None
+    if not (tensor(node).is_cuda or context.settings.force):
+        return None
+    if _is_attention(node):
+        raise Decline("it is part of attention, which PyTorch turns into one kernel")
+    how = equation, order_of(tensor(node), product.result), tensor(node).dtype
+    editor.replace(
+        (node, editor.emit(node, short_contraction, *product.operands, *how, like=tensor(node)))
+    )
+    return "wrote a short contraction as a multiply and a sum"
+
+
+def matmul(node: Node, context: Context) -> str | None:
+    editor = context.editor
+    if (product := as_product(node, editor.effects)) is None:
+        return None
+    if not all(elements(tensor(operand).shape) for operand in product.operands):
+        return None  # empty, or of a size that depends on the data
+    if shortened := _shorten(product, context):
+        return shortened
+    a, b = _operand(product, 0, editor), _operand(product, 1, editor)
+    result, order = _result(product, editor)
+    sides = [a, b, result]
+    passes = [
+        side
+        for at, side in enumerate(sides)
+        if side.is_copied or (at < 2 and _eager_copies(product, at))
+    ]
+    is_rearranged = product.is_einsum or any(s.permutations and len(s.letters) > 2 for s in sides)
+    if not passes and not (is_rearranged and context.settings.force):
+        return None
+    if _is_attention(node):
+        raise Decline("it is part of attention, which PyTorch turns into one kernel")
+    require_kernels(node)
+    out = Layout.dense(result.letters, order, a.layout.sizes | b.layout.sizes)
+    _require_saving(product, sides, out, passes, context)
+
+    roots = _roots(a, b, node, editor), _roots(b, a, node, editor)
+    scales = [scale for side in sides for scale in side.scales]
+    numbers = [s.by ** (-1 if s.divides else 1) for s in scales if not isinstance(s.by, Node)]
+    factors = [
+        [s.by for s in scales if isinstance(s.by, Node) and s.divides is d] for d in (False, True)
+    ]
+    anchor = editor.place(result.members, [a.node, b.node, *factors[0], *factors[1]])
+    how = f"{a.letters},{b.letters}->{result.letters}", order, tensor(node).dtype
+    scaling = float(math.prod(numbers)), *factors
+    arguments = a.node, b.node, *how, *scaling, context.settings.force, *roots
+    editor.replace(
+        (result.node, editor.emit(anchor, contraction, *arguments, like=tensor(result.node)))
+    )
+    return (
+        f"folded {sum(side.permutations for side in sides)} permutations and {len(scales)} scales"
+    )

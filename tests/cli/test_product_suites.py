@@ -1,0 +1,32 @@
+"""The suites' own code, at a size that any device runs."""
+
+import pytest
+import torch
+from support import DEVICE
+
+from meshfuse.bench import contest, products
+
+
+@pytest.fixture(autouse=True)
+def no_code_to_build(monkeypatch):
+    compile_with = torch.compile
+
+    def quickly(function, backend, options=None, **settings):
+        backend = "aot_eager" if isinstance(backend, str) else backend
+        return compile_with(function, backend=backend, **settings)
+
+    monkeypatch.setattr(torch, "compile", quickly)
+
+
+@pytest.mark.parametrize("training", [False, True])
+def test_cases_are_measured_checked_and_summed_up(training):
+    results = [
+        products.layer((8, 30, 13), "silu", training, DEVICE, {}),
+        products.scores((2, 16, 3, 16), products.PERMUTES[1], training, DEVICE, {}),
+        products.mixture((4, 5, 6), DEVICE, {}),
+    ]
+    assert all(result.accurate for result in results)
+    assert results[0].figures["fused"]
+    assert ("bare" in results[0].figures["milliseconds"]) != training
+    speeds = [result.figures["speedup"] for result in results]
+    assert contest.geometric_mean("all", results).figures["worst"] == min(speeds)

@@ -1,0 +1,44 @@
+"""Hugging Face's models, unchanged, through the rules and the kernels."""
+
+import pytest
+import torch
+from support import DEVICE, check
+
+transformers = pytest.importorskip("transformers")
+
+LAYERS = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
+HEADS = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
+MARIAN = {"d_model": 32, "vocab_size": 101, "pad_token_id": 0, "decoder_start_token_id": 0}
+
+
+class Logits(torch.nn.Module):
+    def __init__(self, model, *arguments):
+        super().__init__()
+        self.model, self.arguments = model.to(DEVICE).eval(), arguments
+
+    def forward(self, tokens):
+        return self.model(**dict.fromkeys(self.arguments, tokens)).logits
+
+
+def tokens():
+    return (torch.randint(1, 100, (2, 9), device=DEVICE),)
+
+
+def test_marian():
+    config = transformers.MarianConfig(activation_function="swish", **MARIAN, **LAYERS, **HEADS)
+    model = Logits(transformers.MarianMTModel(config).half(), "input_ids", "decoder_input_ids")
+    backend = check(model, tokens(), {}, context=torch.no_grad, fullgraph=False)
+    report = str(backend.report)
+    assert "merged 3 sibling linears" in report
+    assert "merged 2 sibling linears" in report  # the key and the value of cross-attention
+    assert backend.calls("product_forward")[-1].meta["val"][0].shape == (18, 101)
+
+
+def test_bert_in_training():
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 101}
+    config = transformers.BertConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)
+    model = Logits(transformers.BertForMaskedLM(config), "input_ids")
+    model.model.bert.encoder.layer[0].attention.self.key.bias.requires_grad_(False)  # all rounding
+    backend = check(model, tokens(), eps=1e-6)
+    assert backend.applied["affine"] >= 2
+    assert backend.calls("product_backward")
