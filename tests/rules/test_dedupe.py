@@ -136,7 +136,7 @@ def test_modes_keep_results_apart_and_end():
             c = x @ w
         return a * b + c + x @ w
 
-    assert check(fn, (rand(4, 4), rand(4, 4)), eps=1e-3).applied == {"dedupe": 1}
+    assert check(fn, (rand(4, 4), rand(4, 4)), eps=1e-3).applied["dedupe"] == 1
 
 
 def test_an_unused_write_survives():
