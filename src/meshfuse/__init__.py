@@ -8,14 +8,20 @@ from meshfuse import torch_internals
 
 if TYPE_CHECKING:
     from meshfuse import nn, ops
+    from meshfuse.batching import batched
     from meshfuse.compiler.compare import compare
     from meshfuse.compiler.explain import explain
     from meshfuse.compiler.report import Report
 
-__all__ = ["Report", "compare", "explain", "nn", "ops"]
+__all__ = ["Report", "batched", "compare", "explain", "nn", "ops"]
 __version__ = "0.1.0"
 
-_HOMES = {"Report": "report", "compare": "compare", "explain": "explain"}
+_HOMES = {
+    "Report": "compiler.report",
+    "batched": "batching",
+    "compare": "compiler.compare",
+    "explain": "compiler.explain",
+}
 
 
 def __getattr__(name: str) -> Any:
@@ -23,7 +29,7 @@ def __getattr__(name: str) -> Any:
     if name in ("nn", "ops"):
         return importlib.import_module(f"meshfuse.{name}")
     if name in _HOMES:
-        return getattr(importlib.import_module(f"meshfuse.compiler.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"meshfuse.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'meshfuse' has no attribute {name!r}")
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils import _pytree
 
 GraphPass = Callable[[fx.GraphModule], None]
 
@@ -65,6 +66,15 @@ def call_directly(implementations: Mapping[Any, Callable[..., Any]]) -> None:
         operator.directly = function
         name = f"torch.ops.{operator}"
         custom.CUSTOM_EXTERN_KERNEL_CODEGEN[name] = custom.CustomCodegen(python=write_call)
+
+
+def lower_as_concatenation(operator: Any) -> None:
+    """Have Inductor compute each piece of `operator(pieces, axis)` straight into the result."""
+    from torch._inductor import ir, lowering
+
+    @lowering.register_lowering(operator, type_promotion_kind=None)
+    def concatenate(pieces: list[Any], axis: int) -> Any:
+        return ir.TensorBox(ir.ConcatKernel.create(pieces, axis))
 
 
 def tagged_caches(tag: str) -> AbstractContextManager[None]:
@@ -146,6 +156,14 @@ def run_on_examples(function: Callable[..., Any], arguments: Sequence[Any], near
         return function(*leaves)
 
 
+def example_like(model: Any, shape: Sequence[int]) -> Any:
+    """A contiguous fake tensor that is otherwise as `model`."""
+    with model.fake_mode:
+        return torch.empty(
+            shape, dtype=model.dtype, device=model.device, requires_grad=model.requires_grad
+        )
+
+
 def size_hint(size: int | torch.SymInt) -> int | None:
     """The size in the call that was traced, without a guard; None if it depends on data."""
     return size if isinstance(size, int) else size.node.hint
@@ -170,6 +188,17 @@ def is_higher_order(target: Any) -> bool:
 
 def is_checkpoint(target: Any) -> bool:
     return is_higher_order(target) and target.name() == "tag_activation_checkpoint"
+
+
+def is_collective(target: Any) -> bool:
+    """Whether `target` starts an exchange between ranks."""
+    name = operator_name(target)
+    return name is not None and "c10d" in name[0] and name[1] != "wait_tensor"
+
+
+def is_operator(target: Any, operator: Any) -> bool:
+    """Dynamo may record an overload's packet in its place."""
+    return target is operator or target is operator.overloadpacket
 
 
 def operator_name(target: Any) -> tuple[str, str] | None:
@@ -245,12 +274,22 @@ def uncompiled(fn: Any) -> Any:
 
 
 def tree_leaves(value: Any) -> list[Any]:
-    from torch.utils import _pytree
-
     return _pytree.tree_leaves(value)
 
 
-def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    from torch.utils import _pytree
+def flatten(value: Any) -> tuple[list[Any], Any]:
+    """The leaves of nested tuples, lists and dictionaries, and their structure."""
+    return _pytree.tree_flatten(value)
 
+
+def unflatten(leaves: list[Any], structure: Any) -> Any:
+    return _pytree.tree_unflatten(leaves, structure)
+
+
+def spread(prefix: Any, structure: Any) -> list[Any] | None:
+    """A value for each leaf of `structure`, from a shallower tree; None if that does not fit."""
+    return _pytree._broadcast_to_and_flatten(prefix, structure)
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return _pytree.tree_map_only(torch.Tensor, function, value)

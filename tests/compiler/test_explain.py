@@ -71,3 +71,16 @@ def test_saving_refuses_a_bad_path(tmp_path):
         Report(Record()).save(tmp_path / "x.png")
     with pytest.raises(FileNotFoundError, match="folder does not exist"):
         Report(Record()).save(tmp_path / "absent" / "x.html")
+
+
+def test_the_picture_folds_repeats_and_keeps_source_as_text(tmp_path):
+    def fn(x):
+        for _ in range(300):
+            x = x.sin() + len("<b>&")
+        return x
+
+    meshfuse.explain(fn, (torch.ones(3),)).save(tmp_path / "report.html")
+    page = (tmp_path / "report.html").read_text()
+    assert page.count("<circle") == 4
+    assert page.count("<b>&times; 600</b>") == 2
+    assert "len(&quot;&lt;b&gt;&amp;&quot;)" in page

@@ -12,15 +12,20 @@ from meshfuse.bench.cases import CASES
 from meshfuse.compiler.measure import wall_seconds
 
 
-def cold_seconds(suite: str, position: int, backend: str) -> float:
+def in_a_new_process(module: str, *arguments: object) -> float:
+    """The number that `module` prints last, when it is run with empty caches."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         caches = {
             name: str(Path(folder, name))
             for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
         }
-        command = [sys.executable, "-m", __name__, suite, str(position), backend]
+        command = [sys.executable, "-m", module, *map(str, arguments)]
         printed = subprocess.check_output(command, env=os.environ | caches, text=True)
     return float(printed.split()[-1])
+
+
+def cold_seconds(suite: str, position: int, backend: str) -> float:
+    return in_a_new_process(__name__, suite, position, backend)
 
 
 def _first_step(suite: str, position: int, backend: str) -> float:

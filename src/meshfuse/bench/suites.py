@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from meshfuse.bench import message_passing, norm, products, transformer
+from meshfuse.bench import dg, message_passing, norm, products, transformer
 from meshfuse.bench.results import Result
 from meshfuse.extras import MissingExtraError, require_extra
 
@@ -46,6 +46,9 @@ SUITES = {
     "matmul": Suite("products with permutations and scales", products.matmul),
     "transformer": Suite(
         "Hugging Face's models", transformer.run, extra=("transformers", "transformers")
+    ),
+    "dg": Suite(
+        "many boundaries, and the solver", dg.run, extra=("dg", "meshio", "modepy", "scipy")
     ),
     "graphcast": Suite(
         "0.25°, 37 levels, bfloat16", _graphcast, extra=("graphcast", "scipy", "xarray", "netCDF4")

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
 import typer
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from meshfuse.cli.doctor import require_compiler
 from meshfuse.cli.problems import reported
+from meshfuse.cli.progress import progress
 from meshfuse.extras import require_extra
 
 if TYPE_CHECKING:
@@ -44,29 +43,6 @@ def _reported() -> Iterator[None]:
 
     with reported(InputError):
         yield
-
-
-@contextmanager
-def _progress(total: int, done: int = 0) -> Iterator[Any]:
-    """A function to call after each step. In a log file, it prints a line for each tenth."""
-    console = Console(stderr=True)
-    columns = (
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeRemainingColumn(),
-        TextColumn("{task.description}"),
-    )
-    with Progress(*columns, console=console, disable=not console.is_terminal) as bar:
-        task = bar.add_task("", total=total, completed=done)
-
-        def advance(status: str = "") -> None:
-            nonlocal done
-            done += 1
-            bar.update(task, completed=done, description=status)
-            if not console.is_terminal and 10 * done // total > 10 * (done - 1) // total:
-                typer.echo(f"step {done}/{total}  {status}".rstrip(), err=True)
-
-        yield advance
 
 
 def _introduce(model: "GraphCast", runtime: "Runtime") -> None:
@@ -121,7 +97,7 @@ def forecast(
         _introduce(job.model, runtime)
         members = f", for {len(job.starts)} members" if len(job.starts) > 1 else ""
         typer.echo(f"{steps} x {job.task.step_hours} h from {job.starts[0]} UTC{members}.")
-        with _progress(steps * len(job.starts)) as advance:
+        with progress(steps * len(job.starts)) as advance:
             job.run(advance)
     typer.echo(f"Wrote {output} in {time.perf_counter() - began:.1f} s.")
 
@@ -149,7 +125,7 @@ def train(config: Annotated[Path, typer.Argument(metavar="CONFIG.toml")]) -> Non
         _introduce(run.model, run.runtime)
         resumed = f", resuming after step {len(run.log)}" if run.log else ""
         typer.echo(f"Training samples: {len(run.samples):,}{resumed}.")
-        with _progress(run.training.steps, len(run.log)) as advance:
+        with progress(run.training.steps, len(run.log)) as advance:
             for record in run.steps():
                 advance(f"loss {record['loss']:.4g}")
                 if "rmse" in record:

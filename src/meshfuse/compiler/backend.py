@@ -15,10 +15,12 @@ from meshfuse.compiler.pipeline import rewrite
 from meshfuse.compiler.report import Report
 from meshfuse.graph.decisions import Record
 from meshfuse.ops.library import KERNEL_OPERATORS
+from meshfuse.ops.pieces import cat_in_place
 from meshfuse.rules.neighbours import absorb_neighbours
 
 logger = logging.getLogger("meshfuse")
 torch_internals.call_directly(KERNEL_OPERATORS)
+torch_internals.lower_as_concatenation(cat_in_place)
 
 
 @functools.cache

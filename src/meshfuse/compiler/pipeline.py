@@ -3,33 +3,44 @@
 from torch.fx import GraphModule
 
 from meshfuse import torch_internals
-from meshfuse.graph.decisions import Record
+from meshfuse.graph.decisions import Record, sketch
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.effects import subgraphs, why_beyond_analysis
 from meshfuse.graph.normalise import normalise
 from meshfuse.rules.affine import affine
-from meshfuse.rules.context import Context, Rule, Settings
-from meshfuse.rules.dedupe import Repeats
+from meshfuse.rules.batch import batch
+from meshfuse.rules.context import Context, Pass, Rule, Settings
+from meshfuse.rules.dedupe import Repeats, merge_constants
+from meshfuse.rules.fields import keep_fields
 from meshfuse.rules.matmul import matmul
 from meshfuse.rules.norm import norm
 from meshfuse.rules.plans import check_cpu_indices, hoist_plans, share_plans
+from meshfuse.rules.scatters import merge_scatters
 from meshfuse.rules.segment_sum import segment_sum
 from meshfuse.rules.siblings import merge_siblings
 from meshfuse.rules.split_linear import split_linear
 
 
-def ordered_rules() -> list[tuple[str, Rule]]:
+def _each_call(name: str, rule: Rule) -> tuple[str, Pass]:
+    return name, lambda context: context.run(name, rule)
+
+
+def ordered_rules() -> list[tuple[str, Pass]]:
     return [
         # Algebra, on any device.
-        ("dedupe", Repeats()),  # first: the others recognise shared work by comparing nodes
-        ("split_linear", split_linear),
-        ("dedupe", Repeats()),  # the split repeats casts and slices
+        ("dedupe", merge_constants),
+        _each_call("dedupe", Repeats()),  # first: the others recognise shared work by its nodes
+        ("batch", batch),
+        _each_call("batch", merge_scatters),
+        _each_call("fields", keep_fields),  # after `batch`, so that it widens one subgraph only
+        _each_call("split_linear", split_linear),
+        _each_call("dedupe", Repeats()),  # the split repeats casts and slices
         # Fusion, where there are kernels.
-        ("affine", affine),  # takes the split's gathers before `segment_sum` does
-        ("affine", merge_siblings),  # of the linears that are left
-        ("norm", norm),  # takes the sum that follows it, likewise
-        ("segment_sum", segment_sum),
-        ("matmul", matmul),
+        _each_call("affine", affine),  # takes the split's gathers before `segment_sum` does
+        _each_call("affine", merge_siblings),  # of the linears that are left
+        _each_call("norm", norm),  # takes the sum that follows it, likewise
+        _each_call("segment_sum", segment_sum),
+        _each_call("matmul", matmul),
     ]
 
 
@@ -46,10 +57,6 @@ def _with_bodies(module: GraphModule) -> list[GraphModule]:
     ]
 
 
-def _count_calls(modules: list[GraphModule]) -> int:
-    return sum(node.op.startswith("call") for module in modules for node in module.graph.nodes)
-
-
 def _rewrite_graph(
     module: GraphModule, checkpointed: bool, settings: Settings, record: Record
 ) -> None:
@@ -59,7 +66,7 @@ def _rewrite_graph(
     context = Context(editor, settings, record)
     for name, rule in ordered_rules():
         if name not in settings.disabled:
-            context.run(name, rule)
+            rule(context)
     check_cpu_indices(editor)
     hoist_plans(editor)
     share_plans(editor)
@@ -70,7 +77,8 @@ def _rewrite_graph(
 def rewrite(module: GraphModule, settings: Settings, record: Record) -> None:
     """Apply the rules to a captured graph in place, and add what they did to `record`."""
     modules = _with_bodies(module)
-    record.nodes_before += _count_calls(modules)
+    for graph in modules:
+        sketch(graph.graph, record.before)
     if obstacle := next(filter(None, map(why_beyond_analysis, modules)), None):
         node, reason = obstacle
         for name in dict(ordered_rules()):
@@ -79,4 +87,5 @@ def rewrite(module: GraphModule, settings: Settings, record: Record) -> None:
     else:
         for graph in modules:
             _rewrite_graph(graph, graph is not module, settings, record)
-    record.nodes_after += _count_calls(modules)
+    for graph in modules:
+        sketch(graph.graph, record.after)

@@ -5,6 +5,7 @@ import os
 from collections import Counter
 from pathlib import Path
 
+from meshfuse.compiler.picture import picture
 from meshfuse.compiler.tables import text_table
 from meshfuse.files import write_atomically
 from meshfuse.graph.decisions import Decision, Record
@@ -20,6 +21,17 @@ body {{ margin: 2rem }}
 table {{ border-collapse: collapse }}
 th, td {{ border-bottom: 1px solid #8885; padding: .35rem .8rem; text-align: left }}
 .declined {{ opacity: .7 }}
+.graph {{ display: flex; overflow-x: auto }}
+.graph svg {{ flex: none }}
+.graph path {{ fill: none; stroke: #8886 }}
+.graph .back {{ stroke-dasharray: 3 }}
+.plain {{ fill: #888 }}
+.ours {{ fill: #e8590c }}
+ol {{ list-style: none; margin: 0; padding: 0; font-size: 13px; white-space: pre }}
+li {{ height: 22px; line-height: 22px }}
+li:hover {{ background: #8882 }}
+li b {{ display: inline-block; width: 5em; text-align: right; margin-right: .6em }}
+li i {{ font-style: normal; opacity: .65; margin-right: .6em }}
 </style>
 <h1>meshfuse report</h1>
 <p>{summary}</p>
@@ -27,6 +39,13 @@ th, td {{ border-bottom: 1px solid #8885; padding: .35rem .8rem; text-align: lef
 <tr>{headings}</tr>
 {rows}
 </table>
+<h2>Before</h2>
+<p>A row is a line of the program, with the number of calls that it made. A dot is a kind of call,
+orange if it is meshfuse's: point at it for its name. Arcs lead to the lines that read a result, and
+are dashed if they lead back up.</p>
+{before}
+<h2>After</h2>
+{after}
 </html>
 """
 
@@ -56,12 +75,12 @@ class Report:
     @property
     def nodes_before(self) -> int:
         """The number of calls that were captured."""
-        return self._record.nodes_before
+        return len(self._record.before)
 
     @property
     def nodes_after(self) -> int:
         """The number of calls after the rules."""
-        return self._record.nodes_after
+        return len(self._record.after)
 
     def _summary(self) -> str:
         return f"{self.nodes_before} calls before the rules, {self.nodes_after} after."
@@ -92,4 +111,8 @@ class Report:
             for row in self._rows()
         )
         headings = "".join(f"<th>{heading}</th>" for heading in _HEADINGS)
-        write_atomically(path, _PAGE.format(summary=self._summary(), headings=headings, rows=rows))
+        pictures = {
+            name: picture(getattr(self._record, name), _short_path) for name in ("before", "after")
+        }
+        page = _PAGE.format(summary=self._summary(), headings=headings, rows=rows, **pictures)
+        write_atomically(path, page)

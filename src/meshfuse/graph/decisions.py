@@ -1,12 +1,13 @@
 """The record of what each rule did, at which line of the user's code, and why."""
 
+import functools
 import os
 import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -22,9 +23,35 @@ class Decision(NamedTuple):
     reason: str
 
 
+class Sketch(NamedTuple):
+    """A call, as the report draws it."""
+
+    name: str
+    line: str
+    is_ours: bool
+    sources: tuple[int, ...]  # the positions of the calls that it reads
+
+
 def source_line(node: Node) -> str:
     """The innermost line outside PyTorch that led to `node`."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return _innermost(node.meta.get("stack_trace") or "")
+
+
+def sketch(graph: Graph, calls: list[Sketch]) -> None:
+    """Add the calls of `graph` to `calls`."""
+    positions: dict[Node, int] = {}
+    for node in graph.nodes:
+        if node.op.startswith("call"):
+            positions[node] = len(calls)
+            name = getattr(node.target, "__name__", str(node.target)).removesuffix(".default")
+            sources = tuple(positions[n] for n in node.all_input_nodes if n in positions)
+            is_ours = str(node.target).startswith("meshfuse.")
+            calls.append(Sketch(name, source_line(node), is_ours, sources))
+
+
+@functools.lru_cache(4096)
+def _innermost(trace: str) -> str:
+    frames = _FRAME.findall(trace)
     own = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
     return ":".join(own[-1]) if own else "unknown"
 
@@ -33,8 +60,8 @@ def source_line(node: Node) -> str:
 class Record:
     applied: list[Decision] = field(default_factory=list)
     declined: list[Decision] = field(default_factory=list)
-    nodes_before: int = 0
-    nodes_after: int = 0
+    before: list[Sketch] = field(default_factory=list)
+    after: list[Sketch] = field(default_factory=list)
 
     def apply(self, rule: str, node: Node, what: str) -> None:
         self.applied.append(Decision(rule, source_line(node), what))

@@ -28,7 +28,9 @@ from meshfuse.torch_internals import is_checkpoint
 _ANY_INPUT = -1  # stands for the storages of all graph inputs
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 # Tensor methods and attributes with no operator of the same name.
-_PURE = frozenset("getitem getattr size float double half bfloat16 long int bool type cpu".split())
+_PURE = frozenset(
+    "getitem getattr tensor size float double half bfloat16 long int bool type cpu".split()
+)
 _CHECKS = re.compile(r"_check|_assert|sym_constrain_range|_log_api_usage")
 # These update running statistics without saying so in their schemas.
 _HIDDEN_WRITES = re.compile(r"batch_norm|instance_norm|fake_quant")

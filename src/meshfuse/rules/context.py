@@ -60,6 +60,8 @@ class Context:
 # A rule looks at one node. It returns what it did, or None if the node is not its kind, or raises
 # `Decline` for a near miss.
 Rule = Callable[[Node, Context], str | None]
+# A pass looks at the whole graph, and keeps the record itself.
+Pass = Callable[[Context], None]
 
 
 def require_regular(*results: Node) -> None:

@@ -9,26 +9,14 @@ Near miss: `sin(x)`, a write to x or to a view of it, and `sin(x)` again.
 from collections.abc import Collection, Hashable
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from meshfuse.graph.decisions import Decline, source_line
 from meshfuse.graph.editor import Editor
+from meshfuse.graph.rowwise import frozen
 from meshfuse.graph.values import storages
 from meshfuse.rules.context import Context
-
-
-def _freeze(value: Any) -> Any:
-    if isinstance(value, Node):
-        return value
-    if isinstance(value, tuple | list):
-        return isinstance(value, list), *map(_freeze, value)  # x[[0, 1]] is not x[0, 1]
-    if isinstance(value, dict):
-        return "dict", *((key, _freeze(item)) for key, item in sorted(value.items()))
-    if isinstance(value, slice):
-        return "slice", _freeze((value.start, value.stop, value.step))
-    if isinstance(value, float | complex):
-        return repr(value), type(value)  # 0.0 == -0.0
-    return type(value), value if isinstance(value, Hashable) else id(value)  # 1 == True
 
 
 class Repeats:
@@ -44,7 +32,7 @@ class Repeats:
         if not effects.is_removable(node) or effects.is_overwritten(node):
             return None
         arguments = node.args[:-1] if node.target in self._lenient else node.args
-        key = (node.target, _freeze(arguments), _freeze(node.kwargs), effects.mode(node))
+        key = (node.target, frozen(arguments), frozen(node.kwargs), effects.mode(node))
         earlier = self._seen.get(key)
         if earlier is None or not earlier.users:
             self._seen[key] = node
@@ -63,3 +51,25 @@ class Repeats:
     def __call__(self, node: Node, context: Context) -> str | None:
         merged = self.merge(node, context.editor)
         return "reused an equal, earlier result" if merged and storages(node) else None
+
+
+def merge_constants(context: Context) -> None:
+    """Tensors that a trace captured separately, with the same bits."""
+    editor, seen = context.editor, dict[Hashable, list[tuple[Node, torch.Tensor]]]()
+    for node in editor.graph.find_nodes(op="get_attr"):
+        value = getattr(editor.graph.owning_module, str(node.target), None)
+        if not str(node.target).startswith("_tensor_constant") or type(value) is not torch.Tensor:
+            continue
+        if value.requires_grad or value.layout != torch.strided or value.is_meta:
+            continue
+        if editor.effects.is_overwritten(node) or editor.effects.escapes(node):
+            continue
+        bits = value.flatten().contiguous().view(torch.uint8)
+        key = value.shape, value.stride(), value.dtype, value.device, int(bits.sum())
+        alike = seen.setdefault(key, [])
+        if earlier := next((other for other, theirs in alike if torch.equal(theirs, bits)), None):
+            node.replace_all_uses_with(earlier)
+            context.record.apply("dedupe", node, "reused an equal constant")
+            editor.graph.erase_node(node)
+        else:
+            alike.append((node, bits))

@@ -1,0 +1,67 @@
+"""The reference triangle or tetrahedron, scaled so that it and each face have measure one."""
+
+import functools
+from typing import Any, NamedTuple
+
+import modepy
+import numpy as np
+
+from meshfuse.dg.mesh import Doubles, Integers
+
+MAX_ORDER = 5
+
+
+class Reference(NamedTuple):
+    """Matrices act from the right, on rows of nodal values."""
+
+    nodes: Doubles  # [nodes, dim + 1], barycentric
+    mass: Doubles  # [nodes, nodes]
+    stiffness: Doubles  # [dim, nodes, nodes]: weak derivatives along coordinates 1 to dim
+    face_nodes: Integers  # [faces, face nodes], ordered by the face's own coordinates
+    lift: Doubles  # [faces * face nodes, nodes]
+    cells: Integers  # the small simplices between the nodes, for drawing
+    points: Doubles  # [points, dim + 1]: a quadrature for errors
+    weights: Doubles
+    to_points: Doubles  # [nodes, points]
+
+
+def _barycentric(points: Any) -> Doubles:
+    """From modepy's [dim, count], whose simplex runs from -1 to 1."""
+    others = (points.T + 1) / 2
+    return np.column_stack([1 - others.sum(1), others])
+
+
+def _quadrature(dim: int, order: int) -> tuple[Doubles, Doubles]:
+    rule = modepy.quadrature_for_space(modepy.PN(dim, order), modepy.Simplex(dim))
+    return _barycentric(rule.nodes.reshape(dim, -1)), rule.weights / rule.weights.sum()
+
+
+@functools.cache
+def reference(dim: int, order: int) -> Reference:
+    shape, space = modepy.Simplex(dim), modepy.PN(dim, order)
+    unit_nodes = modepy.edge_clustered_nodes_for_space(space, shape)
+    basis, nodes = modepy.orthonormal_basis_for_space(space, shape), _barycentric(unit_nodes)
+
+    def interpolation(points: Doubles) -> Doubles:
+        matrix: Any = modepy.resampling_matrix(basis.functions, 2 * points.T[1:] - 1, unit_nodes)
+        return matrix.T
+
+    points, weights = _quadrature(dim, 2 * order + 2)
+    to_points = interpolation(points)
+    mass = (to_points * weights) @ to_points.T
+    inverse = np.linalg.inv(mass)
+    stiffness = np.stack(
+        [mass @ (2 * d) @ inverse for d in modepy.diff_matrices(basis, unit_nodes)]
+    )
+
+    face_nodes, lifts = [], []
+    face_points, face_weights = _quadrature(dim - 1, 2 * order)
+    for face in range(dim + 1):
+        on_face = np.flatnonzero(np.abs(nodes[:, face]) < 1e-10)
+        on_face = on_face[np.lexsort(np.delete(nodes[on_face], face, 1).round(8).T)]
+        values = interpolation(np.insert(face_points, face, 0.0, 1))
+        face_nodes.append(on_face)
+        lifts.append((values[on_face] * face_weights) @ values.T @ inverse)
+    cells = np.array(modepy.submesh_for_shape(shape, modepy.node_tuples_for_space(space)))
+    faces = np.stack(face_nodes), np.concatenate(lifts)
+    return Reference(nodes, mass, stiffness, *faces, cells, points, weights, to_points)

@@ -1,0 +1,67 @@
+"""Files: VTU for ParaView, and restarts. Both are written atomically."""
+
+import os
+import zipfile
+from typing import Any
+
+import meshio
+import numpy as np
+import torch
+
+from meshfuse.dg.discretisation import Discretisation
+from meshfuse.dg.errors import InputError
+from meshfuse.dg.reference import reference
+from meshfuse.dg.solver import State
+from meshfuse.files import PathLike, drafted
+
+RESTART_VERSION = 1
+
+
+def write_vtu(path: PathLike, space: Discretisation, state: State) -> None:
+    """Each element is cut into small ones between its nodes, so jumps between elements show."""
+    dim, elements, nodes = space.points.shape
+    points = np.pad(space.points.flatten(1).T.cpu().numpy(), ((0, 0), (0, 3 - dim)))
+    cells = np.arange(elements)[:, None, None] * nodes + reference(dim, space.order).cells
+    cells = cells.reshape(-1, dim + 1)
+    is_flipped = np.linalg.det((points[cells[:, 1:]] - points[cells[:, :1]])[..., :dim]) < 0
+    cells[is_flipped, :2] = cells[is_flipped, 1::-1]
+    names, values = space.equation.names(dim), state.values.detach().flatten(1).cpu().numpy()
+    fields = {
+        name: row
+        for at, (name, row) in enumerate(zip(names, values, strict=True))
+        if not 0 < at <= dim
+    }
+    fields[names[1].removesuffix("_x")] = np.pad(values[1 : 1 + dim].T, ((0, 0), (0, 3 - dim)))
+    mesh = meshio.Mesh(points, [("triangle" if dim == 2 else "tetra", cells)], fields)
+    with drafted(path) as draft:
+        meshio.vtu.write(draft, mesh)
+
+
+def _identity(space: Discretisation) -> dict[str, Any]:
+    fields = ",".join(space.equation.names(space.mesh.dim))
+    return {"mesh": space.mesh.fingerprint, "order": space.order, "fields": fields}
+
+
+def write_restart(path: PathLike, space: Discretisation, state: State) -> None:
+    values = state.values.detach().cpu().numpy()
+    with drafted(path) as draft, draft.open("wb") as file:
+        when: dict[str, Any] = {"time": state.time, "step": state.step}
+        np.savez(file, version=RESTART_VERSION, values=values, **when, **_identity(space))
+
+
+def read_restart(path: PathLike, space: Discretisation) -> State:
+    """The state that was saved for the same mesh, order and fields."""
+    name = repr(os.fspath(path))
+    try:
+        with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
+            if (version := int(archive["version"])) > RESTART_VERSION:
+                raise InputError(f"{name} has version {version}, which needs a newer meshfuse")
+            for key, value in _identity(space).items():
+                if archive[key].item() != value:
+                    raise InputError(f"{name} does not fit this run: the {key} entry differs")
+            values = torch.from_numpy(archive["values"]).to(space.points)
+            return State(values, float(archive["time"]), int(archive["step"]))
+    except InputError:
+        raise
+    except (zipfile.BadZipFile, KeyError, ValueError, TypeError, EOFError) as error:
+        raise InputError(f"{name} is no whole restart file: {error}") from error

@@ -1,0 +1,180 @@
+"""Finding subgraphs that do the same to different numbers of rows, by walking back through all of
+them in step."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from meshfuse import torch_internals
+from meshfuse.graph.calls import Call, as_call
+from meshfuse.graph.effects import Effects
+from meshfuse.graph.rowwise import Operation, operand_axes, operation
+from meshfuse.graph.values import elements, fixed_size, is_tensor, tensor
+
+_LOOK_BACK = 2  # levels of operands in which the last calls of alike subgraphs must agree
+
+
+class Step(NamedTuple):
+    """One node of each subgraph, and the axis along which they would be joined."""
+
+    nodes: tuple[Node, ...]
+    axis: int
+
+
+class _Facts(NamedTuple):
+    call: Call
+    operation: Operation
+    kind: int  # the operation, the result's type and the mode
+    waits: int
+
+
+@dataclass
+class Region:
+    root: Step
+    lead: int  # which subgraph stands for all: one with more than one row
+    # What is computed, operands first. An operand is a step, or a node that all subgraphs share.
+    computed: dict[Step, list[Step | Node]] = field(default_factory=dict)
+    inputs: list[Step] = field(default_factory=list)
+    # A step at which the subgraphs make the same call with different constants.
+    disagreement: Step | None = None
+
+    def nodes(self) -> Iterable[Node]:
+        return (node for step in self.computed for node in step.nodes)
+
+
+class Structure:
+    """What a graph's pure calls look like, whatever their sizes."""
+
+    def __init__(self, nodes: Iterable[Node], effects: Effects) -> None:
+        self._effects = effects
+        self._numbers: dict[Hashable, int] = {}
+        self._shapes: dict[Node, tuple[Hashable, ...]] = {}
+        self._facts: dict[Node, _Facts] = {}
+        self._outlines: dict[Node, tuple[int, ...]] = {}  # with 0, 1, ... levels of operands
+        self._alike: dict[int, list[Node]] = defaultdict(list)
+        waits: dict[Node, int] = {}  # collectives on the longest path to each node
+        for node in nodes:
+            before = max([waits[source] for source in node.all_input_nodes], default=0)
+            waits[node] = before + torch_internals.is_collective(node.target)
+            call = as_call(node) if effects.is_removable(node) and is_tensor(node) else None
+            if call and not call.in_place and not effects.is_overwritten(node):
+                self._add(call, waits[node])
+
+    def _number(self, key: Hashable) -> int:
+        return self._numbers.setdefault(key, len(self._numbers))
+
+    def _add(self, call: Call, waits: int) -> None:
+        node, value = call.node, tensor(call.node)
+        does = operation(node, call)
+        result = value.dtype, value.device, value.ndim, value.requires_grad
+        kind = self._number((does.kind, result, self._effects.mode(node)))
+        self._facts[node] = _Facts(call, does, kind, waits)
+        known = [self._outlines.get(operand) for operand in does.operands]
+        outlines = [kind]
+        for level in range(_LOOK_BACK):
+            outlines.append(self._number((kind, *[each and each[level] for each in known])))
+        self._outlines[node] = tuple(outlines)
+        self._alike[self._number((outlines[-1], "waits", waits))].append(node)
+
+    def shape(self, node: Node) -> tuple[Hashable, ...]:
+        """Equal only where the sizes are equal in every call."""
+        if node not in self._shapes:
+            self._shapes[node] = tuple(
+                size if type(size) is int else fixed_size(size) or str(size)
+                for size in tensor(node).shape
+            )
+        return self._shapes[node]
+
+    def call(self, node: Node) -> Call:
+        return self._facts[node].call
+
+    def kind(self, node: Node) -> int:
+        return self._facts[node].kind
+
+    def alike(self, node: Node) -> list[Node]:
+        """The calls that end subgraphs like `node`'s, and wait for as many collectives."""
+        if node not in self._facts:
+            return []
+        return self._alike[
+            self._number((self._outlines[node][-1], "waits", self._facts[node].waits))
+        ]
+
+    def fits(self, node: Node, model: Node, axis: int, length: Hashable) -> bool:
+        """Whether `node` is like `model`, but with `length` rows."""
+        if not is_tensor(node):
+            return False
+        own, other, shape = tensor(node), tensor(model), self.shape(model)
+        return (
+            self.shape(node) == (*shape[:axis], length, *shape[axis + 1 :])
+            and (own.dtype, own.requires_grad) == (other.dtype, other.requires_grad)
+            and own.device == other.device
+        )
+
+    def _operands(self, step: Step, region: Region) -> list[Step | Node] | None:
+        """None if the step cannot be computed for all subgraphs at once."""
+        facts = [fact for node in step.nodes if (fact := self._facts.get(node))]
+        if len(facts) < len(step.nodes) or len({fact.waits for fact in facts}) > 1:
+            return None
+        lead = facts[region.lead]
+        axes = operand_axes(lead.call, lead.operation.operands, step.axis, self._effects)
+        if axes is None or all(axis is None for axis in axes):
+            return None
+        if any(fact.kind != lead.kind for fact in facts):
+            if len({(fact.call.name, len(fact.operation.operands)) for fact in facts}) == 1:
+                region.disagreement = region.disagreement or step
+            return None
+        lengths = [self.shape(node)[step.axis] for node in step.nodes]
+        operands: list[Step | Node] = []
+        columns = zip(*(fact.operation.operands for fact in facts), strict=True)
+        for axis, nodes in zip(axes, columns, strict=True):
+            is_shared, model = len(set(nodes)) == 1, nodes[region.lead]
+            if is_shared != (axis is None):
+                return None
+            if axis is not None and not all(
+                self.fits(node, model, axis, length)
+                for node, length in zip(nodes, lengths, strict=True)
+            ):
+                return None
+            operands.append(model if axis is None else Step(nodes, axis))
+        return operands
+
+    def grow(self, roots: Sequence[Node], axis: int, ready: Iterable[Step] = ()) -> Region | None:
+        """As far back from `roots` as the subgraphs agree, or until a step that is `ready`."""
+        lengths = [elements([tensor(root).shape[axis]]) for root in roots]
+        if None in lengths or (longest := max(length or 0 for length in lengths)) < 2:
+            return None
+        region = Region(Step(tuple(roots), axis), lengths.index(longest))
+        seen: dict[Step, list[Step | Node] | None] = {}
+        pending = [(region.root, False)]
+        while pending:
+            step, is_done = pending.pop()
+            if is_done:
+                region.computed[step] = seen[step] or []
+            elif step not in seen:
+                operands = seen[step] = None if step in ready else self._operands(step, region)
+                if operands is None:
+                    region.inputs.append(step)
+                else:
+                    pending.append((step, True))
+                    pending += [(each, False) for each in operands if isinstance(each, Step)]
+        return region
+
+
+def generations(members: Sequence[Node]) -> list[list[Node]]:
+    """`members`, in order, divided into sets in which none depends on another."""
+    wanted, behind = set(members), dict[Node, int]()
+    sets: dict[int, list[Node]] = defaultdict(list)
+    node = members[0]
+    while wanted:
+        count = max([behind.get(source, 0) for source in node.all_input_nodes], default=0)
+        if node in wanted:
+            wanted.remove(node)
+            sets[count].append(node)
+            count += 1
+        if count:
+            behind[node] = count
+        node = node.next
+    return list(sets.values())

@@ -1,0 +1,236 @@
+"""batch: subgraphs that do the same to different numbers of rows are computed once.
+
+    y1 = f(x1, n1);  y2 = f(x2, n2);  ...   ->   y1, y2, ... = cut(f(join(x1, ...), join(n1, ...)))
+
+Every call in f must keep the rows apart (see `graph.rowwise`). Where the subgraphs differ, their
+results so far are joined. A subgraph that waits for a collective is never joined with one that does
+not. Near miss: `x - x.mean(0)`, which mixes the rows.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from meshfuse import torch_internals
+from meshfuse.graph.decisions import Decline
+from meshfuse.graph.editor import Editor, source_nodes
+from meshfuse.graph.lockstep import Region, Step, Structure, generations
+from meshfuse.graph.motion import make_room
+from meshfuse.graph.rowwise import EXPANSIONS, RESHAPES, unbound
+from meshfuse.graph.values import elements, fixed_size, is_row_major, storages, tensor
+from meshfuse.ops.pieces import cut, join
+from meshfuse.rules.context import Context
+
+MIN_CALLS = 3  # in each subgraph
+MIN_SAVED = 12
+# Equal lengths are less often the same function on other data, and more often a model's branches.
+MIN_EQUAL_SUBGRAPHS, MIN_EQUAL_CALLS, MIN_EQUAL_SAVED = 3, 6, 48
+# A larger subgraph repays its own kernels, and is joined only as one of many.
+LARGE_BYTES, MANY = 1 << 20, 8
+
+
+def _bytes(node: Node) -> int:
+    return (elements(tensor(node).shape) or 0) * tensor(node).element_size()
+
+
+def _is_new(node: Node) -> bool:
+    """Whether a piece of the joined result can stand for `node`."""
+    is_view = any(storages(node) & storages(source) for source in node.all_input_nodes)
+    return bool(node.users) and not is_view and is_row_major(tensor(node))
+
+
+def _without_large(roots: list[Node]) -> list[Node]:
+    kept = sorted(roots, key=_bytes)
+    total = sum(map(_bytes, kept))
+    while kept and (largest := _bytes(kept[-1])) >= LARGE_BYTES:
+        if len(kept) >= MANY and 2 * largest <= total:
+            break
+        total -= _bytes(kept.pop())
+    return sorted(kept)
+
+
+class Batches:
+    """Shown a graph's calls from the last to the first, it starts at the end of each subgraph."""
+
+    def __init__(self, context: Context) -> None:
+        self.context, self.editor = context, context.editor
+        self.structure = Structure(self.editor.graph.nodes, self.editor.effects)
+        self.settled: set[Node] = set()
+        self.joined: dict[Step, Node] = {}
+        self.sizes: dict[Step, int] = {}  # calls behind each step that has been computed
+
+    def _families(self, node: Node) -> Iterable[tuple[list[Node], int]]:
+        """The alike calls, divided by shape, each with the axis along which its members differ."""
+        alike = [n for n in self.structure.alike(node) if n not in self.settled and _is_new(n)]
+        self.settled.update(self.structure.alike(node))
+        options: dict[Hashable, list[Node]] = defaultdict(list)
+        for root in alike:
+            shape = self.structure.shape(root)
+            for axis in range(len(shape)):
+                options[axis, shape[:axis], shape[axis + 1 :]].append(root)
+
+        def merit(option: tuple[Any, list[Node]]) -> tuple[int, int]:
+            (axis, *_), roots = option
+            return len(roots), elements([tensor(roots[0]).shape[axis]]) or 0
+
+        taken: set[Node] = set()
+        for key, roots in sorted(options.items(), key=merit, reverse=True):
+            if len(roots := [root for root in roots if root not in taken]) > 1:
+                axis = key[0]  # type: ignore[index]
+                trial = self._grow(roots[-2:], axis)
+                if trial and self._calls(trial) >= self._least_calls():
+                    taken.update(roots)
+                    yield roots, axis
+
+    def _least_calls(self) -> int:
+        return 2 if self.context.settings.force else MIN_CALLS
+
+    def _grow(self, roots: Sequence[Node], axis: int) -> Region | None:
+        return self.structure.grow(roots, axis, self.joined)
+
+    def _calls(self, region: Region) -> int:
+        known = (self.sizes.get(step, 0) for step in region.inputs)
+        return len(region.computed) + max(known, default=0)
+
+    def offer(self, node: Node) -> None:
+        if node in self.settled or len(self.structure.alike(node)) < 2:
+            return
+        regions = []
+        for family, axis in list(self._families(node)):
+            pending = generations(family)
+            while pending:
+                roots = pending.pop()
+                if len(roots) < 2 or (region := self._grow(roots, axis)) is None:
+                    continue
+                if region.disagreement:
+                    pending += self._divide(region, region.disagreement)
+                    continue
+                regions.append(region)
+                try:
+                    what = self._batch(region)
+                except Decline as reason:
+                    self.context.record.decline("batch", roots[0], str(reason))
+                else:
+                    if what:
+                        self.context.record.apply("batch", roots[0], what)
+        for region in regions:
+            self._settle(region)
+
+    def _divide(self, region: Region, disagreement: Step) -> list[list[Node]]:
+        parts = defaultdict(list)
+        for root, node in zip(region.root.nodes, disagreement.nodes, strict=True):
+            parts[self.structure.kind(node)].append(root)
+        if len(parts) == len(region.root.nodes):
+            self.context.record.decline("batch", disagreement.nodes[0], "a constant differs")
+            self._settle(region)
+        return list(parts.values())
+
+    def _settle(self, region: Region) -> None:
+        """What only serves a subgraph that was left alone starts no search of its own."""
+        inside = set(region.nodes())
+        self.settled.update(n for n in inside if n.users and inside.issuperset(n.users))
+
+    def _batch(self, found: Region) -> str | None:
+        roots, axis = list(found.root.nodes), found.root.axis
+        calls = self._calls(found)
+        is_equal = len({self.structure.shape(root) for root in roots}) == 1
+        if calls < self._least_calls() or (
+            is_equal and (len(roots) < MIN_EQUAL_SUBGRAPHS or calls < MIN_EQUAL_CALLS)
+        ):
+            return None
+        region: Region | None = found
+        if not self.context.settings.force and (small := _without_large(roots)) != roots:
+            roots, region = small, self._grow(small, axis) if len(small) > 1 else None
+        if region is None:
+            raise Decline("they are few and large, so joining them would cost more than it saves")
+        saved = (len(roots) - 1) * (calls := self._calls(region))
+        self.context.require_gain(
+            saved >= (MIN_EQUAL_SAVED if is_equal else MIN_SAVED),
+            f"it would save only {saved} calls",
+        )
+        self._rewrite(region)
+        return f"computed {len(roots)} subgraphs of {calls} calls as one"
+
+    def _rewrite(self, region: Region) -> None:
+        editor, roots, axis = self.editor, region.root.nodes, region.root.axis
+        shared = [
+            n for operands in region.computed.values() for n in operands if isinstance(n, Node)
+        ]
+        pieces = [n for step in region.inputs if step not in self.joined for n in step.nodes]
+        ready = [self.joined[step] for step in region.inputs if step in self.joined]
+        sizes = [editor.locate(tensor(root).shape[axis]) for root in roots]
+        shapes = {
+            step: self._shape_sources(step, region.lead)
+            for step in region.computed
+            if self.structure.call(step.nodes[region.lead]).name in RESHAPES + EXPANSIONS
+        }
+        measured = source_nodes([*sizes, *(size for shape in shapes.values() for size in shape)])
+        needed = [*shared, *pieces, *ready, *measured]
+        anchor = make_room(editor, [*region.nodes(), *roots], needed, roots)
+
+        for step in region.inputs:
+            if step not in self.joined:
+                like = _example(step, region.lead)
+                self.joined[step] = _emit(
+                    editor, anchor, roots[0], join, ([*step.nodes], step.axis), like
+                )
+        for count, (step, operands) in enumerate(region.computed.items(), 1):
+            values = [each if isinstance(each, Node) else self.joined[each] for each in operands]
+            shape = editor.emit_sizes(anchor, shapes[step]) if step in shapes else None
+            self.joined[step] = self._emit_step(step, region.lead, values, shape, anchor)
+            self.sizes[step] = count
+        whole, lengths = self.joined[region.root], editor.emit_sizes(anchor, sizes)
+        results = _emit(
+            editor, anchor, roots[0], cut, (whole, lengths, axis), [*map(tensor, roots)]
+        )
+        editor.replace(*zip(roots, editor.emit_items(anchor, results), strict=True))
+
+    def _shape_sources(self, step: Step, lead: int) -> list[Any]:
+        shape = tensor(step.nodes[lead]).shape
+        return [
+            -1 if at == step.axis else self.editor.locate(size) for at, size in enumerate(shape)
+        ]
+
+    def _emit_step(
+        self, step: Step, lead: int, values: list[Node], shape: Any, anchor: Node
+    ) -> Node:
+        model, remaining = step.nodes[lead], iter(values)
+        target: Any = model.target
+        keywords: Any = {}
+        if shape is not None:  # not `view`: the joined tensor has strides of its own
+            target = "reshape" if self.structure.call(model).name in RESHAPES else "expand"
+            arguments: Any = (values[0], shape)
+        elif selection := unbound(model):
+            target, arguments = "select", (values[0], *selection[1:])
+        else:
+            arguments, keywords = map_arg((model.args, model.kwargs), lambda _: next(remaining))
+        node = _emit(self.editor, anchor, model, target, arguments, _example(step, lead))
+        node.kwargs = keywords
+        return node
+
+
+def _example(step: Step, lead: int) -> torch.Tensor:
+    lengths = [tensor(node).shape[step.axis] for node in step.nodes]
+    is_fixed = None not in map(fixed_size, lengths)
+    shape = list(tensor(step.nodes[lead]).shape)
+    shape[step.axis] = sum(lengths) if is_fixed else torch.sym_sum(lengths)
+    return torch_internals.example_like(tensor(step.nodes[lead]), shape)
+
+
+def _emit(
+    editor: Editor, anchor: Node, model: Node, target: Any, arguments: Any, like: Any
+) -> Node:
+    node = editor.emit(anchor, target, *arguments, like=like)
+    node.meta["stack_trace"] = model.meta.get("stack_trace")
+    return node
+
+
+def batch(context: Context) -> None:
+    batches = Batches(context)
+    for node in reversed(list(context.editor.nodes())):
+        if not torch_internals.is_erased(node):
+            batches.offer(node)

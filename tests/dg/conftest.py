@@ -1,0 +1,4 @@
+import pytest
+
+for module in ("meshio", "modepy"):
+    pytest.importorskip(module)

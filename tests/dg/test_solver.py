@@ -1,0 +1,113 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+from support import DEVICE, Traced
+
+from meshfuse import dg
+from meshfuse.dg.cases import vortex
+from meshfuse.dg.running import Run
+
+
+def summary(case, mesh, order, until=None, steps=None, is_box=True):
+    run = Run(case, mesh, order, is_box=is_box, cfl=0.7, compile=False)
+    for _ in run.advance(until, steps):
+        pass
+    return run.summary()
+
+
+def crooked(cells, dim):
+    """With its inner vertices moved, and all in a random order, which flips half the elements."""
+    mesh, generator = dg.box(cells, dim), np.random.default_rng(0)
+    is_inner = ((mesh.vertices > 0) & (mesh.vertices < 1)).all(1, keepdims=True)
+    vertices = mesh.vertices + is_inner * generator.uniform(-0.2, 0.2, mesh.vertices.shape) / cells
+    order = generator.permutation(len(vertices))
+    return dg.Mesh(vertices[order], order.argsort()[mesh.elements])
+
+
+@pytest.mark.parametrize(
+    ("case", "dim", "order", "cells", "until"),
+    [
+        *(("wave", 2, order, 6, 0.1) for order in range(1, 6)),
+        *(("vortex", 2, order, 12, 0.05) for order in (1, 2, 3)),
+        ("wave", 3, 2, 4, 0.05),
+        ("wave", 3, 4, 3, 0.02),
+    ],
+)
+def test_convergence_and_conservation(case, dim, order, cells, until):
+    coarse, fine = (summary(case, dg.box(n, dim), order, until) for n in (cells, 2 * cells))
+    assert math.log2(coarse["l2_error"] / fine["l2_error"]) >= order + 0.5
+    assert fine["mass_drift"] < 1e-12
+    assert fine["time"] == until
+
+
+def test_a_far_field_lets_the_wave_through():
+    coarse, fine = (summary("wave", crooked(n, 2), 3, 0.3, is_box=False) for n in (4, 8))
+    assert math.log2(coarse["l2_error"] / fine["l2_error"]) >= 3.5
+
+
+@pytest.mark.parametrize("dim", [2, 3])
+def test_a_free_stream_stays_uniform(dim):
+    figures = summary("freestream", crooked(3, dim), 4, steps=5, is_box=False)
+    assert figures["l2_error"] < 1e-11
+    assert figures["volume"] == pytest.approx(1, abs=1e-14)
+
+
+def test_walls_reflect_a_standing_wave_and_let_nothing_through():
+    def exact(points, time):
+        (x, y), phase = math.pi * points, math.sqrt(2) * math.pi * time
+        flow = torch.sin(phase) / math.sqrt(2)
+        return torch.stack(
+            [x.cos() * y.cos() * phase.cos(), x.sin() * y.cos() * flow, x.cos() * y.sin() * flow]
+        )
+
+    space = dg.Discretisation(crooked(4, 2), 4, dg.Wave(), device=DEVICE)
+    start = dg.State(exact(space.points, space.points.new_zeros(())))
+    *_, end = dg.Solver(space, compile=False).steps(start, 0.5)
+    assert space.error(end.values, exact, end.time) < 1e-4
+    assert abs(space.integral(end.values[0] - start.values[0])) < 1e-14
+
+
+@pytest.mark.parametrize(("dim", "order"), [(2, 1), (2, 5), (3, 1), (3, 4)])
+def test_noise_does_not_grow_at_the_longest_step(dim, order):
+    sides = {f"{axis}0": dg.Periodic(f"{axis}1") for axis in "xyz"[:dim]}
+    space = dg.Discretisation(dg.box(2, dim), order, dg.Wave(), sides, device=DEVICE)
+    noise = dg.State(torch.randn(dim + 1, *space.points.shape[1:]))
+    *_, end = itertools.islice(dg.Solver(space, cfl=1, compile=False).steps(noise), 40)
+    assert end.values.norm() < noise.values.norm()
+
+
+def test_the_boundaries_are_batched():
+    mesh = dg.box(3, 3)
+    gas, exact = vortex(mesh)
+    walls = {"z0": dg.Wall(), "z1": dg.Wall()}
+    space = dg.Discretisation(mesh, 2, gas, walls, default=dg.FarField(exact), device=DEVICE)
+    time, backend = space.points.new_full((), 0.1), Traced()
+    state = exact(space.points, time)
+    ours = torch.compile(space.rate, backend=backend, fullgraph=True)(state, time)
+    torch.testing.assert_close(ours, space.rate(state, time), rtol=1e-12, atol=1e-12)
+    assert "7 subgraphs" in str(backend.report)
+    assert "merged 7 scatters" in str(backend.report)
+
+
+@pytest.mark.parametrize("damage", [torch.nan, torch.inf, -1.0])
+def test_an_unsound_state_is_located(damage):
+    run = Run("vortex", dg.box(2, 2), 1, is_box=True, cfl=0.7, compile=False)
+    run.state.values[-1, 5, 1] = damage
+    with pytest.raises(dg.SolutionError, match=r"in element 5 at \(0\.\d+, 0\.\d+\)"):
+        next(run.advance(1.0, None))
+
+
+@pytest.mark.parametrize(
+    ("conditions", "message"),
+    [
+        ({"top": dg.Wall()}, "no boundary 'top'; it has 'x0'"),
+        ({"x0": dg.Periodic("x1"), "x1": dg.Wall()}, "'x1' has two conditions"),
+        ({"x0": dg.Periodic("y0")}, "'y0' is no translation of 'x0'"),
+    ],
+)
+def test_conditions_that_do_not_fit(conditions, message):
+    with pytest.raises(dg.InputError, match=message):
+        dg.Discretisation(dg.box(2, 2), 1, dg.Wave(), conditions)
