@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import DEVICE
 
-from meshfuse.bench import contest, products
+from meshfuse.bench import contest, products, transformer
 
 
 @pytest.fixture(autouse=True)
@@ -30,3 +30,11 @@ def test_cases_are_measured_checked_and_summed_up(training):
     assert ("bare" in results[0].figures["milliseconds"]) != training
     speeds = [result.figures["speedup"] for result in results]
     assert contest.geometric_mean("all", results).figures["worst"] == min(speeds)
+
+
+def test_generation_is_timed_and_its_tokens_compared():
+    pytest.importorskip("transformers")
+    sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "vocab_size": 50}
+    tokens = {"pad_token_id": 0, "decoder_start_token_id": 0}
+    result = transformer.generate(sizes | tokens, 2, DEVICE, torch.float32, {})
+    assert result.figures["tokens_as_eager"] == [1, 1]

@@ -168,7 +168,7 @@ def test_one_layer_is_one_kernel_and_its_backward_one_pass(dtype, activation):
     [
         lambda x, w, b, c: F.linear(x, w) + c,
         lambda x, w, b, c: c[0] + F.linear(x, w, b),
-        lambda x, w, b, c: 2 + (F.linear(x, w) + 0.5),
+        lambda x, w, b, c: 2 + (F.linear(x, w) - 0.5),
         lambda x, w, b, c: F.linear(x, w, b).add_(c).add(1).relu(),
     ],
 )

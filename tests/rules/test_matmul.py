@@ -4,7 +4,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, DTYPES, Traced, assert_same, check, compile_for_real, rand
+from support import DEVICE, DTYPES, Traced, assert_same, check, compile_for_real, error, rand
 
 import meshfuse
 from meshfuse.ops.axes import Layout, arrange
@@ -204,7 +204,7 @@ def test_when_it_pays(fn, size, reason):
 @pytest.mark.parametrize("way", ["library", "kernel", "copies"])
 @pytest.mark.parametrize("scale", [0.125, 3])
 def test_every_way_gives_the_same(way, scale, monkeypatch):
-    monkeypatch.setattr("meshfuse.ops.contraction.choose_way", lambda *_: way)
+    monkeypatch.setattr("meshfuse.ops.contraction.way_costs", lambda *_: {way: 0})
 
     def fn(q, k):
         return (q.permute(1, 2, 0, 3) @ k.permute(1, 2, 3, 0) * scale).mT.contiguous()
@@ -239,6 +239,43 @@ def test_a_short_contraction_is_a_multiply_and_a_sum(fn, shapes, dtype):
     assert "short contraction" in str(backend.report)
     forward = {str(node.target) for node in backend.graphs[0].graph.nodes}
     assert not forward & {"aten.bmm.default", "aten.mm.default"}
+
+
+@pytest.mark.parametrize(("scale", "size"), [(1e-4, 30), (1e4, 1e-3)])
+def test_copies_scale_the_float32_sum(scale, size, monkeypatch):
+    monkeypatch.setattr("meshfuse.ops.contraction.way_costs", lambda *_: {"copies": 0})
+    a, b = (
+        rand(*s, scale=size, dtype=torch.half, grad=False) for s in ((10, 1, LONG), (3, LONG, 9))
+    )
+    ours = torch.compile(lambda a, b: a.transpose(0, 1) @ b * scale, backend=Traced())(a, b)
+    assert error(ours, a.double().transpose(0, 1) @ b.double() * scale) < 1e-3
+
+
+def test_the_caller_may_write_to_a_returned_operand_and_to_a_scale():
+    def fn(x, w, v, s):
+        h = x.sin()
+        return (h[:, :LONG] * 0.5) @ w + (x.cos()[:, :LONG] * s) @ v, h
+
+    operands = rand(10, 48, grad=False), rand(LONG, 9), rand(LONG, 9)
+    grads = []
+    for function in (fn, compile_for_real(fn)):
+        out, h = function(*operands, scale := torch.full((1,), 2.0, device=DEVICE))
+        h.zero_(), scale.add_(1)
+        grads.append(torch.autograd.grad(out.sum(), operands[1:]))
+    torch.testing.assert_close(*grads)
+
+
+def test_views_of_a_short_contraction_keep_their_gradients():
+    check(lambda a, b: ((y := a @ b).flatten(), y[:, 0], y), (rand(50, 3, 3), rand(50, 3, 3)))
+
+
+def test_a_contraction_that_grows_is_no_longer_short():
+    backend = Traced()
+    compiled = torch.compile(lambda a, b: a @ b, backend=backend, dynamic=True)
+    compiled(rand(5, 6), rand(6, 7))
+    compiled(rand(50, 60), rand(60, 70))
+    assert backend.applied == {"matmul": 1}
+    assert backend.calls("mm")
 
 
 def test_end_to_end():

@@ -14,7 +14,7 @@ from meshfuse import torch_internals
 from meshfuse.graph.calls import Call, as_call
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.products import as_permutation, as_product
-from meshfuse.graph.values import example, is_one, is_tensor, tensor
+from meshfuse.graph.values import elements, example, is_one, is_tensor, tensor
 
 RESHAPES = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze")
 EXPANSIONS = ("expand", "broadcast_to")
@@ -105,7 +105,8 @@ def _reshaped(source: torch.Tensor, result: torch.Tensor, axis: int) -> int | No
         for at, size in enumerate(source.shape)
         if _same(size, result.shape[axis]) and _same(math.prod(source.shape[:at]), outer)
     )
-    return next(fitting, None) if source.dtype == result.dtype else None
+    is_usual = source.dtype == result.dtype and elements(result.shape)  # the rows are written as -1
+    return next(fitting, None) if is_usual else None
 
 
 def _indexed(source: Node, key: list[Any], axis: int) -> Axes | None:

@@ -129,13 +129,13 @@ def as_add(node: Node, effects: Effects) -> tuple[Node, Node] | None:
 
 def as_shift(node: Node, effects: Effects) -> tuple[Node, float] | None:
     """A tensor, and the moderate number that is added to it."""
-    call = functional(node, effects, "add")
+    call = functional(node, effects, "add", "sub")
     if call is None or len(node.args) > 2 or node.kwargs.get("alpha", 1) != 1:
         return None
     pair = call.first, call.argument(1, "other")
-    for source, number in (pair, pair[::-1]):
+    for source, number in (pair, pair[::-1]) if call.name == "add" else [pair]:
         if is_float(source) and isinstance(number, int | float) and abs(number) <= _MAX_SHIFT:
-            return source, number
+            return source, number if call.name == "add" else -number
     return None
 
 

@@ -5,6 +5,7 @@ tensor has. Each gradient is a contraction too, written in the layout of its ope
 """
 
 import functools
+import math
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from torch.autograd.function import once_differentiable
 
 from meshfuse import torch_internals
 from meshfuse.ops.axes import Arrangement, Layout, arrange, memory_order
-from meshfuse.ops.library import fused_operator, kernel_operator, without_autocast
+from meshfuse.ops.library import fused_operator, kernel_operator
+from meshfuse.ops.projection import opaque_copy
 
 
 def letters_of(equation: str) -> list[str]:
@@ -50,12 +52,36 @@ def _allocate(a: Tensor, b: Tensor, equation: str, order: str, *_: Any) -> Tenso
 
 
 @functools.lru_cache(1024)
-def choose_way(arranged: Arrangement, size: int, tf32: bool, has_factor: bool, insist: bool) -> str:
+def way_costs(
+    arranged: Arrangement, size: int, tf32: bool, has_factor: bool, insist: bool
+) -> dict[str, float]:
+    """cuBLAS can scale only by a number that the host knows."""
     costs = {} if has_factor else {"library": arranged.library_cost(size, tf32)}
     costs["kernel"] = arranged.kernel_cost(size)
-    if not insist:
+    if not (has_factor or insist):
         costs["copies"] = arranged.copying_cost(size, tf32)
-    return min(costs, key=costs.__getitem__)
+    return costs
+
+
+def _through_copies(out: Tensor, a: Tensor, b: Tensor, equation: str, scale: float) -> None:
+    of_a, of_b, of_out = letters_of(equation)
+    sizes = dict(zip(of_a + of_b, (*a.shape, *b.shape), strict=True))
+
+    def letters(*pattern: bool) -> str:
+        return "".join(c for c in sizes if (c in of_a, c in of_b, c in of_out) == pattern)
+
+    def as_batch(tensor: Tensor, own: str, *groups: str) -> Tensor:
+        shape = [math.prod(sizes[letter] for letter in group) for group in groups]
+        return lined_up(tensor, own, "".join(groups)).reshape(shape)
+
+    batch, depth = letters(True, True, True), letters(True, True, False)
+    rows, columns = letters(True, False, True), letters(False, True, True)
+    left, right = as_batch(a, of_a, batch, rows, depth), as_batch(b, of_b, batch, depth, columns)
+    result = a.new_empty((*left.shape[:2], right.shape[2])).baddbmm_(
+        left, right, beta=0, alpha=scale
+    )
+    target = lined_up(out, of_out, batch + rows + columns)
+    target.copy_(result.view(target.shape))
 
 
 @kernel_operator(
@@ -83,7 +109,8 @@ def strided_product(
     named = zip(letters_of(equation), tensors, strict=True)
     arranged = arrange(*(Layout(letters, tuple(t.shape), t.stride()) for letters, t in named))
     tf32 = torch_internals.allows_tf32()
-    way = choose_way(arranged, a.element_size(), tf32, factor is not None, insist)
+    costs = way_costs(arranged, a.element_size(), tf32, factor is not None, insist)
+    way = min(costs, key=costs.__getitem__)
     if way == "library":
         members, *steps = arranged.batch[0] if arranged.batch else (1, 0, 0, 0)
         left, right, result = (
@@ -98,11 +125,8 @@ def strided_product(
 
         matrix = arranged.rows, arranged.columns, arranged.depth
         strided.strided_product(*tensors, matrix, arranged.summed, arranged.batch, scale, factor)
-    else:  # the scale goes first where it is small, so that half precision cannot overflow
-        multiplier = scale if factor is None else scale * factor
-        is_early = factor is not None or abs(scale) < 1
-        result = without_autocast(einsum)(equation, a * multiplier if is_early else a, b)
-        torch.mul(result, 1 if is_early else multiplier, out=out)
+    else:
+        _through_copies(out, a, b, equation, scale)
 
 
 class _Contraction(torch.autograd.Function):
@@ -153,5 +177,7 @@ def contraction(
     inputs that each operand is a view of."""
     factors = [t.float() for t in multipliers] + [t.float().reciprocal() for t in divisors]
     factor = functools.reduce(torch.mul, [t.reshape(()) for t in factors]) if factors else None
+    if factor is not None and torch.is_grad_enabled() and (a.requires_grad or b.requires_grad):
+        factor = opaque_copy(factor, torch.float32)  # the caller may change its own before backward
     how = equation, order, scale, factor, insist, a_roots, b_roots
     return _Contraction.apply(a.to(dtype), b.to(dtype), *how)

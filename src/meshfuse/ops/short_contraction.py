@@ -17,12 +17,15 @@ MAX_SIDE = 8  # where both are matrices
 
 
 def is_short(equation: str, sizes: Mapping[str, int]) -> bool:
+    """On symbolic sizes this adds the guards that keep the answer true."""
     of_a, of_b, of_out = map(set, letters_of(equation))
     rows, columns, depth = (
         math.prod(sizes[letter] for letter in letters)
         for letters in (of_a - of_b, of_b - of_a, (of_a & of_b) - of_out)
     )
-    return max(rows, columns, depth) <= MAX_SIDE or (1 in (rows, columns) and depth <= MAX_DEPTH)
+    if rows == 1 or columns == 1:
+        return bool(depth <= MAX_DEPTH)
+    return all(side <= MAX_SIDE for side in (rows, columns, depth))
 
 
 def _multiply_and_sum(equation: str, order: str, a: Tensor, b: Tensor) -> Tensor:
@@ -62,7 +65,7 @@ class _Short(torch.autograd.Function):
     def forward(ctx: Any, a: Tensor, b: Tensor, equation: str, order: str) -> Tensor:
         ctx.equation = equation
         ctx.save_for_backward(a, b)
-        return _multiply_and_sum(equation, order, a, b).detach()  # no view, to autograd
+        return _multiply_and_sum(equation, order, a, b).clone()  # no view, to autograd
 
     @staticmethod
     @once_differentiable

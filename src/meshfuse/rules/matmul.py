@@ -28,7 +28,7 @@ from meshfuse.graph.products import (
 )
 from meshfuse.graph.values import elements, hints, is_tensor, storages, tensor
 from meshfuse.ops.axes import Layout, arrange, memory_order
-from meshfuse.ops.contraction import contraction, order_of
+from meshfuse.ops.contraction import contraction, order_of, way_costs
 from meshfuse.ops.short_contraction import is_short, short_contraction
 from meshfuse.rules.context import Context, require_kernels
 from meshfuse.rules.traffic import comes_from_memory, goes_to_memory, is_product
@@ -175,12 +175,7 @@ def _require_saving(
             products.append(arrange(out, other, Layout.dense(own.letters, order, sizes)))
     has_factor = any(isinstance(scale.by, Node) for side in sides for scale in side.scales)
     loss = sum(
-        min(
-            math.inf if has_factor else each.library_cost(size, tf32),
-            each.kernel_cost(size),
-            each.copying_cost(size, tf32),
-        )
-        - each.bare_cost(size, tf32)
+        min(way_costs(each, size, tf32, has_factor, False).values()) - each.bare_cost(size, tf32)
         for each in products
     )
     saving = sum(2 * size * side.layout.elements for side in stored) * (1 + result.requires_grad)
@@ -192,24 +187,36 @@ def _require_saving(
     )
 
 
-def _roots(side: _Side, other: _Side, anchor: Node, editor: Editor) -> list[Node]:
+def _roots(
+    side: _Side, other: _Side, anchor: Node, was_copied: bool, context: Context
+) -> list[Node]:
     """The graph inputs that backward reads through `side`."""
+    editor = context.editor
     if not (tensor(anchor).requires_grad and tensor(other.node).requires_grad):
         return []
-    if editor.effects.write_between(side.node, anchor):
-        raise Decline("backward would read an operand that may be written after the product")
     inputs = editor.graph.find_nodes(op="placeholder")
-    return [node for node in inputs if is_tensor(node) and storages(node) & storages(side.node)]
+    roots = [node for node in inputs if is_tensor(node) and storages(node) & storages(side.node)]
+    is_returned = not roots and editor.effects.escapes(side.node)
+    if is_returned or editor.effects.write_between(side.node, anchor):
+        raise Decline("backward would read an operand that may be written after the product")
+    context.require_gain(
+        not was_copied or all(tensor(root).requires_grad for root in roots),
+        "backward needs the copy of an input that the caller may refill",
+    )
+    return roots
 
 
 def _shorten(product: Product, context: Context) -> str | None:
     editor, node = context.editor, product.node
     equation = "{},{}->{}".format(*product.letters, product.result)
-    shapes = [hints(tensor(operand).shape) for operand in product.operands]
-    sizes = dict(zip("".join(product.letters), (*shapes[0], *shapes[1]), strict=True))
-    if not is_short(equation, sizes) or 0 in sizes.values():
-        return None
+    letters = "".join(product.letters)
+    lengths = [size for operand in product.operands for size in tensor(operand).shape]
     if not (tensor(node).is_cuda or context.settings.force):
+        return None
+    # The hints go first, so that a long contraction gets no guard.
+    if not all(
+        is_short(equation, dict(zip(letters, s, strict=True))) for s in (hints(lengths), lengths)
+    ):
         return None
     if _is_attention(node):
         raise Decline("it is part of attention, which PyTorch turns into one kernel")
@@ -245,7 +252,10 @@ def matmul(node: Node, context: Context) -> str | None:
     out = Layout.dense(result.letters, order, a.layout.sizes | b.layout.sizes)
     _require_saving(product, sides, out, passes, context)
 
-    roots = _roots(a, b, node, editor), _roots(b, a, node, editor)
+    roots = [
+        _roots(own, other, node, any(side is own for side in passes), context)
+        for own, other in ((a, b), (b, a))
+    ]
     scales = [scale for side in sides for scale in side.scales]
     numbers = [s.by ** (-1 if s.divides else 1) for s in scales if not isinstance(s.by, Node)]
     factors = [
