@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from meshfuse import torch_internals
@@ -23,7 +24,9 @@ def _joined(values: Sequence[Any], dim: Any, what: str) -> tuple[Any, list[int] 
     if dim is None:
         for value in values[1:]:
             is_tensor = isinstance(value, Tensor) or isinstance(first, Tensor)
-            if value is not first and (is_tensor or value != first):
+            if value is not first and (
+                is_tensor or type(value) is not type(first) or value != first
+            ):
                 raise ValueError(f"{what} has the dim None, so it must be the same in every call")
         return first, None
     axis = _axis(first, dim, what)
@@ -37,7 +40,21 @@ def _joined(values: Sequence[Any], dim: Any, what: str) -> tuple[Any, list[int] 
                 f"{what} may differ only along axis {axis}, but is {tuple(first.shape)} of "
                 f"{first.dtype} in call 0 and {tuple(value.shape)} of {value.dtype} in call {call}"
             )
-    return join(list(values), axis), [value.shape[axis] for value in values]
+    concatenate = torch.cat if torch_internals.is_transforming() else join
+    return concatenate(list(values), axis), [value.shape[axis] for value in values]
+
+
+def _cut(whole: Tensor, lengths: list[int], axis: int) -> Any:
+    if torch_internals.is_transforming():
+        return [piece.clone() for piece in whole.split(lengths, axis)]
+    return cut(whole, lengths, axis)
+
+
+def _spread(dims: Any, structure: Any, name: str, what: str) -> list[Any]:
+    for spelled in (dims, tuple(dims)) if isinstance(dims, list) else (dims,):
+        if (spread := torch_internals.spread(spelled, structure)) is not None:
+            return spread
+    raise ValueError(f"{name} {dims!r} does not match the {what}")
 
 
 def batched(
@@ -60,9 +77,7 @@ def batched(
         structure = flattened[0][1]
         if any(own != structure for _, own in flattened):
             raise ValueError("every call must have the same number and nesting of arguments")
-        wanted = tuple(in_dims) if isinstance(in_dims, list) else in_dims
-        if (dims := torch_internals.spread(wanted, structure)) is None:
-            raise ValueError(f"in_dims {in_dims!r} does not match the arguments")
+        dims = _spread(in_dims, structure, "in_dims", "arguments")
         joined = [
             _joined([leaves[at] for leaves, _ in flattened], dim, f"argument {at}")
             for at, dim in enumerate(dims)
@@ -76,8 +91,7 @@ def batched(
 
         whole = fn(*torch_internals.unflatten([value for value, _ in joined], structure))
         results, structure = torch_internals.flatten(whole)
-        if (dims := torch_internals.spread(out_dims, structure)) is None:
-            raise ValueError(f"out_dims {out_dims!r} does not match the results")
+        dims = _spread(out_dims, structure, "out_dims", "results")
         columns = []
         for at, (result, dim) in enumerate(zip(results, dims, strict=True)):
             axis = None if dim is None else _axis(result, dim, f"result {at}")
@@ -86,7 +100,7 @@ def batched(
                     f"result {at} has {result.shape[axis]} rows along axis {axis}, "
                     f"and the arguments {sum(lengths)}"
                 )
-            columns.append([result] * len(calls) if axis is None else cut(result, lengths, axis))
+            columns.append([result] * len(calls) if axis is None else _cut(result, lengths, axis))
         rows = ([column[call] for column in columns] for call in range(len(calls)))
         return [torch_internals.unflatten(row, structure) for row in rows]
 

@@ -117,8 +117,10 @@ def test_a_restart_goes_on_to_the_same_bits(tmp_path):
         "solution-000004.vtu",
         "solution-000006.vtu",
     ]
-    other = run("--case=wave", "--box=3", "--steps=9", "--restart", tmp_path / "parts/restart.npz")
-    assert "the fields entry differs" in other.output
+    other = run(
+        "--case=freestream", "--box=3", "--steps=9", "--restart", tmp_path / "parts/restart.npz"
+    )
+    assert "the label entry differs" in other.output
 
 
 def test_a_restart_of_version_one_opens(tmp_path):

@@ -176,6 +176,73 @@ def test_scatters_merge_and_the_later_one_wins(method):
     assert "merged 5 scatters" in batched_calls(backend)
 
 
+def other(x):
+    return (x.cos() * 3 - x).sigmoid().sqrt() + 1
+
+
+def a_write_between_two_readers(a, b, c):
+    a, b = a.detach().clone(), b.detach().clone()
+    first = chain(a)
+    a[0] = 9.0
+    return first, other(a), other(b), chain(b)
+
+
+def two_modes(a, b, c):
+    with torch.no_grad():
+        first = chain(a)
+    trained = other(a), other(b)
+    with torch.no_grad():
+        return first, trained, chain(b), other(a + 1), other(b + 1)
+
+
+def keywords_in_two_orders(a, b, c):
+    return chain(a.clamp(min=a.cos() - 1, max=a.cos())), chain(
+        b.clamp(max=b.cos(), min=b.cos() - 1)
+    )
+
+
+def a_result_without_a_gradient(a, b, c):
+    def root(x):
+        return chain((x * c[0]).abs().sqrt())
+
+    return root(a).sum(), root(b * 0).detach().amax()
+
+
+def a_result_that_is_read_too(a, b, c):
+    return (y := chain(a)), other(y), other(c), chain(b)
+
+
+def several_results(a, b, c):
+    return [(other(y), y.cos().exp().tan()) for y in map(chain, (a, b, c))]
+
+
+def no_columns(a, b, c):
+    return [chain(x[:, :0].unsqueeze(1)) + 1 for x in (a, b, c)]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        a_write_between_two_readers,
+        two_modes,
+        keywords_in_two_orders,
+        a_result_without_a_gradient,
+        a_result_that_is_read_too,
+        several_results,
+        no_columns,
+    ],
+)
+def test_entangled_subgraphs(fn):
+    check(fn, pieces(None, 3, lengths=(5, 7, 9)))
+
+
+def test_results_keep_their_strides():
+    backend = check(
+        on_each(lambda x: chain(x.permute(2, 0, 1))), pieces(2, None, 3, lengths=(5, 7, 9))
+    )
+    assert backend.applied == {"batch": 1}
+
+
 def test_lengths_may_vary():
     fn, backend = on_each(lambda x: chain(x.reshape(len(x), 2, -1))), Traced()
     compiled = torch.compile(fn, backend=backend, dynamic=True)
@@ -223,23 +290,25 @@ def test_constants_that_were_captured_separately_are_merged():
     assert "5 subgraphs" in str(meshfuse.explain(fn, xs))
 
 
-def test_the_rule_takes_seconds_for_a_hundred_thousand_nodes():
+@pytest.mark.parametrize(("copies", "calls", "mixes_every"), [(1000, 100, 1000), (2, 10_000, 10)])
+def test_the_rules_time_is_linear(copies, calls, mixes_every):
     graph, results = torch.fx.Graph(), []
     with torch._subclasses.FakeTensorMode():
-        examples = [[torch.empty(2 + at, 3) for _ in "ab"] for at in range(1000)]
-    inputs = [graph.placeholder(f"x{at}") for at in range(1000)]
+        examples = [[torch.empty(2 + at, 3) for _ in "ab"] for at in range(copies)]
+    inputs = [graph.placeholder(f"x{at}") for at in range(copies)]
     for node, values in zip(inputs, examples, strict=True):
         node.meta["val"] = values[0]
-        for step in range(1, 100):
-            node = graph.call_function(torch.add, (node, step))
+        for step in range(1, calls):
+            call = (torch.add, (node, step)) if step % mixes_every else (torch.cumsum, (node, 0))
+            node = graph.call_function(*call)
             node.meta["val"] = values[step % 2]
         results.append(node)
     graph.output(results)
-    editor = Editor(torch.fx.GraphModule({}, graph), checkpointed=False)
+    editor, record = Editor(torch.fx.GraphModule({}, graph), checkpointed=False), Record()
     start = time.process_time()
-    batch(Context(editor, Settings(), Record()))
+    batch(Context(editor, Settings(force=True), record))
     assert time.process_time() - start < 10
-    assert len(graph.nodes) < 2200
+    assert len(record.applied) == max(calls // mixes_every, 1)
 
 
 @pytest.mark.parametrize("explicit", [False, True])

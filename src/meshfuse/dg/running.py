@@ -13,6 +13,7 @@ import torch
 from meshfuse.dg.boundaries import FarField, Periodic
 from meshfuse.dg.cases import CASES
 from meshfuse.dg.discretisation import Discretisation
+from meshfuse.dg.errors import SolutionError
 from meshfuse.dg.mesh import Mesh
 from meshfuse.dg.solver import Solver, State
 from meshfuse.dg.storage import read_restart, write_restart, write_vtu
@@ -41,7 +42,7 @@ class Run:
         return float(self.space.integral(self.state.values[0]))
 
     def resume(self, path: Path) -> None:
-        self.state = read_restart(path, self.space)
+        self.state = read_restart(path, self.space, label=self.name)
 
     def advance(self, until: float | None, steps: int | None) -> Iterator[State]:
         """To that time, or to that number of steps since time zero."""
@@ -56,13 +57,16 @@ class Run:
             start = time.perf_counter()
 
     def save(self, folder: Path) -> None:
-        write_restart(folder / "restart.npz", self.space, self.state)
+        write_restart(folder / "restart.npz", self.space, self.state, label=self.name)
         write_vtu(folder / f"solution-{self.state.step:06}.vtu", self.space, self.state)
 
     def summary(self) -> dict[str, Any]:
         """The first step includes compiling, so a run of one step cannot tell the two apart."""
         first, later = sum(self._seconds[:1]), self._seconds[1:]
         step = statistics.median(later) if later else 0.0 if self.is_compiled else first
+        error = self.space.error(self.state.values, self.case.exact, self.state.time)
+        if not math.isfinite(error):
+            raise SolutionError("the solution has grown without bound; try a smaller CFL number")
         return {
             "version": SUMMARY_VERSION,
             "case": self.name,
@@ -72,7 +76,7 @@ class Run:
             "volume": float(self.space.mesh.volumes.sum()),
             "steps": self.state.step,
             "time": self.state.time,
-            "l2_error": self.space.error(self.state.values, self.case.exact, self.state.time),
+            "l2_error": error,
             "mass_drift": abs(self._mass() / self._first_mass - 1),
             "compile_seconds": max(first - step, 0.0) if self.is_compiled else 0.0,
             "step_seconds": step,

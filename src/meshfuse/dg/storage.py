@@ -37,26 +37,27 @@ def write_vtu(path: PathLike, space: Discretisation, state: State) -> None:
         meshio.vtu.write(draft, mesh)
 
 
-def _identity(space: Discretisation) -> dict[str, Any]:
+def _identity(space: Discretisation, label: str) -> dict[str, Any]:
     fields = ",".join(space.equation.names(space.mesh.dim))
-    return {"mesh": space.mesh.fingerprint, "order": space.order, "fields": fields}
+    return {"mesh": space.mesh.fingerprint, "order": space.order, "fields": fields, "label": label}
 
 
-def write_restart(path: PathLike, space: Discretisation, state: State) -> None:
+def write_restart(path: PathLike, space: Discretisation, state: State, *, label: str = "") -> None:
+    """`label` names the problem, so that another on the same mesh cannot take the file."""
     values = state.values.detach().cpu().numpy()
     with drafted(path) as draft, draft.open("wb") as file:
         when: dict[str, Any] = {"time": state.time, "step": state.step}
-        np.savez(file, version=RESTART_VERSION, values=values, **when, **_identity(space))
+        np.savez(file, version=RESTART_VERSION, values=values, **when, **_identity(space, label))
 
 
-def read_restart(path: PathLike, space: Discretisation) -> State:
-    """The state that was saved for the same mesh, order and fields."""
+def read_restart(path: PathLike, space: Discretisation, *, label: str = "") -> State:
+    """The state that was saved for the same mesh, order, fields and label."""
     name = repr(os.fspath(path))
     try:
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
             if (version := int(archive["version"])) > RESTART_VERSION:
                 raise InputError(f"{name} has version {version}, which needs a newer meshfuse")
-            for key, value in _identity(space).items():
+            for key, value in _identity(space, label).items():
                 if archive[key].item() != value:
                     raise InputError(f"{name} does not fit this run: the {key} entry differs")
             values = torch.from_numpy(archive["values"]).to(space.points)

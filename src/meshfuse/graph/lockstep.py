@@ -2,7 +2,7 @@
 them in step."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from meshfuse import torch_internals
 from meshfuse.graph.calls import Call, as_call
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.rowwise import Operation, operand_axes, operation
-from meshfuse.graph.values import elements, fixed_size, is_tensor, tensor
+from meshfuse.graph.values import elements, example, fixed_size, is_tensor, tensor, tensors_in
 
 _LOOK_BACK = 2  # levels of operands in which the last calls of alike subgraphs must agree
 
@@ -45,19 +45,33 @@ class Region:
         return (node for step in self.computed for node in step.nodes)
 
 
+def _trained(nodes: Sequence[Node], effects: Effects) -> set[Node]:
+    """Those that may get a gradient. Joined with them, others would get zeros in place of none."""
+    found: set[Node] = set()
+    for node in reversed(nodes):
+        is_read = any(user in found or not effects.is_removable(user) for user in node.users)
+        if is_read and any(value.requires_grad for value in tensors_in(example(node))):
+            found.add(node)
+    return found
+
+
 class Structure:
     """What a graph's pure calls look like, whatever their sizes."""
 
-    def __init__(self, nodes: Iterable[Node], effects: Effects) -> None:
+    def __init__(self, nodes: Sequence[Node], effects: Effects) -> None:
         self._effects = effects
         self._numbers: dict[Hashable, int] = {}
         self._shapes: dict[Node, tuple[Hashable, ...]] = {}
         self._facts: dict[Node, _Facts] = {}
         self._outlines: dict[Node, tuple[int, ...]] = {}  # with 0, 1, ... levels of operands
-        self._alike: dict[int, list[Node]] = defaultdict(list)
+        self._alike: dict[Hashable, list[Node]] = defaultdict(list)
         waits: dict[Node, int] = {}  # collectives on the longest path to each node
+        self._depths: dict[Node, int] = {}
+        self._trained = _trained(nodes, effects)
         for node in nodes:
-            before = max([waits[source] for source in node.all_input_nodes], default=0)
+            sources = node.all_input_nodes
+            self._depths[node] = 1 + max([self._depths[source] for source in sources], default=0)
+            before = max([waits[source] for source in sources], default=0)
             waits[node] = before + torch_internals.is_collective(node.target)
             call = as_call(node) if effects.is_removable(node) and is_tensor(node) else None
             if call and not call.in_place and not effects.is_overwritten(node):
@@ -77,7 +91,10 @@ class Structure:
         for level in range(_LOOK_BACK):
             outlines.append(self._number((kind, *[each and each[level] for each in known])))
         self._outlines[node] = tuple(outlines)
-        self._alike[self._number((outlines[-1], "waits", waits))].append(node)
+        self._alike[self._family(node)].append(node)
+
+    def _family(self, node: Node) -> Hashable:
+        return self._outlines[node][-1], self._facts[node].waits, node in self._trained
 
     def shape(self, node: Node) -> tuple[Hashable, ...]:
         """Equal only where the sizes are equal in every call."""
@@ -96,11 +113,7 @@ class Structure:
 
     def alike(self, node: Node) -> list[Node]:
         """The calls that end subgraphs like `node`'s, and wait for as many collectives."""
-        if node not in self._facts:
-            return []
-        return self._alike[
-            self._number((self._outlines[node][-1], "waits", self._facts[node].waits))
-        ]
+        return self._alike[self._family(node)] if node in self._facts else []
 
     def fits(self, node: Node, model: Node, axis: int, length: Hashable) -> bool:
         """Whether `node` is like `model`, but with `length` rows."""
@@ -141,8 +154,10 @@ class Structure:
             operands.append(model if axis is None else Step(nodes, axis))
         return operands
 
-    def grow(self, roots: Sequence[Node], axis: int, ready: Iterable[Step] = ()) -> Region | None:
-        """As far back from `roots` as the subgraphs agree, or until a step that is `ready`."""
+    def grow(
+        self, roots: Sequence[Node], axis: int, is_ready: Callable[[Step], bool]
+    ) -> Region | None:
+        """As far back from `roots` as the subgraphs agree, or until a step that `is_ready`."""
         lengths = [elements([tensor(root).shape[axis]]) for root in roots]
         if None in lengths or (longest := max(length or 0 for length in lengths)) < 2:
             return None
@@ -154,7 +169,7 @@ class Structure:
             if is_done:
                 region.computed[step] = seen[step] or []
             elif step not in seen:
-                operands = seen[step] = None if step in ready else self._operands(step, region)
+                operands = seen[step] = None if is_ready(step) else self._operands(step, region)
                 if operands is None:
                     region.inputs.append(step)
                 else:
@@ -162,19 +177,26 @@ class Structure:
                     pending += [(each, False) for each in operands if isinstance(each, Step)]
         return region
 
+    def generations(self, members: Sequence[Node]) -> list[list[Node]]:
+        """`members`, divided into sets in which none depended on another when the search began."""
+        depths, wanted = self._depths, set(members)
+        least, between = min(depths[member] for member in members), set(members)
+        pending = list(members)
+        while pending:
+            for source in pending.pop().all_input_nodes:
+                if source not in between and depths.get(source, -1) >= least:
+                    between.add(source)
+                    pending.append(source)
+        behind: dict[Node, int] = {}
+        for node in sorted(between, key=depths.__getitem__):
+            before = max([behind.get(source, 0) for source in node.all_input_nodes], default=0)
+            behind[node] = before + (node in wanted)
+        sets: dict[int, list[Node]] = defaultdict(list)
+        for member in sorted(members):
+            sets[behind[member]].append(member)
+        return list(sets.values())
 
-def generations(members: Sequence[Node]) -> list[list[Node]]:
-    """`members`, in order, divided into sets in which none depends on another."""
-    wanted, behind = set(members), dict[Node, int]()
-    sets: dict[int, list[Node]] = defaultdict(list)
-    node = members[0]
-    while wanted:
-        count = max([behind.get(source, 0) for source in node.all_input_nodes], default=0)
-        if node in wanted:
-            wanted.remove(node)
-            sets[count].append(node)
-            count += 1
-        if count:
-            behind[node] = count
-        node = node.next
-    return list(sets.values())
+    def refresh(self, node: Node) -> None:
+        """Tell that an operand of `node` has been replaced."""
+        if facts := self._facts.get(node):
+            self._facts[node] = facts._replace(operation=operation(node, facts.call))

@@ -30,29 +30,35 @@ def _check(editor: Editor, nodes: Iterable[Node], place: Node) -> None:
         editor.check_movable(min(node, place), max(node, place), [node, *node.all_input_nodes])
 
 
+def _gather_at(
+    anchor: Node,
+    editor: Editor,
+    work: Collection[Node],
+    inputs: Collection[Node],
+    results: Collection[Node],
+) -> Node:
+    late = _closure(inputs, lambda node: node.all_input_nodes, lambda node: node >= anchor)
+    readers = [user for result in results for user in result.users]
+    early = _closure(readers, lambda node: node.users, lambda node: node <= anchor)
+    needed = {*inputs, *(source for node in late for source in node.all_input_nodes)}
+    if anchor in early or not needed.isdisjoint([*results, *early]):
+        raise Decline("one of the subgraphs needs the result of another")
+    _check(editor, [*late, *early, *work], anchor)
+    for node in late:
+        anchor.prepend(node)
+    for node in reversed(early):
+        anchor.append(node)
+    return anchor
+
+
 def make_room(
     editor: Editor, work: Collection[Node], inputs: Collection[Node], results: Collection[Node]
 ) -> Node:
     """A node before which `work` can be done: after all `inputs`, before the readers of `results`.
 
-    No input may depend on a result. The inputs are brought forward, or else the readers put back.
+    At the last result, few readers have to be put back; at the first, inputs come forward.
     """
-    first, last = min(results), max(results)
-    late = _closure(inputs, lambda node: node.all_input_nodes, lambda node: node >= first)
-    late = [node for node in late if node.op != "placeholder"]
-    if not set(results).isdisjoint(late):
-        raise Decline("one of the subgraphs needs the result of another")
     try:
-        if any(node.op == "placeholder" and node > first for node in inputs):
-            raise Decline("an input of the graph comes late")
-        _check(editor, [*late, *work], first)
+        return _gather_at(max(results), editor, work, inputs, results)
     except Decline:
-        readers = [user for result in results for user in result.users]
-        early = _closure(readers, lambda node: node.users, lambda node: node < last)
-        _check(editor, [*early, *work], last)
-        for node in reversed(early):
-            last.append(node)
-        return last
-    for node in late:
-        first.prepend(node)
-    return first
+        return _gather_at(min(results), editor, work, inputs, results)

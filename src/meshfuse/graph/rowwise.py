@@ -79,7 +79,9 @@ def operation(node: Node, call: Call) -> Operation:
     if call.name in RESHAPES + EXPANSIONS and is_tensor(call.first):  # the shapes say the rest
         return Operation(call.name in RESHAPES, [call.first])
     arguments = node.args, node.kwargs
-    return Operation((node.target, frozen(arguments, lambda _: None)), _nodes_in(arguments))
+    return Operation(
+        (node.target, *node.kwargs, frozen(arguments, lambda _: None)), _nodes_in(arguments)
+    )
 
 
 @functools.cache
@@ -167,7 +169,9 @@ def _of_first(call: Call, axis: int, effects: Effects) -> int | None:
         shape = call.argument(1, "normalized_shape")
         return axis if isinstance(shape, list | tuple) and axis < result.ndim - len(shape) else None
     if call.name == "linear":
-        return axis if axis < result.ndim - 1 and source.ndim == result.ndim else None
+        bias = call.argument(2, "bias")
+        is_usual = source.ndim == result.ndim and (bias is None or tensor(bias).ndim <= 1)
+        return axis if is_usual and axis < result.ndim - 1 else None
     return None
 
 

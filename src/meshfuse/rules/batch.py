@@ -18,10 +18,10 @@ from torch.fx.node import map_arg
 from meshfuse import torch_internals
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor, source_nodes
-from meshfuse.graph.lockstep import Region, Step, Structure, generations
+from meshfuse.graph.lockstep import Region, Step, Structure
 from meshfuse.graph.motion import make_room
 from meshfuse.graph.rowwise import EXPANSIONS, RESHAPES, unbound
-from meshfuse.graph.values import elements, fixed_size, is_row_major, storages, tensor
+from meshfuse.graph.values import elements, fixed_size, hints, is_row_major, storages, tensor
 from meshfuse.ops.pieces import cut, join
 from meshfuse.rules.context import Context
 
@@ -40,7 +40,13 @@ def _bytes(node: Node) -> int:
 def _is_new(node: Node) -> bool:
     """Whether a piece of the joined result can stand for `node`."""
     is_view = any(storages(node) & storages(source) for source in node.all_input_nodes)
-    return bool(node.users) and not is_view and is_row_major(tensor(node))
+    return bool(node.users) and not is_view
+
+
+def _memory_order(node: Node) -> tuple[int, ...]:
+    value = tensor(node)
+    axes, strides = range(value.ndim), hints(value.stride())
+    return tuple(axes if is_row_major(value) else sorted(axes, key=lambda axis: -strides[axis]))
 
 
 def _without_large(roots: list[Node]) -> list[Node]:
@@ -58,7 +64,7 @@ class Batches:
 
     def __init__(self, context: Context) -> None:
         self.context, self.editor = context, context.editor
-        self.structure = Structure(self.editor.graph.nodes, self.editor.effects)
+        self.structure = Structure(list(self.editor.graph.nodes), self.editor.effects)
         self.settled: set[Node] = set()
         self.joined: dict[Step, Node] = {}
         self.sizes: dict[Step, int] = {}  # calls behind each step that has been computed
@@ -69,9 +75,9 @@ class Batches:
         self.settled.update(self.structure.alike(node))
         options: dict[Hashable, list[Node]] = defaultdict(list)
         for root in alike:
-            shape = self.structure.shape(root)
+            shape, order = self.structure.shape(root), _memory_order(root)
             for axis in range(len(shape)):
-                options[axis, shape[:axis], shape[axis + 1 :]].append(root)
+                options[axis, shape[:axis], shape[axis + 1 :], order].append(root)
 
         def merit(option: tuple[Any, list[Node]]) -> tuple[int, int]:
             (axis, *_), roots = option
@@ -90,7 +96,20 @@ class Batches:
         return 2 if self.context.settings.force else MIN_CALLS
 
     def _grow(self, roots: Sequence[Node], axis: int) -> Region | None:
-        return self.structure.grow(roots, axis, self.joined)
+        return self.structure.grow(
+            roots, axis, lambda step: self._known(step, roots[0]) is not None
+        )
+
+    def _known(self, step: Step, root: Node) -> Node | None:
+        """What another region has made of `step`, if it holds wherever `root` is computed."""
+        node, effects = self.joined.get(step), self.editor.effects
+        if node is None or torch_internals.is_erased(node) or not effects.same_mode(node, root):
+            return None
+        return (
+            None
+            if effects.writes_to_inputs or any(map(effects.is_overwritten, step.nodes))
+            else node
+        )
 
     def _calls(self, region: Region) -> int:
         known = (self.sizes.get(step, 0) for step in region.inputs)
@@ -101,9 +120,9 @@ class Batches:
             return
         regions = []
         for family, axis in list(self._families(node)):
-            pending = generations(family)
+            pending = self.structure.generations(family)
             while pending:
-                roots = pending.pop()
+                roots = [root for root in pending.pop() if root.users]
                 if len(roots) < 2 or (region := self._grow(roots, axis)) is None:
                     continue
                 if region.disagreement:
@@ -160,8 +179,8 @@ class Batches:
         shared = [
             n for operands in region.computed.values() for n in operands if isinstance(n, Node)
         ]
-        pieces = [n for step in region.inputs if step not in self.joined for n in step.nodes]
-        ready = [self.joined[step] for step in region.inputs if step in self.joined]
+        ready = {step: node for step in region.inputs if (node := self._known(step, roots[0]))}
+        pieces = [n for step in region.inputs if step not in ready for n in step.nodes]
         sizes = [editor.locate(tensor(root).shape[axis]) for root in roots]
         shapes = {
             step: self._shape_sources(step, region.lead)
@@ -169,11 +188,11 @@ class Batches:
             if self.structure.call(step.nodes[region.lead]).name in RESHAPES + EXPANSIONS
         }
         measured = source_nodes([*sizes, *(size for shape in shapes.values() for size in shape)])
-        needed = [*shared, *pieces, *ready, *measured]
+        needed = [*shared, *pieces, *ready.values(), *measured]
         anchor = make_room(editor, [*region.nodes(), *roots], needed, roots)
 
         for step in region.inputs:
-            if step not in self.joined:
+            if step not in ready:
                 like = _example(step, region.lead)
                 self.joined[step] = _emit(
                     editor, anchor, roots[0], join, ([*step.nodes], step.axis), like
@@ -183,11 +202,24 @@ class Batches:
             shape = editor.emit_sizes(anchor, shapes[step]) if step in shapes else None
             self.joined[step] = self._emit_step(step, region.lead, values, shape, anchor)
             self.sizes[step] = count
-        whole, lengths = self.joined[region.root], editor.emit_sizes(anchor, sizes)
-        results = _emit(
-            editor, anchor, roots[0], cut, (whole, lengths, axis), [*map(tensor, roots)]
-        )
-        editor.replace(*zip(roots, editor.emit_items(anchor, results), strict=True))
+        results = self._emit_pieces(region, editor.emit_sizes(anchor, sizes), anchor)
+        editor.replace(*zip(roots, results, strict=True))
+        for user in (user for result in results for user in result.users):
+            self.structure.refresh(user)
+
+    def _emit_pieces(self, region: Region, lengths: list[Any], anchor: Node) -> list[Node]:
+        """Each with the strides of the result that it stands for."""
+        editor, roots, whole = self.editor, region.root.nodes, self.joined[region.root]
+        order, values = _memory_order(roots[0]), [tensor(root) for root in roots]
+        if is_permuted := list(order) != sorted(order):
+            whole = editor.emit(anchor, "permute", whole, order)
+            values = [
+                torch_internals.example_like(v, [v.shape[at] for at in order]) for v in values
+            ]
+        arguments = whole, lengths, order.index(region.root.axis)
+        pieces = editor.emit_items(anchor, _emit(editor, anchor, roots[0], cut, arguments, values))
+        back = [order.index(axis) for axis in range(len(order))]
+        return [editor.emit(anchor, "permute", p, back) for p in pieces] if is_permuted else pieces
 
     def _shape_sources(self, step: Step, lead: int) -> list[Any]:
         shape = tensor(step.nodes[lead]).shape

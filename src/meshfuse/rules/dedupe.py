@@ -64,7 +64,7 @@ def merge_constants(context: Context) -> None:
             continue
         if editor.effects.is_overwritten(node) or editor.effects.escapes(node):
             continue
-        bits = value.flatten().contiguous().view(torch.uint8)
+        bits = value.new_empty(value.numel()).copy_(value.flatten()).view(torch.uint8)
         key = value.shape, value.stride(), value.dtype, value.device, int(bits.sum())
         alike = seen.setdefault(key, [])
         if earlier := next((other for other, theirs in alike if torch.equal(theirs, bits)), None):

@@ -15,7 +15,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from meshfuse import torch_internals
-from meshfuse.graph.calls import as_call
+from meshfuse.graph.calls import as_call, call_named
 from meshfuse.graph.editor import Editor, sole_user
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.rowwise import is_pointwise
@@ -106,6 +106,7 @@ def _takes_fields(reader: Node, stack: Node, effects: Effects) -> bool:
     tensors = [n for n in reader.all_input_nodes if isinstance(example(n), torch.Tensor)]
     return (
         _is_pointwise(reader, effects)
+        and not call_named(reader, "to")  # whose tensor argument is no operand
         and effects.same_mode(stack, reader)
         and all(is_tensor(n) and tensor(n).dtype == tensor(reader).dtype for n in tensors)
         and same_shape(tensor(reader).shape, tensor(stack).shape)
