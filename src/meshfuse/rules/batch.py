@@ -88,12 +88,9 @@ class Batches:
             if len(roots := [root for root in roots if root not in taken]) > 1:
                 axis = key[0]  # type: ignore[index]
                 trial = self._grow(roots[-2:], axis)
-                if trial and self._calls(trial) >= self._least_calls():
+                if trial and self._is_substantial(trial):
                     taken.update(roots)
                     yield roots, axis
-
-    def _least_calls(self) -> int:
-        return 2 if self.context.settings.force else MIN_CALLS
 
     def _grow(self, roots: Sequence[Node], axis: int) -> Region | None:
         return self.structure.grow(
@@ -114,6 +111,11 @@ class Batches:
     def _calls(self, region: Region) -> int:
         known = (self.sizes.get(step, 0) for step in region.inputs)
         return len(region.computed) + max(known, default=0)
+
+    def _is_substantial(self, region: Region) -> bool:
+        """Each input costs a join, so two residual streams, which are all inputs, are not."""
+        least = 2 if self.context.settings.force else MIN_CALLS
+        return self._calls(region) - (len(region.inputs) - 1) >= least
 
     def offer(self, node: Node) -> None:
         if node in self.settled or len(self.structure.alike(node)) < 2:
@@ -157,7 +159,7 @@ class Batches:
         roots, axis = list(found.root.nodes), found.root.axis
         calls = self._calls(found)
         is_equal = len({self.structure.shape(root) for root in roots}) == 1
-        if calls < self._least_calls() or (
+        if not self._is_substantial(found) or (
             is_equal and (len(roots) < MIN_EQUAL_SUBGRAPHS or calls < MIN_EQUAL_CALLS)
         ):
             return None
