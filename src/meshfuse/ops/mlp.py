@@ -135,12 +135,13 @@ class _Mlp(torch.autograd.Function):
         ]
         if table_grads and not later_weights:
             bias_grads[0] = table_grads[0].sum(0)  # the same total, from far fewer rows
+        input_grads = [matmul(grad, weight, layer=weight) for weight in first_weights]
         first_grads = [
             matmul(grad.T, x, layer=w) for x, w in zip(inputs, first_weights, strict=True)
         ]
         return (
             None,
-            *(matmul(grad, weight, layer=weight) for weight in first_weights),
+            *input_grads,
             *([first_grads[0][:width]] if pads else first_grads),
             *weight_grads,
             *(

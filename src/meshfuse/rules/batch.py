@@ -102,11 +102,8 @@ class Batches:
         node, effects = self.joined.get(step), self.editor.effects
         if node is None or torch_internals.is_erased(node) or not effects.same_mode(node, root):
             return None
-        return (
-            None
-            if effects.writes_to_inputs or any(map(effects.is_overwritten, step.nodes))
-            else node
-        )
+        may_differ = effects.writes_to_inputs or any(map(effects.is_overwritten, step.nodes))
+        return None if may_differ else node
 
     def _calls(self, region: Region) -> int:
         known = (self.sizes.get(step, 0) for step in region.inputs)

@@ -126,15 +126,9 @@ def _is_attention(node: Node) -> bool:
 
 def _eager_copies(product: Product, which: int) -> bool:
     """Whether PyTorch has to copy this operand to give cuBLAS one batch of matrices."""
-    value, own, other = (
-        tensor(product.operands[which]),
-        product.letters[which],
-        product.letters[1 - which],
-    )
-    layout = Layout(own, hints(value.shape), hints(value.stride()))
-    lengths = layout.sizes | dict(
-        zip(other, hints(tensor(product.operands[1 - which]).shape), strict=True)
-    )
+    layouts = [_Side(*pair).layout for pair in zip(product.operands, product.letters, strict=True)]
+    layout, lengths = layouts[which], layouts[0].sizes | layouts[1].sizes
+    own, other = product.letters[which], product.letters[1 - which]
     is_folded = not product.is_einsum and min(map(len, product.letters)) <= 2
     shared = [c for c in product.result if c in own and c in other]
     batch = shared if product.is_einsum or is_folded else list(product.result[:-2])
