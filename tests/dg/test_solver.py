@@ -32,6 +32,7 @@ def crooked(cells, dim):
     [
         *(("wave", 2, order, 6, 0.1) for order in range(1, 6)),
         *(("vortex", 2, order, 12, 0.05) for order in (1, 2, 3)),
+        ("vortex", 2, 2, 16, 0.3),
         ("wave", 3, 2, 4, 0.05),
         ("wave", 3, 4, 3, 0.02),
     ],
@@ -77,6 +78,17 @@ def test_noise_does_not_grow_at_the_longest_step(dim, order):
     noise = dg.State(torch.randn(dim + 1, *space.points.shape[1:]))
     *_, end = itertools.islice(dg.Solver(space, cfl=1, compile=False).steps(noise), 40)
     assert end.values.norm() < noise.values.norm()
+
+
+def test_supersonic_flow_takes_the_upwind_flux():
+    gas, normal = dg.Euler(), torch.tensor([[0.6], [0.8]], dtype=torch.float64)
+    inside, outside = (
+        gas.state(1 + noise[0], 5 * normal + noise[1:3], 1 + noise[3])
+        for noise in torch.rand(2, 4, 9, dtype=torch.float64)
+    )
+    jump = gas.flux(inside, normal) - gas.flux(outside, normal)
+    torch.testing.assert_close(gas.upwinding(inside, outside, normal), jump)
+    torch.testing.assert_close(gas.upwinding(inside, outside, -normal), jump)
 
 
 def test_the_boundaries_are_batched():

@@ -123,11 +123,9 @@ class Discretisation:
             self._boundaries.append((faces, self.points.flatten(1)[:, faces.own], condition))
 
     def _face_flux(self, inside: Tensor, outside: Tensor, faces: _Faces) -> Tensor:
-        """Rusanov's."""
         equation, normals = self.equation, faces.normals
         central = equation.flux(inside, normals) + equation.flux(outside, normals)
-        speed = torch.maximum(equation.speed(inside, normals), equation.speed(outside, normals))
-        return (central + speed * (inside - outside)) * (0.5 * faces.scales)
+        return (central + equation.upwinding(inside, outside, normals)) * (0.5 * faces.scales)
 
     def rate(self, state: Tensor, time: Tensor) -> Tensor:
         """The state's derivative in time: the function to compile."""

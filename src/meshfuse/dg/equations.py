@@ -1,7 +1,7 @@
 """Conservation laws. A state is [fields, ...], and a normal [dim, ...] of any length."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,16 +15,27 @@ class Equation(Protocol):
 
     def flux(self, state: Tensor, normal: Tensor) -> Tensor: ...
 
-    def speed(self, state: Tensor, normal: Tensor | None) -> Tensor:
-        """Of the fastest wave along a unit normal, or in any direction."""
+    def upwinding(self, inside: Tensor, outside: Tensor, normal: Tensor) -> Tensor:
+        """The waves in the jump from outside to inside, each times its speed along a unit normal.
+
+        Damping all at the fastest speed, as Rusanov's flux does, costs even orders their accuracy.
+        """
+
+    def speed(self, state: Tensor) -> Tensor:
+        """Of the fastest wave in any direction."""
+
+
+def _inner(left: Any, right: Any) -> Tensor:
+    """Term by term, so that it fuses with the pointwise work around it."""
+    total: Tensor = left[0] * right[0]
+    for axis in range(1, len(right)):
+        total = total + left[axis] * right[axis]
+    return total
 
 
 def dot(state: Tensor, normal: Tensor) -> Tensor:
     """Of a state's vector."""
-    total = state[1] * normal[0]
-    for axis in range(1, len(normal)):
-        total = total + state[1 + axis] * normal[axis]
-    return total
+    return _inner(state[1:], normal)
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,12 @@ class Wave:
         scaled = self.c * state[0]
         return torch.stack([self.c * dot(state, normal), *(scaled * part for part in normal)])
 
-    def speed(self, state: Tensor, normal: Tensor | None) -> Tensor:
+    def upwinding(self, inside: Tensor, outside: Tensor, normal: Tensor) -> Tensor:
+        jump = inside - outside
+        along = self.c * dot(jump, normal)
+        return torch.stack([self.c * jump[0], *(along * part for part in normal)])
+
+    def speed(self, state: Tensor) -> Tensor:
         return torch.full_like(state[0], self.c)
 
 
@@ -74,6 +90,27 @@ class Euler:
         momentum = [state[1 + axis] * along + pressure * part for axis, part in enumerate(normal)]
         return torch.stack([mass, *momentum, (state[-1] + pressure) * along])
 
-    def speed(self, state: Tensor, normal: Tensor | None) -> Tensor:
-        momentum = dot(state, state[1:-1]).sqrt() if normal is None else dot(state, normal).abs()
+    def upwinding(self, inside: Tensor, outside: Tensor, normal: Tensor) -> Tensor:
+        """Roe's, which needs no entropy fix for smooth flow."""
+        axes, pressures = range(len(normal)), (self.pressure(inside), self.pressure(outside))
+        density = torch.sqrt(inside[0] * outside[0])
+        weights = 1 / (inside[0] + density), 1 / (outside[0] + density)  # of Roe's mean, by density
+        velocity = [inside[1 + a] * weights[0] + outside[1 + a] * weights[1] for a in axes]
+        enthalpy = (inside[-1] + pressures[0]) * weights[0]
+        enthalpy = enthalpy + (outside[-1] + pressures[1]) * weights[1]
+        kinetic, along = 0.5 * _inner(velocity, velocity), _inner(velocity, normal)
+        squared = (self.gamma - 1) * (enthalpy - kinetic)
+        sound = torch.sqrt(squared)
+
+        # Every wave is damped at the flow's speed, and the two sound waves by their excess too.
+        jump, drift = inside - outside, along.abs()
+        pressed, pushed = pressures[0] - pressures[1], sound * (dot(jump, normal) - along * jump[0])
+        ahead = ((along + sound).abs() - drift) * (pressed + pushed) / (2 * squared)
+        behind = ((along - sound).abs() - drift) * (pressed - pushed) / (2 * squared)
+        both, net = ahead + behind, sound * (ahead - behind)
+        momentum = [both * velocity[a] + net * normal[a] for a in axes]
+        return torch.stack([both, *momentum, both * enthalpy + net * along]) + drift * jump
+
+    def speed(self, state: Tensor) -> Tensor:
+        momentum = dot(state, state[1:-1]).sqrt()
         return momentum / state[0] + torch.sqrt(self.gamma * self.pressure(state) / state[0])

@@ -51,7 +51,7 @@ class Solver:
 
     def _element_limits(self, values: Tensor) -> Tensor:
         """The time for a wave to cross each element's inradius; NaN where the state is unsound."""
-        speeds = self.space.equation.speed(values, None) + 0 * values.sum(0)
+        speeds = self.space.equation.speed(values) + 0 * values.sum(0)
         return self.space.inradii / speeds.amax(1)
 
     def time_step(self, state: State) -> float:
