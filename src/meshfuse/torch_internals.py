@@ -169,6 +169,11 @@ def size_hint(size: int | torch.SymInt) -> int | None:
     return size if isinstance(size, int) else size.node.hint
 
 
+def size_hints(sizes: Sequence[int | torch.SymInt]) -> tuple[int, ...]:
+    """For sizes or strides that do not depend on data."""
+    return tuple(size_hint(size) or 0 for size in sizes)
+
+
 def known_true(condition: Any) -> bool:
     """Whether a symbolic condition holds at every size, without a guard."""
     if isinstance(condition, bool):

@@ -16,12 +16,38 @@ from meshfuse.compiler.measure import Step, is_accurate, relative_errors
 Function = Callable[..., Tensor]
 
 
-def _step(function: Function, operands: Sequence[Tensor], grad: Tensor | None) -> list[Tensor]:
+def _step(function: Function, operands: Sequence[Tensor], grad: Tensor) -> list[Tensor]:
     """New leaves each time, since a CUDA graph cannot hold a leaf that another stream made."""
     leaves = [operand.detach().requires_grad_(operand.requires_grad) for operand in operands]
     out = function(*leaves)
     trained = [leaf for leaf in leaves if leaf.requires_grad]
     return [out.detach(), *(torch.autograd.grad(out, trained, grad) if trained else ())]
+
+
+def compiled_variants(function: Function, options: dict[str, Any]) -> dict[str, Function]:
+    torch.compiler.reset()
+    variants = {"eager": function}
+    for name, backend in (("stock", "inductor"), ("ours", "meshfuse")):
+        variants[name] = torch.compile(function, backend=backend, dynamic=False, options=options)
+    return variants
+
+
+def race(
+    variants: dict[str, Function],
+    operands: Sequence[Tensor],
+    grad: Tensor,
+    bare: Step | None = None,
+) -> tuple[dict[str, float], float, bool]:
+    """Each variant's milliseconds, our largest error, and whether ours keeps the promise."""
+    exact = _step(variants["eager"], [operand.double() for operand in operands], grad.double())
+    eager, ours = (
+        relative_errors(_step(variants[n], operands, grad), exact) for n in ("eager", "ours")
+    )
+    del exact
+    steps: dict[str, Step] = {n: partial(_step, f, operands, grad) for n, f in variants.items()}
+    steps |= {"bare": bare} if bare else {}
+    times = dict(zip(steps, device_milliseconds([*steps.values()], grad.device), strict=True))
+    return times, max(ours), is_accurate(eager, ours, torch.finfo(grad.dtype).eps)
 
 
 def contest(
@@ -32,26 +58,15 @@ def contest(
     bare: Step | None = None,
 ) -> Result:
     """With the gradients of the operands that require one. `bare` is the product alone."""
-    torch.compiler.reset()
     is_fused = bool(explain(function, operands).applied)
-    variants: dict[str, Function] = {"eager": function}
-    for variant, backend in (("stock", "inductor"), ("ours", "meshfuse")):
-        variants[variant] = torch.compile(function, backend=backend, dynamic=False, options=options)
     grad = torch.randn_like(function(*operands).detach())
-    exact = _step(function, [operand.double() for operand in operands], grad.double())
-    errors = [relative_errors(_step(variants[n], operands, grad), exact) for n in ("eager", "ours")]
-    del exact
-    steps: dict[str, Step] = {n: partial(_step, f, operands, grad) for n, f in variants.items()}
-    steps |= {"bare": bare} if bare else {}
-    times = dict(zip(steps, device_milliseconds([*steps.values()], grad.device), strict=True))
+    times, error, accurate = race(compiled_variants(function, options), operands, grad, bare)
 
     speed = times["stock"] / times["ours"]
     cells = {f"{variant} µs": f"{1e3 * time:.1f}" for variant, time in times.items()}
     cells |= {"speed": f"{speed:.2f}x", "fused": "yes" if is_fused else "NO"}
-    figures = {"milliseconds": times, "speedup": speed, "fused": is_fused, "error": max(errors[1])}
-    return Result(
-        name, cells, figures, is_accurate(errors[0], errors[1], torch.finfo(grad.dtype).eps)
-    )
+    figures = {"milliseconds": times, "speedup": speed, "fused": is_fused, "error": error}
+    return Result(name, cells, figures, accurate)
 
 
 def geometric_mean(name: str, results: Sequence[Result]) -> Result:

@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from meshfuse import ops
+from meshfuse.bench.contest import compiled_variants, race
 from meshfuse.bench.results import Result
-from meshfuse.bench.timing import copy_bandwidth, device_milliseconds
+from meshfuse.bench.timing import copy_bandwidth
 from meshfuse.compiler.explain import explain
-from meshfuse.compiler.measure import is_accurate, relative_errors, wall_seconds
+from meshfuse.compiler.measure import wall_seconds
 from meshfuse.ops.library import MIN_EAGER_BYTES
 
 Shape = tuple[int, int]
@@ -44,20 +45,11 @@ def layer_norm(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 
 def _variants(width: int, options: dict[str, Any]) -> dict[str, Norm]:
-    torch.compiler.reset()
-    variants: dict[str, Norm] = {"eager": layer_norm}
-    for name, backend in (("stock", "inductor"), ("ours", "meshfuse")):
-        variants[name] = torch.compile(layer_norm, backend=backend, dynamic=False, options=options)
+    variants = compiled_variants(layer_norm, options)
     if importlib.util.find_spec("liger_kernel") and width <= _LIGER_WIDEST:
         function = importlib.import_module("liger_kernel.ops.layer_norm").LigerLayerNormFunction
         variants["liger"] = lambda x, weight, bias: function.apply(x, weight, bias, 1e-5)
     return variants
-
-
-def _step(norm: Norm, operands: list[Tensor], grad: Tensor) -> list[Tensor]:
-    leaves = [operand.detach().requires_grad_() for operand in operands]
-    out = norm(*leaves)
-    return [out.detach(), *torch.autograd.grad(out, leaves, grad)]
 
 
 def measure(
@@ -73,12 +65,7 @@ def measure(
     *operands, grad = (torch.randn(size, device=device, dtype=dtype) for size in sizes)
     leaves = [operand.detach().requires_grad_() for operand in operands]
     is_fused = "norm" in explain(layer_norm, leaves).applied
-    variants = _variants(shape[1], options)
-    exact = _step(layer_norm, [operand.double() for operand in operands], grad.double())
-    errors = [relative_errors(_step(variants[n], operands, grad), exact) for n in ("eager", "ours")]
-    del exact
-    steps = [lambda norm=norm: _step(norm, operands, grad) for norm in variants.values()]
-    times = dict(zip(variants, device_milliseconds(steps, device), strict=True))
+    times, error, accurate = race(_variants(shape[1], options), leaves, grad)
     floor = 1e3 * PASSES * grad.nbytes / bandwidth
 
     names = ("eager", "stock", "liger", "ours")
@@ -88,9 +75,8 @@ def measure(
     cells["over floor"] = f"{times['ours'] / floor:.2f}"
     precision = str(dtype).removeprefix("torch.")
     figures = {"rows": shape[0], "width": shape[1], "dtype": precision, "bytes": grad.nbytes}
-    figures |= {"milliseconds": times, "floor_milliseconds": floor, "error": max(errors[1])}
+    figures |= {"milliseconds": times, "floor_milliseconds": floor, "error": error}
     figures["fused"], cells["fused"] = is_fused, "yes" if is_fused else "NO"
-    accurate = is_accurate(errors[0], errors[1], torch.finfo(dtype).eps)
     return Result(f"{shape[0]} x {shape[1]}, {precision}", cells, figures, accurate)
 
 

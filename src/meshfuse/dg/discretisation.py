@@ -134,7 +134,7 @@ class Discretisation:
             for direction, stiffness in zip(self._metric, self._stiffness, strict=True)
         ]
         nodes, interior = state.flatten(1), self._interior
-        sides, face_nodes = self._reference_sizes
+        sides, face_nodes = self.mesh.dim + 1, interior.own.shape[1]
         flux = state.new_zeros(len(state), state.shape[1] * sides, face_nodes)
         inner = self._face_flux(nodes[:, interior.own], nodes[:, self._opposite], interior)
         flux = flux.index_copy(1, interior.slots, inner)
@@ -143,10 +143,6 @@ class Discretisation:
             outside = condition.outside(inside, faces.normals, points, time)
             flux = flux.index_copy(1, faces.slots, self._face_flux(inside, outside, faces))
         return sum(terms[1:], terms[0]) - flux.reshape(*state.shape[:2], -1) @ self._lift
-
-    @property
-    def _reference_sizes(self) -> tuple[int, int]:
-        return self.mesh.dim + 1, self._interior.own.shape[1]
 
     def integral(self, values: Tensor) -> Tensor:
         """Over the mesh, of nodal values [..., elements, nodes]."""

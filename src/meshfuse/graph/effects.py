@@ -228,6 +228,10 @@ class Effects:
         """Whether anything in the graph, even privately, may write to the memory of `node`."""
         return bool(storages(node) & self._overwritten)
 
+    def never_written(self, *nodes: Node) -> bool:
+        """Whether these keep their values for the whole graph, even if its inputs alias."""
+        return not self.writes_to_inputs and not any(map(self.is_overwritten, nodes))
+
     def escapes(self, node: Node) -> bool:
         """Whether the caller gets the memory of `node` from the graph, and may write to it."""
         return bool(storages(node) & self._outputs - self._inputs) or any(

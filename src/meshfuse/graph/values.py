@@ -75,11 +75,6 @@ def elements(shape: Sequence[Size]) -> int | None:
     return None if None in hints else math.prod(hint or 0 for hint in hints)
 
 
-def hints(sizes: Sequence[Size]) -> tuple[int, ...]:
-    """Those in the call that was traced, of sizes or strides that do not depend on data."""
-    return tuple(torch_internals.size_hint(size) or 0 for size in sizes)
-
-
 def is_row_major(value: Tensor) -> bool:
     """Whether the strides are those of a new tensor, without a guard."""
     expected: Size = 1

@@ -138,7 +138,7 @@ class Arrangement(NamedTuple):
         return self.bare_cost(element_size, tf32) + 2 * sum(self._bytes(element_size))
 
     def kernel_cost(self, element_size: int) -> float:
-        sides = [axis.size for axis in self[:3] if isinstance(axis, Axis)]
+        sides = self.rows.size, self.columns.size, self.depth.size
         tiles = [-(-side // 128) for side in sides[:2]]
         programs = math.prod([*tiles, *(axis.size for axis in self.batch)])
         work = self._members() * math.prod(-(-side // 16) * 16 for side in sides)

@@ -24,7 +24,7 @@ def letters_of(equation: str) -> list[str]:
 
 
 def order_of(tensor: Tensor, letters: str) -> str:
-    return memory_order(letters, [torch_internals.size_hint(s) or 0 for s in tensor.stride()])
+    return memory_order(letters, torch_internals.size_hints(tensor.stride()))
 
 
 def lined_up(tensor: Tensor, letters: str, wanted: str) -> Tensor:
@@ -35,12 +35,6 @@ def lined_up(tensor: Tensor, letters: str, wanted: str) -> Tensor:
     letters = "".join(letter for letter in letters if letter in wanted)
     tensor = tensor.permute([letters.index(letter) for letter in wanted if letter in letters])
     return tensor[tuple(slice(None) if letter in letters else None for letter in wanted)]
-
-
-def einsum(equation: str, a: Tensor, b: Tensor) -> Tensor:
-    of_a, of_b, of_out = letters_of(equation)
-    present = "".join(letter for letter in of_out if letter in of_a + of_b)
-    return lined_up(torch.einsum(f"{of_a},{of_b}->{present}", a, b), present, of_out)
 
 
 def _allocate(a: Tensor, b: Tensor, equation: str, order: str, *_: Any) -> Tensor:

@@ -26,11 +26,11 @@ from meshfuse.ops.product import (
     GRADIENTS,
     activation_backward,
     aligned,
+    judged_width,
     kernel_wins,
     layer,
     padded,
     through_layer,
-    writes_any_width,
 )
 from meshfuse.ops.segments import sum_segments
 
@@ -110,7 +110,7 @@ class _Mlp(torch.autograd.Function):
         )
         last, width = layout.activations[-1], grad.shape[1]
         is_lone = layout.weights == layout.inputs == 1 and not layout.addends
-        pads = is_lone and width % 8 != 0 and writes_any_width(grad.dtype)
+        pads = judged_width(width, grad.dtype, is_lone) != width
         if pads or (last is not None and layout.is_alone and width % 8 == 0):
             kept = None if last is None else saved[-1]
             grad, sums = activation_backward(grad, kept, last, ctx.has_bias[-1])
@@ -178,8 +178,7 @@ def mlp(
     weights = [weight.to(dtype) for weight in weights]
     biases = [None if bias is None else bias.to(dtype) for bias in biases]
     count, width = len(inputs), weights[-1].shape[0]
-    first = weights[0].shape[0]
-    first = aligned(first) if count == 1 and not addends and writes_any_width(dtype) else first
+    first = judged_width(weights[0].shape[0], dtype, count == 1 and not addends)
     if inputs and kernel_wins([aligned(x.shape[1]) for x in inputs], first, dtype):
         inputs, weights[:count] = [*map(padded, inputs)], map(padded, weights[:count])
     if len(names) > 1 and dtype != torch.float32:

@@ -20,10 +20,10 @@ from meshfuse.ops.product import (
     ACTIVATIONS,
     activation_backward,
     aligned,
+    judged_width,
     kernel_wins,
     layer,
     padded,
-    writes_any_width,
 )
 
 
@@ -79,7 +79,7 @@ def plain_affine(x: Tensor, weight: Tensor, bias: Tensor | None, activation: str
         return _reference(x, weight, bias, activation)
     width, depth = weight.shape
     has_backward = torch.is_grad_enabled() and any(t.requires_grad for t in operands)
-    written = aligned(width) if writes_any_width(dtype) else width
+    written = judged_width(width, dtype)
     is_ours = kernel_wins([aligned(depth)], written, dtype) and (activation or written != width)
     if not (
         is_ours

@@ -50,9 +50,10 @@ def kernel_wins(depths: Sequence[int], width: int, dtype: torch.dtype) -> bool:
     )
 
 
-def writes_any_width(dtype: torch.dtype) -> bool:
-    """Whether the kernel's lone product wins at an odd width, which the library has to pad."""
-    return dtype != torch.float32
+def judged_width(width: int, dtype: torch.dtype, is_lone: bool = True) -> int:
+    """For `kernel_wins`. A lone product in half precision writes an odd width as it is, where the
+    library has to pad, so it counts as the aligned one."""
+    return aligned(width) if is_lone and dtype != torch.float32 else width
 
 
 def padded(tensor: Tensor, axis: int = -1) -> Tensor:
@@ -188,7 +189,7 @@ def layer(
         return out, out
     if inputs:
         dtype, width = inputs[0].dtype, weights[0].shape[0]
-        written = aligned(width) if is_lone and writes_any_width(dtype) else width
+        written = judged_width(width, dtype, is_lone)
         has_epilogue = activation is not None or not is_lone or written != width
         if has_epilogue and kernel_wins([x.shape[1] for x in inputs], written, dtype):
             keep_pre = activation not in (None, "relu")

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from meshfuse import torch_internals
-from meshfuse.ops.contraction import einsum, letters_of, lined_up, order_of
+from meshfuse.ops.contraction import letters_of, lined_up, order_of
 from meshfuse.ops.library import fused_operator, without_autocast
 
 MAX_DEPTH = 32  # where one operand is a vector
@@ -49,14 +49,20 @@ def _is_few(size: int) -> bool:
     return isinstance(size, int) and 0 < size <= MAX_DEPTH
 
 
+def _einsum(equation: str, a: Tensor, b: Tensor) -> Tensor:
+    of_a, of_b, of_out = letters_of(equation)
+    present = "".join(letter for letter in of_out if letter in of_a + of_b)
+    return lined_up(torch.einsum(f"{of_a},{of_b}->{present}", a, b), present, of_out)
+
+
 def _gradient(equation: str, grad: Tensor, other: Tensor, own: Tensor) -> Tensor:
     of_grad, of_other, of_own = letters_of(equation)
-    hints = (torch_internals.size_hint(size) or 0 for size in (*grad.shape, *other.shape))
+    hints = torch_internals.size_hints((*grad.shape, *other.shape))
     sizes = dict(zip(of_grad + of_other, hints, strict=True))
     is_outer = all(sizes[letter] == 1 or letter in of_own for letter in sizes)
     if is_outer or is_short(equation, sizes):
         return _multiply_and_sum(equation, order_of(own, of_own), grad, other)
-    return einsum(equation, grad, other)
+    return _einsum(equation, grad, other)
 
 
 class _Short(torch.autograd.Function):

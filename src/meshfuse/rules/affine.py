@@ -29,7 +29,7 @@ from meshfuse.graph.spellings import (
 from meshfuse.graph.values import elements, is_one, same_shape, same_size, tensor
 from meshfuse.ops.cublas import has_epilogue_for
 from meshfuse.ops.mlp import IDENTITY, mlp
-from meshfuse.ops.product import aligned, kernel_wins, writes_any_width
+from meshfuse.ops.product import aligned, judged_width, kernel_wins
 from meshfuse.rules.context import (
     MIN_BYTES_WITH_PLAN,
     Context,
@@ -172,7 +172,7 @@ def _first_layer(node: Node, effects: Effects) -> _Layer | None:
     layer = _layer_around(node, effects, bias_only=True)
     if linear is None or [term.node for term in layer.linears] != [node]:
         return None
-    is_odd = _width(node) % 8 != 0 and writes_any_width(tensor(node).dtype)
+    is_odd = judged_width(_width(node), tensor(node).dtype) != _width(node)
     return layer if (layer.result is not node or is_odd) and goes_to_memory(layer.result) else None
 
 
@@ -183,7 +183,7 @@ def _require_gain(layers: list[_Layer], depths: list[int], context: Context) -> 
         return
     width, dtype = _width(first.result), tensor(first.result).dtype
     is_lone = len(depths) == 1 and not first.addends
-    written = aligned(width) if is_lone and writes_any_width(dtype) else width
+    written = judged_width(width, dtype, is_lone)
     pays = kernel_wins([*map(aligned, depths)], written, dtype)
     if is_lone and (first.biases or first.shift):
         like = tensor(first.result)

@@ -21,7 +21,7 @@ from meshfuse.graph.editor import Editor, source_nodes
 from meshfuse.graph.lockstep import Region, Step, Structure
 from meshfuse.graph.motion import make_room
 from meshfuse.graph.rowwise import EXPANSIONS, RESHAPES, unbound
-from meshfuse.graph.values import elements, fixed_size, hints, is_row_major, storages, tensor
+from meshfuse.graph.values import elements, fixed_size, is_row_major, storages, tensor
 from meshfuse.ops.pieces import cut, join
 from meshfuse.rules.context import Context
 
@@ -45,7 +45,7 @@ def _is_new(node: Node) -> bool:
 
 def _memory_order(node: Node) -> tuple[int, ...]:
     value = tensor(node)
-    axes, strides = range(value.ndim), hints(value.stride())
+    axes, strides = range(value.ndim), torch_internals.size_hints(value.stride())
     return tuple(axes if is_row_major(value) else sorted(axes, key=lambda axis: -strides[axis]))
 
 
@@ -102,8 +102,7 @@ class Batches:
         node, effects = self.joined.get(step), self.editor.effects
         if node is None or torch_internals.is_erased(node) or not effects.same_mode(node, root):
             return None
-        may_differ = effects.writes_to_inputs or any(map(effects.is_overwritten, step.nodes))
-        return None if may_differ else node
+        return node if effects.never_written(*step.nodes) else None
 
     def _calls(self, region: Region) -> int:
         known = (self.sizes.get(step, 0) for step in region.inputs)

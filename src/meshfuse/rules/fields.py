@@ -22,7 +22,6 @@ from meshfuse.graph.rowwise import is_pointwise
 from meshfuse.graph.spellings import functional, is_float
 from meshfuse.graph.values import (
     example,
-    fixed_size,
     is_one,
     is_row_major,
     is_tensor,
@@ -68,17 +67,13 @@ def _share_work(fields: list[Node], effects: Effects) -> bool:
     return any(count > 1 and _is_pointwise(node, effects) for node, count in readers.items())
 
 
-def _is_unwritten(nodes: list[Node], effects: Effects) -> bool:
-    return not any(map(effects.is_overwritten, nodes)) and not effects.writes_to_inputs
-
-
 def _parts(operand: Node, reader: Node, axis: int, count: int, editor: Editor) -> list[Node]:
     """What each field of `reader` takes of `operand`."""
     if not is_tensor(operand) or tensor(operand).ndim < -axis:
         return [operand] * count
     stack = _as_stack(operand, editor.effects)
     is_aligned = stack and stack[1] == axis and editor.effects.same_mode(operand, reader)
-    if stack and is_aligned and _is_unwritten([operand, *stack[0]], editor.effects):
+    if stack and is_aligned and editor.effects.never_written(operand, *stack[0]):
         return stack[0]
     parts = editor.emit_items(reader, editor.emit(reader, "unbind", operand, axis))
     return parts * count if is_one(tensor(operand).shape[axis]) else parts
@@ -111,7 +106,7 @@ def _takes_fields(reader: Node, stack: Node, effects: Effects) -> bool:
         and all(is_tensor(n) and tensor(n).dtype == tensor(reader).dtype for n in tensors)
         and same_shape(tensor(reader).shape, tensor(stack).shape)
         and is_row_major(tensor(reader))
-        and _is_unwritten([reader, stack], effects)
+        and effects.never_written(reader, stack)
     )
 
 
@@ -121,7 +116,7 @@ def keep_fields(node: Node, context: Context) -> str | None:
     if stack is None or stack[1] == -1 or not _share_work(stack[0], effects):
         return None  # on the last axis, each field's stores would be strided
     fields, axis = stack
-    if fixed_size(tensor(node).shape[axis]) is None or not _is_unwritten(fields, effects):
+    if not effects.never_written(*fields):
         return None
     require_regular(node)
     context.require_gain(not tensor(node).requires_grad, "its backward would be slower")

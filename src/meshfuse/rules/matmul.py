@@ -26,7 +26,7 @@ from meshfuse.graph.products import (
     as_scale,
     is_copying_reshape,
 )
-from meshfuse.graph.values import elements, hints, is_tensor, storages, tensor
+from meshfuse.graph.values import elements, is_tensor, storages, tensor
 from meshfuse.ops.axes import Layout, arrange, memory_order
 from meshfuse.ops.contraction import contraction, order_of, way_costs
 from meshfuse.ops.short_contraction import is_short, short_contraction
@@ -52,7 +52,11 @@ class _Side:
     @property
     def layout(self) -> Layout:
         value = tensor(self.node)
-        return Layout(self.letters, hints(value.shape), hints(value.stride()))
+        return Layout(
+            self.letters,
+            torch_internals.size_hints(value.shape),
+            torch_internals.size_hints(value.stride()),
+        )
 
 
 def _operand(product: Product, which: int, editor: Editor) -> _Side:
@@ -209,7 +213,8 @@ def _shorten(product: Product, context: Context) -> str | None:
         return None
     # The hints go first, so that a long contraction gets no guard.
     if not all(
-        is_short(equation, dict(zip(letters, s, strict=True))) for s in (hints(lengths), lengths)
+        is_short(equation, dict(zip(letters, s, strict=True)))
+        for s in (torch_internals.size_hints(lengths), lengths)
     ):
         return None
     if _is_attention(node):
