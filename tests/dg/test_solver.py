@@ -32,7 +32,7 @@ def crooked(cells, dim):
     [
         *(("wave", 2, order, 6, 0.1) for order in range(1, 6)),
         *(("vortex", 2, order, 12, 0.05) for order in (1, 2, 3)),
-        ("vortex", 2, 2, 16, 0.3),
+        ("vortex", 2, 3, 8, 0.3),
         ("wave", 3, 2, 4, 0.05),
         ("wave", 3, 4, 3, 0.02),
     ],

@@ -60,7 +60,11 @@ class Discretisation:
         self.inradii = self._tensor(1 / np.linalg.norm(gradients, axis=1).sum(0))
         self._volumes = self._tensor(mesh.volumes)
         self._metric = self._tensor(gradients[1:, :, :, None])
-        self._stiffness, self._lift = self._tensor(element.stiffness), self._tensor(element.lift)
+        # Taken at the nodes, a flux that is not linear would cost up to one order of accuracy.
+        self._to_samples = None if equation.is_linear else self._tensor(element.to_samples)
+        stiffness = element.stiffness
+        stiffness = stiffness if equation.is_linear else element.from_samples @ stiffness
+        self._stiffness, self._lift = self._tensor(stiffness), self._tensor(element.lift)
         self._connect(dict(conditions or {}), default)
 
     def _tensor(self, values: Any) -> Tensor:
@@ -129,8 +133,9 @@ class Discretisation:
 
     def rate(self, state: Tensor, time: Tensor) -> Tensor:
         """The state's derivative in time: the function to compile."""
+        samples = state if self._to_samples is None else state @ self._to_samples
         terms = [
-            self.equation.flux(state, direction) @ stiffness
+            self.equation.flux(samples, direction) @ stiffness
             for direction, stiffness in zip(self._metric, self._stiffness, strict=True)
         ]
         nodes, interior = state.flatten(1), self._interior

@@ -1,7 +1,7 @@
 """Conservation laws. A state is [fields, ...], and a normal [dim, ...] of any length."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import Tensor
@@ -10,6 +10,8 @@ from meshfuse.dg.errors import InputError
 
 
 class Equation(Protocol):
+    is_linear: ClassVar[bool]
+
     def names(self, dim: int) -> list[str]:
         """Of the fields. Fields 1 to dim are a vector, which a wall reflects."""
 
@@ -43,6 +45,7 @@ class Wave:
     """u_t + c div v = 0 and v_t + c grad u = 0."""
 
     c: float = 1.0
+    is_linear: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         if not 0 < self.c < float("inf"):
@@ -69,6 +72,7 @@ class Euler:
     """An ideal gas: density, momentum and total energy."""
 
     gamma: float = 1.4
+    is_linear: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         if not 1 < self.gamma < float("inf"):

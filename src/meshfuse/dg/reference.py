@@ -17,6 +17,8 @@ class Reference(NamedTuple):
     nodes: Doubles  # [nodes, dim + 1], barycentric
     mass: Doubles  # [nodes, nodes]
     stiffness: Doubles  # [dim, nodes, nodes]: weak derivatives along coordinates 1 to dim
+    to_samples: Doubles  # [nodes, samples]: a quadrature for a flux that is not linear
+    from_samples: Doubles  # [samples, nodes]: the projection onto the polynomials
     face_nodes: Integers  # [faces, face nodes], ordered by the face's own coordinates
     lift: Doubles  # [faces * face nodes, nodes]
     cells: Integers  # the small simplices between the nodes, for drawing
@@ -54,6 +56,10 @@ def reference(dim: int, order: int) -> Reference:
         [mass @ (2 * d) @ inverse for d in modepy.diff_matrices(basis, unit_nodes)]
     )
 
+    samples, sample_weights = _quadrature(dim, 2 * order)
+    to_samples = interpolation(samples)
+    sampling = to_samples, (to_samples * sample_weights).T @ inverse
+
     face_nodes, lifts = [], []
     face_points, face_weights = _quadrature(dim - 1, 2 * order)
     for face in range(dim + 1):
@@ -64,4 +70,4 @@ def reference(dim: int, order: int) -> Reference:
         lifts.append((values[on_face] * face_weights) @ values.T @ inverse)
     cells = np.array(modepy.submesh_for_shape(shape, modepy.node_tuples_for_space(space)))
     faces = np.stack(face_nodes), np.concatenate(lifts)
-    return Reference(nodes, mass, stiffness, *faces, cells, points, weights, to_points)
+    return Reference(nodes, mass, stiffness, *sampling, *faces, cells, points, weights, to_points)

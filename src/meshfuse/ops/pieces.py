@@ -31,7 +31,9 @@ def opaque_cat(out: Tensor, pieces: list[Tensor], axis: int) -> None:
     only_launches=False,
 )
 def opaque_split(outs: list[Tensor], whole: Tensor, lengths: list[int], axis: int) -> None:
-    torch.split_with_sizes_copy(whole, lengths, axis, out=outs)
+    # On a GPU, this call divides by an empty axis, and takes a permuted tensor for contiguous.
+    if whole.numel():
+        torch.split_with_sizes_copy(whole.contiguous(), lengths, axis, out=outs)
 
 
 @kernel_operator("(Tensor[] pieces, int axis) -> Tensor", _allocate_whole, only_launches=False)
