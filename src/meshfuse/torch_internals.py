@@ -158,10 +158,12 @@ def run_on_examples(function: Callable[..., Any], arguments: Sequence[Any], near
 
 def example_like(model: Any, shape: Sequence[int]) -> Any:
     """A contiguous fake tensor that is otherwise as `model`."""
+    kind: Any = {"dtype": model.dtype, "requires_grad": model.requires_grad}
+    if all(type(size) is int for size in shape) and not torch._C._len_torch_dispatch_stack():
+        meta = torch.empty(shape, device="meta", **kind)  # in a fifth of the fake mode's time
+        return type(model)(model.fake_mode, meta, model.device)
     with model.fake_mode:
-        return torch.empty(
-            shape, dtype=model.dtype, device=model.device, requires_grad=model.requires_grad
-        )
+        return torch.empty(shape, device=model.device, **kind)
 
 
 def size_hint(size: int | torch.SymInt) -> int | None:

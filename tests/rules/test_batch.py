@@ -1,3 +1,6 @@
+import cProfile
+import gc
+import operator
 import os
 import random
 import time
@@ -290,25 +293,66 @@ def test_constants_that_were_captured_separately_are_merged():
     assert "5 subgraphs" in str(meshfuse.explain(fn, xs))
 
 
-@pytest.mark.parametrize(("copies", "calls", "mixes_every"), [(1000, 100, 1000), (2, 10_000, 10)])
-def test_the_rules_time_is_linear(copies, calls, mixes_every):
+def chains(groups, copies, calls, mixes_every=1000):
+    """A context for `groups` different chains of `calls` nodes, each in several `copies`."""
     graph, results = torch.fx.Graph(), []
     with torch._subclasses.FakeTensorMode():
-        examples = [[torch.empty(2 + at, 3) for _ in "ab"] for at in range(copies)]
-    inputs = [graph.placeholder(f"x{at}") for at in range(copies)]
-    for node, values in zip(inputs, examples, strict=True):
+        examples = [
+            [torch.empty(2 + at % copies, 3) for _ in "ab"] for at in range(groups * copies)
+        ]
+    inputs = [graph.placeholder(f"x{at}") for at in range(groups * copies)]
+    for at, (node, values) in enumerate(zip(inputs, examples, strict=True)):
         node.meta["val"] = values[0]
         for step in range(1, calls):
-            call = (torch.add, (node, step)) if step % mixes_every else (torch.cumsum, (node, 0))
-            node = graph.call_function(*call)
+            add = torch.add, (node, at // copies * calls + step)
+            node = graph.call_function(*(add if step % mixes_every else (torch.cumsum, (node, 0))))
             node.meta["val"] = values[step % 2]
         results.append(node)
     graph.output(results)
-    editor, record = Editor(torch.fx.GraphModule({}, graph), checkpointed=False), Record()
+    editor = Editor(torch.fx.GraphModule({}, graph), checkpointed=False)
+    return Context(editor, Settings(force=True), Record())
+
+
+@pytest.mark.parametrize(
+    ("shape", "batches"), [((1, 1000, 100), 1), ((1, 2, 10_000, 10), 1000), ((500, 2, 10), 500)]
+)
+def test_the_rules_time_is_short(shape, batches):
+    context = chains(*shape)
     start = time.process_time()
-    batch(Context(editor, Settings(force=True), record))
+    batch(context)
     assert time.process_time() - start < 10
-    assert len(record.applied) == max(calls // mixes_every, 1)
+    assert len(context.record.applied) == batches
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [lambda n: (1, 2 * n, 5), lambda n: (n, 2, 5), lambda n: (1, 2, 5 * n, 5)],
+    ids=["copies", "pairs", "long"],
+)
+def test_the_rules_work_is_linear(shape):
+    def function_calls(size):
+        context, profile = chains(*shape(size)), cProfile.Profile()
+        profile.runcall(batch, context)
+        assert context.record.applied
+        return sum(entry.callcount for entry in profile.getstats())
+
+    function_calls(2)  # imports, and fills caches
+    assert function_calls(200) < 4.2 * function_calls(50)
+
+
+@pytest.mark.parametrize("is_collecting", [True, False])
+def test_the_collector_and_the_outputs_are_restored_after_an_error(is_collecting, monkeypatch):
+    context = chains(2, 2, 5)
+    monkeypatch.setattr(Record, "apply", lambda *_: 1 / 0)
+    gc.enable() if is_collecting else gc.disable()
+    try:
+        with pytest.raises(ZeroDivisionError):
+            batch(context)
+        assert gc.isenabled() == is_collecting
+    finally:
+        gc.enable()
+    (output,) = context.editor.graph.find_nodes(op="output")
+    assert [node.target for node in output.args[0]] == [torch.add] * 2 + [operator.getitem] * 2
 
 
 @pytest.mark.parametrize("explicit", [False, True])

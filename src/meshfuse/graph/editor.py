@@ -1,7 +1,8 @@
 """Safe edits to one graph: where a fused call may stand, and how it replaces what it fuses."""
 
 import operator
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
 
@@ -74,7 +75,11 @@ class Editor:
             return fixed
 
         def matches(other: Any) -> bool:
-            return isinstance(other, torch.SymInt) and torch_internals.known_true(other == size)
+            if not isinstance(other, torch.SymInt):
+                return False
+            hints = torch_internals.size_hint(other), torch_internals.size_hint(size)
+            may_match = None in hints or hints[0] == hints[1]  # far quicker than the proof
+            return may_match and torch_internals.known_true(other == size)
 
         for node in self.graph.nodes:
             if matches(example(node)):
@@ -142,10 +147,28 @@ class Editor:
 
     def replace(self, *pairs: tuple[Node, Node]) -> None:
         """Put each new node in the place of an old one, and erase what that leaves unused."""
+        successors = dict(pairs)
         for old, new in pairs:
             new.meta["example_value"] = example(old)  # keeps its views known as aliases
-            old.replace_all_uses_with(new)
+            for user in list(old.users):  # all its operands at once, since it may have thousands
+                user.args = map_arg(user.args, lambda node: successors.get(node, node))
+                if user.kwargs:
+                    user.kwargs = map_arg(user.kwargs, lambda node: successors.get(node, node))
             self.erase_unused([old])
+
+    @contextmanager
+    def separate_outputs(self) -> Iterator[None]:
+        """Meanwhile each result has its own output node, so replacing one does not visit all."""
+        output = self.graph.output_node()
+        with self.graph.inserting_before(output):
+            own = {node: self.graph.output(node) for node in output.all_input_nodes}
+        arguments, output.args = output.args, ()
+        try:
+            yield
+        finally:
+            output.args = map_arg(arguments, lambda node: own[node].args[0])
+            for node in own.values():
+                self.graph.erase_node(node)
 
     def erase_unused(self, nodes: Iterable[Node]) -> None:
         pending = list(nodes)

@@ -11,7 +11,7 @@ from torch.fx import Node
 from meshfuse import torch_internals
 from meshfuse.graph.calls import Call, as_call
 from meshfuse.graph.effects import Effects
-from meshfuse.graph.rowwise import Operation, operand_axes, operation
+from meshfuse.graph.rowwise import operand_axes, operands_of, operation
 from meshfuse.graph.values import elements, example, fixed_size, is_tensor, tensor, tensors_in
 
 _LOOK_BACK = 2  # levels of operands in which the last calls of alike subgraphs must agree
@@ -26,7 +26,6 @@ class Step(NamedTuple):
 
 class _Facts(NamedTuple):
     call: Call
-    operation: Operation
     kind: int  # the operation, the result's type and the mode
     waits: int
 
@@ -82,11 +81,10 @@ class Structure:
 
     def _add(self, call: Call, waits: int) -> None:
         node, value = call.node, tensor(call.node)
-        does = operation(node, call)
         result = value.dtype, value.device, value.ndim, value.requires_grad
-        kind = self._number((does.kind, result, self._effects.mode(node)))
-        self._facts[node] = _Facts(call, does, kind, waits)
-        known = [self._outlines.get(operand) for operand in does.operands]
+        kind = self._number((operation(call), result, self._effects.mode(node)))
+        self._facts[node] = _Facts(call, kind, waits)
+        known = [self._outlines.get(operand) for operand in operands_of(call)]
         outlines = [kind]
         for level in range(_LOOK_BACK):
             outlines.append(self._number((kind, *[each and each[level] for each in known])))
@@ -115,41 +113,37 @@ class Structure:
         """The calls that end subgraphs like `node`'s, and wait for as many collectives."""
         return self._alike[self._family(node)] if node in self._facts else []
 
-    def fits(self, node: Node, model: Node, axis: int, length: Hashable) -> bool:
-        """Whether `node` is like `model`, but with `length` rows."""
-        if not is_tensor(node):
-            return False
-        own, other, shape = tensor(node), tensor(model), self.shape(model)
-        return (
-            self.shape(node) == (*shape[:axis], length, *shape[axis + 1 :])
-            and (own.dtype, own.requires_grad) == (other.dtype, other.requires_grad)
-            and own.device == other.device
-        )
+    def _can_join(self, nodes: Sequence[Node], axis: int, lengths: Sequence[Hashable]) -> bool:
+        """Whether `nodes` have these `lengths` along `axis`, and are otherwise alike."""
+        types = set()
+        for node, length in zip(nodes, lengths, strict=True):
+            if not is_tensor(node) or self.shape(node)[axis : axis + 1] != (length,):
+                return False
+            value, shape = tensor(node), self.shape(node)
+            others = shape[:axis] + shape[axis + 1 :]
+            types.add((others, value.dtype, value.requires_grad, value.device))
+        return len(types) == 1
 
     def _operands(self, step: Step, region: Region) -> list[Step | Node] | None:
         """None if the step cannot be computed for all subgraphs at once."""
         facts = [fact for node in step.nodes if (fact := self._facts.get(node))]
         if len(facts) < len(step.nodes) or len({fact.waits for fact in facts}) > 1:
             return None
-        lead = facts[region.lead]
-        axes = operand_axes(lead.call, lead.operation.operands, step.axis, self._effects)
+        lead, rows = facts[region.lead], [operands_of(fact.call) for fact in facts]
+        axes = operand_axes(lead.call, rows[region.lead], step.axis, self._effects)
         if axes is None or all(axis is None for axis in axes):
             return None
         if any(fact.kind != lead.kind for fact in facts):
-            if len({(fact.call.name, len(fact.operation.operands)) for fact in facts}) == 1:
+            if len({fact.call.name for fact in facts}) == len(set(map(len, rows))) == 1:
                 region.disagreement = region.disagreement or step
             return None
         lengths = [self.shape(node)[step.axis] for node in step.nodes]
         operands: list[Step | Node] = []
-        columns = zip(*(fact.operation.operands for fact in facts), strict=True)
-        for axis, nodes in zip(axes, columns, strict=True):
+        for axis, nodes in zip(axes, zip(*rows, strict=True), strict=True):
             is_shared, model = len(set(nodes)) == 1, nodes[region.lead]
             if is_shared != (axis is None):
                 return None
-            if axis is not None and not all(
-                self.fits(node, model, axis, length)
-                for node, length in zip(nodes, lengths, strict=True)
-            ):
+            if axis is not None and not self._can_join(nodes, axis, lengths):
                 return None
             operands.append(model if axis is None else Step(nodes, axis))
         return operands
@@ -195,8 +189,3 @@ class Structure:
         for member in sorted(members):
             sets[behind[member]].append(member)
         return list(sets.values())
-
-    def refresh(self, node: Node) -> None:
-        """Tell that an operand of `node` has been replaced."""
-        if facts := self._facts.get(node):
-            self._facts[node] = facts._replace(operation=operation(node, facts.call))

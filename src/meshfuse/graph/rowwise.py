@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -32,16 +32,9 @@ _ALONG_ONE_AXIS = ("softmax", "_softmax", "log_softmax", "cumsum", "cumprod", "n
 Axes = list[int | None]
 
 
-class Operation(NamedTuple):
-    """A call, as far as it does not depend on how many rows there are."""
-
-    kind: Hashable  # equal for calls that differ only in their operands
-    operands: list[Node]
-
-
 def _nodes_in(arguments: Any) -> list[Node]:
     found: list[Node] = []
-    map_arg(arguments, lambda node: found.append(node))
+    map_arg(arguments, found.append)
     return found
 
 
@@ -73,15 +66,26 @@ def unbound(node: Node) -> tuple[Node, int, int] | None:
     return None
 
 
-def operation(node: Node, call: Call) -> Operation:
+def _only_changes_shape(call: Call) -> bool:
+    return (call.name in RESHAPES or call.name in EXPANSIONS) and is_tensor(call.first)
+
+
+def operation(call: Call) -> Hashable:
+    """Equal for calls that differ only in their operands and in how many rows those have."""
+    node = call.node
     if selection := unbound(node):
-        return Operation(("select", *selection[1:]), [selection[0]])
-    if call.name in RESHAPES + EXPANSIONS and is_tensor(call.first):  # the shapes say the rest
-        return Operation(call.name in RESHAPES, [call.first])
-    arguments = node.args, node.kwargs
-    return Operation(
-        (node.target, *node.kwargs, frozen(arguments, lambda _: None)), _nodes_in(arguments)
-    )
+        return "select", *selection[1:]
+    if _only_changes_shape(call):  # the shapes say the rest
+        return call.name in RESHAPES
+    return node.target, *node.kwargs, frozen((*node.args, *node.kwargs.values()), lambda _: None)
+
+
+def operands_of(call: Call) -> list[Node]:
+    if selection := unbound(call.node):
+        return [selection[0]]
+    if _only_changes_shape(call):
+        return [call.first]
+    return _nodes_in((call.node.args, call.node.kwargs))
 
 
 @functools.cache

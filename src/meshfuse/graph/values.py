@@ -44,7 +44,9 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 
 
 def storages(node: Node) -> set[int]:
-    return {key for part in tensors_in(example(node)) for key in torch_internals.storage_keys(part)}
+    if isinstance(value := example(node), Tensor):
+        return torch_internals.storage_keys(value)
+    return {key for part in tensors_in(value) for key in torch_internals.storage_keys(part)}
 
 
 def same_size(a: Size, b: Size) -> bool:

@@ -7,8 +7,10 @@ results so far are joined. A subgraph that waits for a collective is never joine
 not. Near miss: `x - x.mean(0)`, which mixes the rows.
 """
 
+import gc
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -68,6 +70,7 @@ class Batches:
         self.settled: set[Node] = set()
         self.joined: dict[Step, Node] = {}
         self.sizes: dict[Step, int] = {}  # calls behind each step that has been computed
+        self.grown: dict[Step, Region | None] = {}  # since the graph was last edited
 
     def _families(self, node: Node) -> Iterable[tuple[list[Node], int]]:
         """The alike calls, divided by shape, each with the axis along which its members differ."""
@@ -93,9 +96,11 @@ class Batches:
                     yield roots, axis
 
     def _grow(self, roots: Sequence[Node], axis: int) -> Region | None:
-        return self.structure.grow(
-            roots, axis, lambda step: self._known(step, roots[0]) is not None
-        )
+        if (root := Step(tuple(roots), axis)) not in self.grown:
+            self.grown[root] = self.structure.grow(
+                roots, axis, lambda step: self._known(step, roots[0]) is not None
+            )
+        return self.grown[root]
 
     def _known(self, step: Step, root: Node) -> Node | None:
         """What another region has made of `step`, if it holds wherever `root` is computed."""
@@ -188,6 +193,7 @@ class Batches:
         measured = source_nodes([*sizes, *(size for shape in shapes.values() for size in shape)])
         needed = [*shared, *pieces, *ready.values(), *measured]
         anchor = make_room(editor, [*region.nodes(), *roots], needed, roots)
+        self.grown.clear()
 
         for step in region.inputs:
             if step not in ready:
@@ -202,8 +208,6 @@ class Batches:
             self.sizes[step] = count
         results = self._emit_pieces(region, editor.emit_sizes(anchor, sizes), anchor)
         editor.replace(*zip(roots, results, strict=True))
-        for user in (user for result in results for user in result.users):
-            self.structure.refresh(user)
 
     def _emit_pieces(self, region: Region, lengths: list[Any], anchor: Node) -> list[Node]:
         """Each with the strides of the result that it stands for."""
@@ -239,7 +243,8 @@ class Batches:
         else:
             arguments, keywords = map_arg((model.args, model.kwargs), lambda _: next(remaining))
         node = _emit(self.editor, anchor, model, target, arguments, _example(step, lead))
-        node.kwargs = keywords
+        if keywords:
+            node.kwargs = keywords
         return node
 
 
@@ -259,8 +264,22 @@ def _emit(
     return node
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """The search keeps what it allocates, so collections would walk the graph and free nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def batch(context: Context) -> None:
     batches = Batches(context)
-    for node in reversed(list(context.editor.nodes())):
-        if not torch_internals.is_erased(node):
-            batches.offer(node)
+    with context.editor.separate_outputs():
+        for node in reversed(list(context.editor.nodes())):
+            if not torch_internals.is_erased(node):
+                batches.offer(node)
