@@ -8,6 +8,7 @@ from meshfuse.graph.editor import Editor
 from meshfuse.graph.effects import subgraphs, why_beyond_analysis
 from meshfuse.graph.normalise import normalise
 from meshfuse.rules.affine import affine
+from meshfuse.rules.attention import unmask_attention
 from meshfuse.rules.batch import batch
 from meshfuse.rules.context import Context, Pass, Rule, Settings
 from meshfuse.rules.dedupe import Repeats, merge_constants
@@ -41,6 +42,7 @@ def ordered_rules() -> list[tuple[str, Pass]]:
         _each_call("norm", norm),  # takes the sum that follows it, likewise
         _each_call("segment_sum", segment_sum),
         _each_call("matmul", matmul),
+        _each_call("attention", unmask_attention),
     ]
 
 

@@ -1,0 +1,46 @@
+"""attention: a mask that is the same for every key only keeps or drops whole rows.
+
+    attention(q, k, v, keep.expand(..., keys))   ->   attention(q, k, v) * keep
+
+PyTorch's fused kernels refuse such a mask, and it then computes every step in float32. In
+transformers 5.17, every encoder that is compiled without padding makes one.
+Near miss: a mask of numbers, or one that varies along the keys.
+"""
+
+import torch
+from torch.fx import Node
+
+from meshfuse import torch_internals
+from meshfuse.graph.calls import call_named
+from meshfuse.graph.values import is_tensor, tensor
+from meshfuse.rules.context import Context, require_regular
+
+_MASK = 3  # its position among the arguments
+
+
+def unmask_attention(node: Node, context: Context) -> str | None:
+    call = call_named(node, "scaled_dot_product_attention")
+    mask = call and call.argument(_MASK, "attn_mask")
+    if not (call and mask and is_tensor(node) and is_tensor(mask)):
+        return None
+    result, given = tensor(node), tensor(mask)
+    is_expanded = given.ndim >= 2 and torch_internals.known_true(given.stride(-1) == 0)
+    if not (is_expanded and given.dtype == torch.bool and given.numel()):
+        return None
+    if call.argument(5, "is_causal"):
+        return None
+    require_regular(node)
+    context.require_gain(
+        result.is_cuda and result.element_size() == 2, "it pays in half precision on a GPU only"
+    )
+    if len(node.args) > _MASK:
+        node.update_arg(_MASK, None)
+    else:
+        node.update_kwarg("attn_mask", None)
+    editor, readers, following = context.editor, list(node.users), node.next
+    keep = editor.emit(following, "narrow", mask, -1, 0, 1)
+    kept = editor.emit(following, "mul", node, keep, like=result)
+    kept = editor.emit(following, "contiguous", kept, like=result)  # as with the mask
+    for reader in readers:
+        reader.replace_input_with(node, kept)
+    return "moved the mask to the result"
