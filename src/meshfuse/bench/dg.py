@@ -43,7 +43,8 @@ def graph_growth(elements: int) -> Result:
 def run_time(elements: int, neighbours: int, options: dict[str, bool]) -> Result:
     arguments = boundaries.arguments(elements, neighbours, _device().type)
     measured = compare(boundaries.right_hand_side, arguments, options=options)
-    return compared(f"{neighbours} neighbours", measured)
+    in_graphs = ", CUDA graphs" * ("triton.cudagraphs" in options)
+    return compared(f"{neighbours} neighbours{in_graphs}", measured)
 
 
 def solver(cells: int, options: dict[str, bool]) -> Result:
@@ -83,7 +84,8 @@ def cold_compile(elements: int) -> Iterator[Result]:
 def run(max_autotune: bool) -> Iterator[Result]:
     options = {"max_autotune": True} if max_autotune else {}
     yield graph_growth(ELEMENTS)
-    yield from (run_time(ELEMENTS, count, options) for count in NEIGHBOURS)
+    for own in (options, options | {"triton.cudagraphs": True}):
+        yield from (run_time(ELEMENTS, count, own) for count in NEIGHBOURS)
     yield from (solver(cells, options) for cells in CELLS)
     yield from cold_compile(ELEMENTS)
 

@@ -70,6 +70,19 @@ def kernel_operator(
     return register
 
 
+def opaque_operator(schema: str) -> Callable[[Operator], Operator]:
+    """Register a function of PyTorch's own kernels, which Inductor is then to call as it is."""
+
+    def register(function: Operator) -> Operator:
+        operator = _define(function.__name__, schema)
+        KERNEL_OPERATORS[operator] = function
+        _library.impl(function.__name__, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"meshfuse::{function.__name__}", function, lib=_library)
+        return operator
+
+    return register
+
+
 def fused_operator(schema: str) -> Callable[[Operator], Operator]:
     def register(function: Operator) -> Operator:
         operator = _define(function.__name__, schema)

@@ -9,20 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuse.ops.library import fused_operator, kernel_operator
+from meshfuse.kernels.limits import why_no_kernels
+from meshfuse.ops.library import fused_operator, kernel_operator, opaque_operator
 
 
 def _resized(like: Tensor, axis: int, length: int) -> Tensor:
     return like.new_empty((*like.shape[:axis], length, *like.shape[axis + 1 :]))
 
 
-def _allocate_whole(pieces: list[Tensor], axis: int) -> Tensor:
-    return _resized(pieces[0], axis, torch.sym_sum([piece.shape[axis] for piece in pieces]))
-
-
-@kernel_operator("(Tensor[] pieces, int axis) -> Tensor", _allocate_whole, only_launches=False)
-def opaque_cat(out: Tensor, pieces: list[Tensor], axis: int) -> None:
-    torch.cat(pieces, axis, out=out)
+@opaque_operator("(Tensor[] pieces, int axis) -> Tensor")
+def opaque_cat(pieces: list[Tensor], axis: int) -> Tensor:
+    return torch.cat(pieces, axis).contiguous()
 
 
 @kernel_operator(
@@ -36,10 +33,17 @@ def opaque_split(outs: list[Tensor], whole: Tensor, lengths: list[int], axis: in
         torch.split_with_sizes_copy(whole.contiguous(), lengths, axis, out=outs)
 
 
-@kernel_operator("(Tensor[] pieces, int axis) -> Tensor", _allocate_whole, only_launches=False)
-def cat_in_place(out: Tensor, pieces: list[Tensor], axis: int) -> None:
+@opaque_operator("(Tensor[] pieces, int axis) -> Tensor")
+def cat_in_place(pieces: list[Tensor], axis: int) -> Tensor:
     """Inductor never calls this: it has each piece computed into its place in the result."""
-    torch.cat(pieces, axis, out=out)
+    return torch.cat(pieces, axis).contiguous()
+
+
+@kernel_operator("(Tensor index, SymInt size) -> Tensor", lambda index, size: index.new_empty(size))
+def last_rows(last: Tensor, index: Tensor, size: int) -> None:
+    from meshfuse.kernels.winners import winners
+
+    winners(index.contiguous(), last)
 
 
 class _Join(torch.autograd.Function):
@@ -86,7 +90,12 @@ def stack_fields(fields: list[Tensor], axis: int) -> Any:
 def copy_in_order(base: Tensor, axis: int, index: Tensor, rows: Tensor) -> Tensor:
     """`index_copy` in which the last row for each target wins, and alone gets a gradient."""
     position = torch.arange(index.shape[0], device=index.device)
-    last = position.new_zeros(base.shape[axis]).scatter_reduce(0, index, position, "amax")[index]
+    if why_no_kernels(index.device, torch.float32):
+        last = position.new_zeros(base.shape[axis]).scatter_reduce(0, index, position, "amax")[
+            index
+        ]
+    else:
+        last = last_rows(index, base.shape[axis])[index]
     agreed = rows.detach().index_select(axis, last)  # so that a race has one outcome
     if rows.requires_grad:
         wins = (last == position).view(-1, *[1] * (rows.ndim - 1 - axis))
