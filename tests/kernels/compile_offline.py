@@ -24,6 +24,7 @@ from meshfuse.kernels import (
     slopes,
     sort,
     strided,
+    winners,
 )
 from meshfuse.ops.product import MAX_DEPTH
 
@@ -99,6 +100,8 @@ def launch_streamed():
     product.product([edges], [square], edges, activation="gelu", side=edges, bias=row)
     backward = {"saved": edges, "column_sums": row[0]}
     product.product([edges], [square.T], edges, activation="silu", **backward)
+    tall, odd = torch.empty(1 << 17, 512, dtype=torch.half), torch.empty(1 << 17, 227).half()
+    product.product([tall], [square[:227]], odd, activation="silu", side=odd, bias=row)
 
 
 def launch_dense_layers():
@@ -110,6 +113,10 @@ def launch_dense_layers():
     product.product([empty(40, 512)], weights[:1], empty(40, 512), activation="gelu")
     odd = empty(1024, 227)
     product.product([empty(1024, 512)], [empty(227, 512)], odd, activation="silu", side=odd)
+    product.product(
+        [empty(1024, 512)], [empty(20_001, 512)], empty(1024, 20_001), activation="gelu"
+    )
+    winners.winners(torch.empty(9, dtype=torch.int64), torch.empty(9, dtype=torch.int64))
     slopes.slopes(weights[0], weights[0], "gelu", weights[0], biases[0])
     matrix = [(256, 1024, 0, 256), (256, 0, 1024, 1), (128, 1, 1, 0)]
     batch = [(8, 128, 128, 65536), (4, 262144, 262144, 524288)]

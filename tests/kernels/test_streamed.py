@@ -34,6 +34,14 @@ def test_ragged_tiles_both_ways(launches, dtype, activation, rows):
     assert sum(saved is not None for saved in launches) == 1
 
 
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize(("width", "count"), [(3, 1), (227, 1), (259, 0)])
+def test_an_odd_width_is_taken_while_it_is_narrow(launches, dtype, width, count):
+    operands = rand(131, 72, dtype=dtype), weight(width, 72, dtype=dtype), rand(width, dtype=dtype)
+    check(lambda x, w, b: F.silu(F.linear(x, w, b)), operands)
+    assert len(launches) == count
+
+
 def test_a_misaligned_input_takes_the_other_kernel(launches):
     x, w = rand(50, 72, dtype=torch.half, grad=False), weight(16, 64, dtype=torch.half, grad=False)
     for first, count in ((4, 0), (8, 1)):

@@ -2,7 +2,8 @@
 
 Programs are persistent, so a tile's first loads run during the last one's epilogue. The engine
 reads zeros past a matrix's end and writes nothing there, so tiles need no masks. An epilogue that
-gathers, or that reads one matrix and writes two, gains nothing from this.
+gathers, or that reads one matrix and writes two, gains nothing from this. It cannot write rows of
+an odd width, which are stored element by element: that pays while reading x is most of the work.
 """
 
 import triton
@@ -25,9 +26,28 @@ from meshfuse.kernels.tiles import halve, place_tile
 # Less work would not hide the time that the host takes to describe the matrices.
 MIN_MULTIPLIES = 1 << 33
 MIN_DEPTH = 256
+MAX_ODD_WIDTH = 256
 # Three steps and the epilogue's quarters of a tile fill half of the shared memory, so that two
 # programs share a multiprocessor.
 SIDE, STEP, QUARTER = tl.constexpr(128), tl.constexpr(64), tl.constexpr(32)
+
+
+@triton.jit
+def store_quarter(
+    matrix: tl.tensor_descriptor,
+    value: tl.tensor,
+    top: tl.tensor,
+    first: tl.tensor,
+    rows: tl.tensor,
+    WIDTH: tl.constexpr,
+) -> None:
+    """For an odd width, `matrix` is a pointer."""
+    if WIDTH % 8 == 0:
+        matrix.store([top, first], value.to(matrix.dtype))
+    else:
+        row, column = tl.arange(0, SIDE)[:, None], first + tl.arange(0, QUARTER)[None, :]
+        target = matrix + top.to(tl.int64) * WIDTH + (row * WIDTH + column)
+        tl.store(target, value.to(matrix.dtype.element_ty), (top + row < rows) & (column < WIDTH))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -63,13 +83,13 @@ def streamed_kernel(
             if bias is not None:
                 value += tl.load(bias + column, column < WIDTH, other=0.0).to(tl.float32)[None, :]
             if side is not None:
-                side.store([top, first], value.to(side.dtype))
+                store_quarter(side, value, top, first, rows, WIDTH)
             if saved is not None:
                 pre = saved.load([top, first]).to(tl.float32)
                 value = through_activation(value, pre, ACTIVATION, False)[0]
             elif ACTIVATION is not None:
                 value = activate(value, ACTIVATION, False)[0]
-            out.store([top, first], value.to(out.dtype))
+            store_quarter(out, value, top, first, rows, WIDTH)
             if tile_sums is not None:
                 tl.store(tile_sums + band * WIDTH + column, tl.sum(value, 0), column < WIDTH)
 
@@ -77,7 +97,8 @@ def streamed_kernel(
 def takes(
     x: Tensor, weight: Tensor, out: Tensor, saved: Tensor | None, side: Tensor | None
 ) -> bool:
-    matrices = (x, weight if weight.stride(1) == 1 else weight.T, out, saved)
+    is_narrow = out.shape[1] % 8 != 0 and out.shape[1] <= MAX_ODD_WIDTH
+    matrices = (x, weight if weight.stride(1) == 1 else weight.T, None if is_narrow else out, saved)
     return (
         x.shape[1] >= MIN_DEPTH
         and out.numel() * x.shape[1] >= MIN_MULTIPLIES
@@ -103,7 +124,9 @@ def streamed(
     bands = ceil_div(rows, size)
     tile_sums = None if column_sums is None else scratch(out, bands, 1, width)
     right = describe(weight, size, step) if by_rows else describe(weight.T, step, size)
-    blocks = [None if m is None else describe(m, size, quarter) for m in (saved, out, side)]
+    blocks = [
+        m if m is None or width % 8 else describe(m, size, quarter) for m in (saved, out, side)
+    ]
     launch(
         streamed_kernel,
         (min(bands * ceil_div(width, size), 2 * multiprocessors(out.device)), 1),

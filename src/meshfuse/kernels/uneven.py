@@ -9,11 +9,12 @@ import triton.language as tl
 from torch import Tensor
 
 from meshfuse.kernels.activations import activate
-from meshfuse.kernels.launch import ceil_div, launch, power_of_two
+from meshfuse.kernels.launch import ceil_div, has_copy_engine, launch, power_of_two
 from meshfuse.kernels.tiles import Tile, accumulate, halve, layout, place_tile
 
 PHASES = tl.constexpr(8)
 MIN_ROWS = 1024  # a tile for each phase
+WIDE = 16384  # columns, from which wider tiles still fill the chip many times
 
 
 @triton.jit
@@ -91,6 +92,8 @@ def uneven(
     (rows, width), phases = out.shape, PHASES.value
     spacing, strides = layout(x, weight)
     tile = Tile(128, 128, min(max(power_of_two(x.shape[1]), 16), 64), warps=8, stages=3)
+    if width >= WIDE and side is None and has_copy_engine():  # only Hopper has the shared memory
+        tile = tile._replace(columns=256, stages=4)
     bands = ceil_div(rows, phases * tile.rows) * phases
     launch(
         uneven_kernel,
