@@ -224,3 +224,13 @@ def test_half_gelu_is_right_to_the_last_bit_or_so():
     torch.testing.assert_close(ours(z).double(), exact, rtol=2e-3, atol=1e-6)
     slopes = (torch.autograd.grad(out.sum(), z)[0] for out in (ours(z), exact))
     torch.testing.assert_close(*slopes, rtol=4e-3, atol=1e-5)
+
+
+def test_a_bias_before_a_residual_and_a_norm_joins_its_product():
+    def fn(x, w, b):
+        total = x @ w + b + x
+        centred = total - total.mean(-1, keepdim=True)
+        return centred / (centred.pow(2).mean(-1, keepdim=True) + 1e-5).sqrt()
+
+    backend = check(fn, (rand(EDGES, WIDTH), weight(WIDTH, WIDTH), rand(WIDTH)), {})
+    assert backend.applied == {"affine": 1, "norm": 1}

@@ -84,3 +84,13 @@ def test_deep_linears_are_left_to_the_library():
     x, w, v = (torch.empty(n, 2048, device=DEVICE, dtype=torch.half) for n in (72, 8, 8))
     report = meshfuse.explain(lambda x, w, v: (F.linear(x, w), F.linear(x, v)), (x, w, v))
     assert "cuBLAS is faster" in str(report)
+
+
+def test_biases_that_are_added_afterwards():
+    def fn(x, wq, wk, bq, bk):
+        return bq + x @ wq, x @ wk + bk
+
+    backend = check(fn, (rand(2, 20, 32), weight(32, 32), weight(32, 32), rand(32), rand(32)))
+    assert backend.applied == {"affine": 1}
+    assert "merged 2 sibling linears" in str(backend.report)
+    assert not any("add" in node.name for node in backend.rewritten[0].graph.nodes)

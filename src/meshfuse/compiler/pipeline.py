@@ -19,6 +19,7 @@ from meshfuse.rules.plans import check_cpu_indices, hoist_plans, share_plans
 from meshfuse.rules.scatters import merge_scatters
 from meshfuse.rules.segment_sum import segment_sum
 from meshfuse.rules.siblings import merge_siblings
+from meshfuse.rules.softmax import fuse_attention
 from meshfuse.rules.split_linear import split_linear
 
 
@@ -35,7 +36,8 @@ def ordered_rules() -> list[tuple[str, Pass]]:
         _each_call("batch", merge_scatters),
         _each_call("fields", keep_fields),  # after `batch`, so that it widens one subgraph only
         _each_call("split_linear", split_linear),
-        _each_call("dedupe", Repeats()),  # the split repeats casts and slices
+        _each_call("attention", fuse_attention),  # before `affine`, which then sees what it reads
+        _each_call("dedupe", Repeats()),  # these two repeat casts, slices and masks
         # Fusion, where there are kernels.
         _each_call("affine", affine),  # takes the split's gathers before `segment_sum` does
         _each_call("affine", merge_siblings),  # of the linears that are left

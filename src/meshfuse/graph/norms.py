@@ -19,6 +19,8 @@ from meshfuse.graph.spellings import as_add, functional, is_float, uncast
 from meshfuse.graph.values import example, same_shape, same_size, tensor, tensors_in
 from meshfuse.ops.plain_norms import default_eps, plain_norm
 
+_STEPS_TO_NORMALISE = 3  # a cast, the subtraction of the mean, and the division
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -238,3 +240,13 @@ def as_norm(node: Node, effects: Effects) -> list[Norm]:
     while (last := readings[0]) is not None:
         readings.insert(0, _one_further(last, effects))
     return [norm for norm in readings if norm]
+
+
+def is_normalised(x: Node, effects: Effects) -> bool:
+    """Whether a norm reads `x`. One that is spelled out normalises a few calls further on."""
+    edge = [x]
+    for _ in range(_STEPS_TO_NORMALISE):
+        edge = [user for node in edge for user in node.users]
+        if any(found.x is x for node in edge for found in as_norm(node, effects)):
+            return True
+    return False

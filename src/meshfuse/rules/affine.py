@@ -14,12 +14,13 @@ from typing import Any
 
 from torch.fx import Node
 
+from meshfuse.graph.activations import activation_of
 from meshfuse.graph.editor import Editor, SizeSource, sole_user, source_nodes
 from meshfuse.graph.effects import Effects
+from meshfuse.graph.norms import is_normalised
 from meshfuse.graph.spellings import (
     Gather,
     Linear,
-    as_activation,
     as_add,
     as_concatenation,
     as_gather,
@@ -37,6 +38,7 @@ from meshfuse.rules.context import (
     require_regular,
 )
 from meshfuse.rules.plans import PlanRequest
+from meshfuse.rules.siblings import gains_as_sibling
 from meshfuse.rules.traffic import goes_to_memory, is_product
 
 # A layer's sum nests no deeper than this, so that a long residual stream is not taken for one.
@@ -123,13 +125,9 @@ def _layer_around(term: Node, effects: Effects, *, bias_only: bool = False) -> _
         total = user
     layer = _Layer()
     _collect(total, total, layer, effects)
-    if (
-        layer.members
-        and (user := sole_user(total))
-        and (activation := as_activation(user, effects))
-    ):
-        layer.activation = activation
-        layer.members.append(user)
+    if layer.members and (activation := activation_of(total, effects)):
+        layer.activation, calls = activation
+        layer.members += calls
     return layer
 
 
@@ -160,6 +158,12 @@ def _pieces(linear: Linear, effects: Effects) -> list[Node]:
     return [linear.x]
 
 
+def _meets_a_norm(result: Node, effects: Effects) -> bool:
+    """Through a residual add. The `norm` rule takes such a sum if its terms are in memory."""
+    user = sole_user(result)
+    return user is not None and as_add(user, effects) is not None and is_normalised(user, effects)
+
+
 def _first_layer(node: Node, effects: Effects) -> _Layer | None:
     """The layer that starts at `node`, if there is anything in it for the rule to take."""
     linear = as_linear(node, effects)
@@ -173,7 +177,10 @@ def _first_layer(node: Node, effects: Effects) -> _Layer | None:
     if linear is None or [term.node for term in layer.linears] != [node]:
         return None
     is_odd = judged_width(_width(node), tensor(node).dtype) != _width(node)
-    return layer if (layer.result is not node or is_odd) and goes_to_memory(layer.result) else None
+    has_bias = layer.result is not node
+    if has_bias and _meets_a_norm(layer.result, effects):
+        return layer
+    return layer if (has_bias or is_odd) and goes_to_memory(layer.result) else None
 
 
 def _require_gain(layers: list[_Layer], depths: list[int], context: Context) -> None:
@@ -195,7 +202,7 @@ def _require_gain(layers: list[_Layer], depths: list[int], context: Context) -> 
         pays, f"cuBLAS is faster at {dtype} with {sum(depths)} inputs and {width} outputs"
     )
     context.require_gain(
-        len(layers) > 1 or goes_to_memory(result),
+        len(layers) > 1 or goes_to_memory(result) or (is_lone and first.activation is None),
         "Inductor fuses the activation with the pointwise work that follows",
     )
 
@@ -203,6 +210,9 @@ def _require_gain(layers: list[_Layer], depths: list[int], context: Context) -> 
 def affine(node: Node, context: Context) -> str | None:
     editor, effects = context.editor, context.editor.effects
     if (first := _first_layer(node, effects)) is None:
+        return None
+    has_only_a_bias = len(first.biases) == 1 and len(first.members) == 2 and not first.shift
+    if has_only_a_bias and not first.activation and gains_as_sibling(node, context):
         return None
     layers = [first]
     while following := _next_layer(layers[-1], effects):

@@ -7,11 +7,15 @@ Near miss: linears so large that each fills the GPU, where cuBLAS is faster.
 """
 
 from collections.abc import Hashable
+from dataclasses import replace
 
 from torch.fx import Node
 
-from meshfuse.graph.spellings import Linear, as_linear
-from meshfuse.graph.values import elements, fixed_size, tensor
+from meshfuse.graph.decisions import Decline
+from meshfuse.graph.editor import sole_user
+from meshfuse.graph.effects import Effects
+from meshfuse.graph.spellings import Linear, as_add, as_linear
+from meshfuse.graph.values import elements, fixed_size, same_shape, tensor
 from meshfuse.ops.product import MAX_DEPTH, kernel_wins
 from meshfuse.ops.siblings import MAX_SIBLINGS, siblings
 from meshfuse.rules.context import Context, require_kernels, require_regular
@@ -33,34 +37,68 @@ def _kind(linear: Linear) -> Hashable:
     )
 
 
-def merge_siblings(node: Node, context: Context) -> str | None:
-    editor, effects = context.editor, context.editor.effects
-    if (first := as_linear(node, effects)) is None:
-        return None
-    if None in map(fixed_size, tensor(first.weight).shape):
-        return None
-    linears = (as_linear(user, effects) for user in sorted(first.x.users))
-    family = [
-        linear
-        for linear in linears
-        if linear and _kind(linear) == _kind(first) and effects.same_mode(node, linear.node)
-    ][:MAX_SIBLINGS]
-    if len(family) < 2 or family[0].node is not node:
-        return None
-    members, dtype = [linear.node for linear in family], tensor(node).dtype
-    require_kernels(node, first.x)
-    require_regular(*members)
+def _with_its_bias(linear: Linear, effects: Effects) -> Linear:
+    """For `x @ w + b`, the linear whose result is the sum."""
+    user = sole_user(linear.node) if linear.bias is None else None
+    terms = as_add(user, effects) if user else None
+    if user is None or terms is None or not effects.same_mode(linear.node, user):
+        return linear
+    bias, result = terms[terms[0] is linear.node], tensor(linear.node)
+    fits = same_shape(tensor(bias).shape, result.shape[-1:]) and tensor(bias).dtype == result.dtype
+    return replace(linear, node=user, bias=bias) if fits and bias.op == "placeholder" else linear
+
+
+def _family(node: Node, effects: Effects) -> dict[Node, Linear]:
+    """The linears that are like `node` and read its input, in order, by their products."""
+    if (own := as_linear(node, effects)) is None:
+        return {}
+    if None in map(fixed_size, tensor(own.weight).shape):
+        return {}
+    kind, family = _kind(_with_its_bias(own, effects)), {}
+    for user in sorted(own.x.users):
+        if (linear := as_linear(user, effects)) and effects.same_mode(node, user):
+            family[user] = _with_its_bias(linear, effects)
+    alike = [(product, linear) for product, linear in family.items() if _kind(linear) == kind]
+    return dict(alike[:MAX_SIBLINGS]) if len(alike) > 1 else {}
+
+
+def _require_gain(linear: Linear, context: Context) -> None:
+    node, dtype = linear.node, tensor(linear.node).dtype
     rows = elements(tensor(node).shape[:-1]) or 0
-    depth, width = (elements(tensor(n).shape[-1:]) or 0 for n in (first.x, node))
+    depth, width = (elements(tensor(n).shape[-1:]) or 0 for n in (linear.x, node))
     counted = min(depth, MAX_DEPTH) if rows <= FEW_ROWS and depth % 8 == 0 else depth
     context.require_gain(
         kernel_wins([counted], width, dtype) and rows * depth * width <= MAX_MULTIPLIES,
         f"cuBLAS is faster for sibling linears of {rows} x {depth} x {width} in {dtype}",
     )
+
+
+def gains_as_sibling(node: Node, context: Context) -> bool:
+    """Whether this product should wait for its siblings, which take in their biases too."""
+    linear = _family(node, context.editor.effects).get(node)
+    if linear is None or linear.node is node:
+        return False
+    try:
+        _require_gain(linear, context)
+    except Decline:
+        return False
+    return True
+
+
+def merge_siblings(node: Node, context: Context) -> str | None:
+    editor = context.editor
+    products = _family(node, editor.effects)
+    if next(iter(products), None) is not node:
+        return None
+    first, family = products[node], list(products.values())
+    members, dtype = [linear.node for linear in family], tensor(node).dtype
+    require_kernels(node, first.x)
+    require_regular(*members)
+    _require_gain(first, context)
     biases = [linear.bias for linear in family if linear.bias is not None]
     inputs = [first.x, *(linear.weight for linear in family), *biases]
-    anchor = node if max(inputs) < node else editor.place(members, inputs)
-    editor.check_movable(node, members[-1], inputs)
+    anchor = node if max(inputs) < node else editor.place({*products, *members}, inputs)
+    editor.check_movable(node, max(members), inputs)
     weights = [editor.emit_columns(anchor, linear, [])[0] for linear in family]
     values = [tensor(member) for member in members]
     results = editor.emit(anchor, siblings, first.x, weights, biases, dtype, like=values)

@@ -44,11 +44,18 @@ def comes_from_memory(node: Node, *, strided: bool = False) -> bool:
     return not node.op.startswith("call") or _maker(node).target is norm or is_product(node)
 
 
+def _is_attended(node: Node) -> bool:
+    """Whether `node` is attention, or a permutation for it: its kernels read through strides."""
+    if call_named(node, "permute", "transpose"):
+        return any(map(_is_attended, node.users))
+    return call_named(node, "scaled_dot_product_attention") is not None
+
+
 def goes_to_memory(node: Node) -> bool:
     """Whether `node`, or a view of it, is returned or read by a product."""
     return any(
         goes_to_memory(user)
         if call_named(user, *_VIEWS)
-        else user.op == "output" or is_product(user)
+        else user.op == "output" or is_product(user) or _is_attended(user)
         for user in node.users
     )
