@@ -35,6 +35,12 @@ def _graphcast(max_autotune: bool) -> Iterator[Result]:
     return graphcast.run(graphcast.PUBLISHED, max_autotune)
 
 
+def _onnx(max_autotune: bool) -> Iterator[Result]:
+    from meshfuse.bench import onnx
+
+    return onnx.run(max_autotune)
+
+
 SUITES = {
     "processor": Suite("GraphCast's layers; ms a layer", partial(message_passing.run, "processor")),
     "layers": Suite(
@@ -47,6 +53,7 @@ SUITES = {
     "transformer": Suite(
         "Hugging Face's models", transformer.run, extra=("transformers", "transformers")
     ),
+    "onnx": Suite("imported models, inference", _onnx, needs_gpu=False, extra=("onnx", "onnx")),
     "dg": Suite(
         "many boundaries, and the solver", dg.run, extra=("dg", "meshio", "modepy", "scipy")
     ),

@@ -2,7 +2,7 @@
 
 import typer
 
-from meshfuse.cli import dg, graphcast
+from meshfuse.cli import dg, graphcast, onnx
 from meshfuse.cli.bench import bench
 from meshfuse.cli.demo import demo
 from meshfuse.cli.doctor import doctor
@@ -17,3 +17,4 @@ for command in (demo, bench, doctor):
     app.command()(command)
 app.add_typer(dg.app, name="dg")
 app.add_typer(graphcast.app, name="graphcast")
+app.add_typer(onnx.app, name="onnx")

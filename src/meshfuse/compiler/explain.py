@@ -36,12 +36,23 @@ def explain(
     module's buffers and the random state are left as they were. Dynamo's in-memory caches are
     cleared, so other compiled functions trace again at their next call.
     """
+    return explain_with_graphs(fn, args, kwargs, options)[0]
+
+
+def explain_with_graphs(
+    fn: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any] | None,
+    options: Mapping[str, Any] | None,
+) -> tuple[Report, list[tuple[GraphModule, GraphModule]]]:
+    """And each graph, as it was captured and as it was rewritten."""
     function = check_call(fn, args, kwargs)
     settings, _ = read_options(None, options)
-    record = Record()
+    record, graphs = Record(), []
 
     def backend(module: GraphModule, _inputs: Sequence[Any]) -> Any:
-        rewrite(_copy_graphs(module), settings, record)
+        rewrite(rewritten := _copy_graphs(module), settings, record)
+        graphs.append((module, rewritten))
         return module.forward
 
     torch.compiler.reset()
@@ -50,4 +61,4 @@ def explain(
             torch.compile(function, backend=backend)(*args, **(kwargs or {}))
     finally:
         torch.compiler.reset()
-    return Report(record)
+    return Report(record), graphs

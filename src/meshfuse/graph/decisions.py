@@ -10,7 +10,11 @@ import torch
 from torch.fx import Graph, Node
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+# Not the user's code. For an imported model, the line is that of its node.
+_LIBRARIES = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.join(os.path.dirname(os.path.dirname(__file__)), "onnx", ""),
+)
 
 
 class Decline(Exception):
@@ -52,7 +56,7 @@ def sketch(graph: Graph, calls: list[Sketch]) -> None:
 @functools.lru_cache(4096)
 def _innermost(trace: str) -> str:
     frames = _FRAME.findall(trace)
-    own = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
+    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
     return ":".join(own[-1]) if own else "unknown"
 
 

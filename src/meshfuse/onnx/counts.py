@@ -1,0 +1,45 @@
+"""The transposes and products of a graph, for `meshfuse onnx explain`."""
+
+from collections import Counter
+
+from torch.fx import GraphModule, Node
+
+from meshfuse.graph.calls import call_named
+from meshfuse.graph.effects import Effects
+from meshfuse.graph.products import as_permutation
+from meshfuse.ops.contraction import contraction
+from meshfuse.ops.mlp import mlp
+from meshfuse.ops.projection import project
+from meshfuse.ops.short_contraction import short_contraction
+from meshfuse.ops.siblings import siblings
+
+_PLAIN = ("linear", "matmul", "addmm", "einsum")
+_FUSED = (contraction, mlp, project, short_contraction, siblings)
+
+
+def _is_attention(node: Node) -> bool:
+    return call_named(node, "scaled_dot_product_attention") is not None
+
+
+def _is_fused(node: Node) -> bool:
+    return node.target in _FUSED or _is_attention(node)
+
+
+def count_calls(module: GraphModule) -> Counter[str]:
+    """A transpose that a fused call reads or writes through strides is part of that call."""
+    effects, counts = Effects(module), Counter[str]()
+
+    def is_read_in_place(node: Node) -> bool:
+        return all(
+            is_read_in_place(user) if as_permutation(user, effects) else _is_fused(user)
+            for user in node.users
+        )
+
+    for node in module.graph.nodes:
+        if permutation := as_permutation(node, effects):
+            counts["transposes"] += not (is_read_in_place(node) or _is_attention(permutation[0]))
+        elif node.target is mlp:
+            counts["products"] += len(node.args[3])  # its layers
+        else:
+            counts["products"] += _is_fused(node) or call_named(node, *_PLAIN) is not None
+    return counts

@@ -1,0 +1,20 @@
+"""The operators, a family a file. Importing a family enters it in the table."""
+
+from meshfuse.onnx.operators import (  # noqa: F401
+    activations,
+    attention,
+    casts,
+    convolution,
+    creation,
+    elementwise,
+    indexing,
+    layout,
+    norms,
+    products,
+    reductions,
+    resizing,
+    shapes,
+)
+from meshfuse.onnx.operators.table import OPERATORS
+
+__all__ = ["OPERATORS"]
