@@ -14,6 +14,12 @@ from torch.utils import _pytree
 
 GraphPass = Callable[[fx.GraphModule], None]
 
+# Inductor's settings that start each collective early and wait for it late.
+OVERLAP = {
+    "reorder_for_compute_comm_overlap": True,
+    "reorder_for_compute_comm_overlap_passes": ["sink_waits", "raise_comms"],
+}
+
 # What Inductor's generated code calls: each takes a fraction of its public form's time. A build of
 # PyTorch without CUDA lacks the first two, and never needs them.
 current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
@@ -201,6 +207,35 @@ def is_collective(target: Any) -> bool:
     """Whether `target` starts an exchange between ranks."""
     name = operator_name(target)
     return name is not None and "c10d" in name[0] and name[1] != "wait_tensor"
+
+
+def group_name(group: Any) -> str:
+    """How a graph names a process group; None is the whole job."""
+    from torch.distributed import _functional_collectives  # noqa: F401  registers their gradients
+
+    group = group or torch.distributed.group.WORLD
+    return group.group_name
+
+
+def all_to_all(rows: torch.Tensor, incoming: list[int], outgoing: list[int], group: str) -> Any:
+    return torch.ops._c10d_functional.all_to_all_single(rows, incoming, outgoing, group)
+
+
+def wait(pending: torch.Tensor) -> Any:
+    return torch.ops._c10d_functional.wait_tensor(pending)
+
+
+def start_fake_group(rank: int, size: int) -> None:
+    """Be one rank of many, whose collectives return at once and receive nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    torch.distributed.init_process_group("fake", rank=rank, world_size=size, store=FakeStore())
+
+
+def compile_cache_folder() -> str:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return cache_dir()
 
 
 def is_operator(target: Any, operator: Any) -> bool:

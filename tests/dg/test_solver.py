@@ -8,11 +8,13 @@ from support import DEVICE, Traced
 
 from meshfuse import dg
 from meshfuse.dg.cases import vortex
+from meshfuse.dg.lattice import PeriodicBox
 from meshfuse.dg.running import Run
+from meshfuse.distributed import World
 
 
-def summary(case, mesh, order, until=None, steps=None, is_box=True):
-    run = Run(case, mesh, order, is_box=is_box, cfl=0.7, compile=False)
+def summary(case, mesh, order, until=None, steps=None):
+    run = Run(case, mesh, order, World(), cfl=0.7, compile=False)
     for _ in run.advance(until, steps):
         pass
     return run.summary()
@@ -38,20 +40,20 @@ def crooked(cells, dim):
     ],
 )
 def test_convergence_and_conservation(case, dim, order, cells, until):
-    coarse, fine = (summary(case, dg.box(n, dim), order, until) for n in (cells, 2 * cells))
+    coarse, fine = (summary(case, PeriodicBox([n] * dim), order, until) for n in (cells, 2 * cells))
     assert math.log2(coarse["l2_error"] / fine["l2_error"]) >= order + 0.5
     assert fine["mass_drift"] < 1e-12
     assert fine["time"] == until
 
 
 def test_a_far_field_lets_the_wave_through():
-    coarse, fine = (summary("wave", crooked(n, 2), 3, 0.3, is_box=False) for n in (4, 8))
+    coarse, fine = (summary("wave", crooked(n, 2), 3, 0.3) for n in (4, 8))
     assert math.log2(coarse["l2_error"] / fine["l2_error"]) >= 3.5
 
 
 @pytest.mark.parametrize("dim", [2, 3])
 def test_a_free_stream_stays_uniform(dim):
-    figures = summary("freestream", crooked(3, dim), 4, steps=5, is_box=False)
+    figures = summary("freestream", crooked(3, dim), 4, steps=5)
     assert figures["l2_error"] < 1e-11
     assert figures["volume"] == pytest.approx(1, abs=1e-14)
 
@@ -106,7 +108,7 @@ def test_the_boundaries_are_batched():
 
 @pytest.mark.parametrize("damage", [torch.nan, torch.inf, -1.0])
 def test_an_unsound_state_is_located(damage):
-    run = Run("vortex", dg.box(2, 2), 1, is_box=True, cfl=0.7, compile=False)
+    run = Run("vortex", PeriodicBox([2, 2]), 1, World(), cfl=0.7, compile=False)
     run.state.values[-1, 5, 1] = damage
     with pytest.raises(dg.SolutionError, match=r"in element 5 at \(0\.\d+, 0\.\d+\)"):
         next(run.advance(1.0, None))
@@ -123,3 +125,19 @@ def test_an_unsound_state_is_located(damage):
 def test_conditions_that_do_not_fit(conditions, message):
     with pytest.raises(dg.InputError, match=message):
         dg.Discretisation(dg.box(2, 2), 1, dg.Wave(), conditions)
+
+
+@pytest.mark.parametrize(("dim", "order"), [(2, 3), (3, 2), (3, 5)])
+def test_periodic_sides_meet_however_their_vertices_are_numbered(dim, order):
+    box, lattice = dg.box(2, dim), PeriodicBox([2] * dim)
+    assert box.fingerprint == lattice.fingerprint
+    new = np.random.default_rng(0).permutation(len(box.vertices))
+    faces = {name: new[box._faces()[slots]] for name, slots in box.named.items()}
+    shuffled = dg.Mesh(box.vertices[new.argsort()], new[box.elements], faces)
+    sides = {f"{axis}0": dg.Periodic(f"{axis}1") for axis in "xyz"[:dim]}
+    moments = []
+    for mesh, conditions in ((lattice, {}), (box, sides), (shuffled, sides)):
+        space = dg.Discretisation(mesh, order, dg.Wave(), conditions)
+        state = torch.cat([space.points.prod(0, keepdim=True), space.points.cos()])  # with jumps
+        moments.append(space.integral(space.rate(state, None) * state))
+    torch.testing.assert_close(moments[1:], moments[:1] * 2, rtol=1e-11, atol=1e-12)

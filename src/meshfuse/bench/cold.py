@@ -1,10 +1,12 @@
 """Cold compile time: the first step of a case, in a new process whose caches are empty."""
 
+import json
 import os
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -12,8 +14,8 @@ from meshfuse.bench.cases import CASES
 from meshfuse.compiler.measure import wall_seconds
 
 
-def in_a_new_process(module: str, *arguments: object) -> float:
-    """The number that `module` prints last, when it is run with empty caches."""
+def in_a_new_process(module: str, *arguments: object) -> Any:
+    """The JSON on the last line that `module` prints, when it is run with empty caches."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         caches = {
             name: str(Path(folder, name))
@@ -21,7 +23,7 @@ def in_a_new_process(module: str, *arguments: object) -> float:
         }
         command = [sys.executable, "-m", module, *map(str, arguments)]
         printed = subprocess.check_output(command, env=os.environ | caches, text=True)
-    return float(printed.split()[-1])
+    return json.loads(printed.splitlines()[-1])
 
 
 def cold_seconds(suite: str, position: int, backend: str) -> float:

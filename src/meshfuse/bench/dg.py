@@ -15,6 +15,7 @@ from meshfuse.bench.timing import copy_bandwidth
 from meshfuse.compiler.compare import compare
 from meshfuse.compiler.explain import explain
 from meshfuse.compiler.measure import wall_seconds
+from meshfuse.distributed.world import best_device
 
 ELEMENTS = 48_000
 NEIGHBOURS = (1, 26)
@@ -22,13 +23,11 @@ CELLS = (20, 43)  # a side: 48,000 and 477,042 tetrahedra
 _VARIANTS = {"stock": "inductor", "ours": "meshfuse", "batched": "meshfuse"}
 
 
-def _device() -> torch.device:
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
 def graph_growth(elements: int) -> Result:
     few, many = (
-        explain(boundaries.right_hand_side, boundaries.arguments(elements, count, _device().type))
+        explain(
+            boundaries.right_hand_side, boundaries.arguments(elements, count, best_device().type)
+        )
         for count in NEIGHBOURS
     )
     extra = NEIGHBOURS[1] - NEIGHBOURS[0]
@@ -41,7 +40,7 @@ def graph_growth(elements: int) -> Result:
 
 
 def run_time(elements: int, neighbours: int, options: dict[str, bool]) -> Result:
-    arguments = boundaries.arguments(elements, neighbours, _device().type)
+    arguments = boundaries.arguments(elements, neighbours, best_device().type)
     measured = compare(boundaries.right_hand_side, arguments, options=options)
     in_graphs = ", CUDA graphs" * ("triton.cudagraphs" in options)
     return compared(f"{neighbours} neighbours{in_graphs}", measured)
@@ -52,7 +51,7 @@ def solver(cells: int, options: dict[str, bool]) -> Result:
     from meshfuse import dg
     from meshfuse.dg.cases import vortex
 
-    mesh, device = dg.box(cells, 3), _device()
+    mesh, device = dg.box(cells, 3), best_device()
     gas, exact = vortex(mesh)
     space = dg.Discretisation(mesh, 3, gas, default=dg.FarField(exact), device=device)
     time = space.points.new_zeros(())
@@ -92,13 +91,13 @@ def run(max_autotune: bool) -> Iterator[Result]:
 
 def _first_call(elements: int, neighbours: int, variant: str) -> float:
     arguments: Any = (
-        *boundaries.arguments(elements, neighbours, _device().type),
+        *boundaries.arguments(elements, neighbours, best_device().type),
         variant == "batched",
     )
     boundaries.right_hand_side(*arguments)  # starting CUDA is no part of compiling
     torch.compile(boundaries.right_hand_side)  # nor is importing the compiler
     compiled = torch.compile(boundaries.right_hand_side, backend=_VARIANTS[variant])
-    return wall_seconds(partial(compiled, *arguments), _device())
+    return wall_seconds(partial(compiled, *arguments), best_device())
 
 
 if __name__ == "__main__":

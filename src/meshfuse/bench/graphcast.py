@@ -19,6 +19,7 @@ from torch import Tensor
 
 from meshfuse.bench.message_passing import compared
 from meshfuse.bench.results import Result, gibibytes
+from meshfuse.bench.simulation import simulated
 from meshfuse.bench.weather import Weather, globe
 from meshfuse.compiler.compare import compare
 from meshfuse.compiler.measure import (
@@ -28,6 +29,7 @@ from meshfuse.compiler.measure import (
     relative_errors,
     wall_seconds,
 )
+from meshfuse.distributed import World
 from meshfuse.graphcast import (
     Architecture,
     Checkpoint,
@@ -157,24 +159,42 @@ def _sample(setup: Setup, steps: int, device: torch.device) -> tuple[Any, ...]:
     return setup.frames(setup.task.history, device), START, setup.frames(steps, device, seed=1)
 
 
-def forward_and_backward(setup: Setup) -> Result:
-    runtime = Runtime(DTYPE, schedule=setup.training)
+def _training(setup: Setup, world: World) -> tuple[GraphCast, Probe, Callable[[], Any], int]:
+    """The model, its gradients or another's, a step to time, and the peak memory."""
+    runtime = Runtime(DTYPE, schedule=setup.training, world=world)
     model = setup.model(runtime, training_steps=1)
     criterion = runtime.compiled(model.criterion())
+
+    def sample() -> tuple[Any, ...]:
+        history, time, truth = _sample(setup, 1, runtime.device)
+        return [*map(model.own_rows, history)], time, [*map(model.own_rows, truth)]
 
     def step(model: GraphCast, sample: tuple[Any, ...], criterion: Any) -> list[Tensor]:
         loss = model.loss(*sample, criterion)  # type: ignore[call-arg]
         return list(torch.autograd.grad(loss, list(model.parameters())))
 
     def gradients(other: GraphCast) -> list[Tensor]:
-        sample = _sample(setup, 1, runtime.device)
-        return [g.cpu() for g in step(other, sample, criterion if other is model else None)]
+        return [g.cpu() for g in step(other, sample(), criterion if other is model else None)]
 
+    gradients(model)
+    peak = _peak(model, lambda: gradients(model), runtime.device)
+    return model, gradients, functools.partial(step, model, sample(), criterion), peak
+
+
+def forward_and_backward(setup: Setup) -> Result:
     with Runtime().settings():
-        gradients(model)
-        peak = _peak(model, lambda: gradients(model), runtime.device)
-        timed = functools.partial(step, model, _sample(setup, 1, runtime.device), criterion)
-        return _judged("forward and backward", setup, model, gradients, 1, timed, peak)
+        model, gradients, step, peak = _training(setup, World())
+        return _judged("forward and backward", setup, model, gradients, 1, step, peak)
+
+
+def one_of_four(setup: Setup) -> Result:
+    """A rank at the equator, whose halo is the largest. What it receives is not real."""
+    with Runtime().settings(), simulated(1, 4) as world:
+        _, _, step, peak = _training(setup, world)
+        [milliseconds] = median_milliseconds([step], world.device)
+    cells = {"ms": f"{milliseconds:.1f}", "GiB": gibibytes(peak)}
+    figures = {"milliseconds": milliseconds, "peak_bytes": peak}
+    return Result("the same, on one simulated rank of four", cells, figures, None)
 
 
 def fine_tuning(setup: Setup) -> Result:
@@ -250,6 +270,7 @@ def run(setup: Setup, max_autotune: bool) -> Iterator[Result]:
         lambda: one_step(setup, None),
         lambda: one_step(setup, setup.small_memory),
         lambda: forward_and_backward(setup),
+        lambda: one_of_four(setup),
         lambda: fine_tuning(setup),
         lambda: whole_command(setup),
         lambda: plain_network(setup, max_autotune),

@@ -41,6 +41,12 @@ def _onnx(max_autotune: bool) -> Iterator[Result]:
     return onnx.run(max_autotune)
 
 
+def _scaling(_max_autotune: bool) -> Iterator[Result]:
+    from meshfuse.bench import scaling
+
+    return scaling.run()
+
+
 SUITES = {
     "processor": Suite("GraphCast's layers; ms a layer", partial(message_passing.run, "processor")),
     "layers": Suite(
@@ -57,7 +63,14 @@ SUITES = {
     "dg": Suite(
         "many boundaries, and the solver", dg.run, extra=("dg", "meshio", "modepy", "scipy")
     ),
+    "scaling": Suite(
+        "one simulated rank of the solver; ms a step",
+        _scaling,
+        extra=("dg,distributed", "meshio", "modepy", "pymetis", "scipy"),
+    ),
     "graphcast": Suite(
-        "0.25°, 37 levels, bfloat16", _graphcast, extra=("graphcast", "scipy", "xarray", "netCDF4")
+        "0.25°, 37 levels, bfloat16",
+        _graphcast,
+        extra=("distributed,graphcast", "pymetis", "scipy", "xarray", "netCDF4"),
     ),
 }

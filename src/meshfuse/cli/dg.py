@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from meshfuse.cli.doctor import require_compiler
-from meshfuse.cli.problems import reported
+from meshfuse.cli.problems import on_ranks, reported
 from meshfuse.cli.progress import progress
 from meshfuse.files import check_writable, write_atomically
 
@@ -17,6 +17,13 @@ if TYPE_CHECKING:
     from meshfuse.dg.running import Run
 
 app = typer.Typer(help="Run the discontinuous Galerkin solver.", no_args_is_help=True)
+
+
+_CLOSING = (
+    "{elements:,} elements, {steps} steps to time {time:.6g}: L2 error {l2_error:.3e}, "
+    "mass drift {mass_drift:.1e}.\n"
+    "Compiling took {compile_seconds:.1f} s, and a step {step_seconds:.3g} s."
+)
 
 
 class Case(StrEnum):
@@ -71,36 +78,35 @@ def run(
         raise typer.BadParameter("--every needs --output")
     with reported():
         from meshfuse import dg
+        from meshfuse.dg.lattice import PeriodicBox
         from meshfuse.dg.running import Run
+        from meshfuse.dg.storage import require_storable
 
-    with reported(dg.InputError, dg.SolutionError):
-        grid = dg.box(box or 0, dim or 2) if mesh is None else dg.read_gmsh(mesh)
-        work = Run(case.value, grid, order, is_box=mesh is None, cfl=cfl, compile=compiled)
+    with on_ranks(dg.InputError, dg.SolutionError) as world:
+        grid = PeriodicBox([box or 0] * (dim or 2)) if mesh is None else dg.read_gmsh(mesh)
+        work = Run(case.value, grid, order, world, cfl=cfl, compile=compiled)
         if restart is not None:
             work.resume(restart)
-        if output is not None:
+        if output is not None and world.rank == 0:
+            require_storable(work.space)
             output.mkdir(parents=True, exist_ok=True)
             check_writable(output / "restart.npz")
-        if summary is not None:
+        if summary is not None and world.rank == 0:
             check_writable(summary)
         if compiled:
             require_compiler()
         _advance(work, time, steps, output, every)
         figures = work.summary()
-        if summary is not None:
+        if summary is not None and world.rank == 0:
             write_atomically(summary, json.dumps(figures, indent=2) + "\n")
-    typer.echo(
-        "{elements:,} elements, {steps} steps to time {time:.6g}: L2 error {l2_error:.3e}, "
-        "mass drift {mass_drift:.1e}.\n"
-        "Compiling took {compile_seconds:.1f} s, and a step {step_seconds:.3g} s.".format(**figures)
-    )
+        typer.echo(_CLOSING.format(**figures))
 
 
 def _advance(
     work: "Run", time: float | None, steps: int | None, output: Path | None, every: int | None
 ) -> None:
     """The progress is in hundredths, since the number of steps to a time is not known."""
-    with progress(100, unit="percent") as advance:
+    with progress(100, unit="percent", rank=work.space.world.rank) as advance:
         shown = 0
         for state in work.advance(time, steps):
             done = int(100 * (state.step / steps if steps else state.time / (time or 1)))

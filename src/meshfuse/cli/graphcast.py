@@ -12,8 +12,9 @@ import torch
 import typer
 
 from meshfuse.cli.doctor import require_compiler
-from meshfuse.cli.problems import reported
+from meshfuse.cli.problems import on_ranks, reported
 from meshfuse.cli.progress import progress
+from meshfuse.distributed.world import World
 from meshfuse.extras import require_extra
 
 if TYPE_CHECKING:
@@ -36,13 +37,13 @@ def _time(text: str) -> datetime:
 
 
 @contextmanager
-def _reported() -> Iterator[None]:
+def _on_ranks() -> Iterator[World]:
     with reported():
         require_extra("graphcast", "scipy", "xarray", "netCDF4")
     from meshfuse.graphcast import InputError
 
-    with reported(InputError):
-        yield
+    with on_ranks(InputError) as world:
+        yield world
 
 
 def _introduce(model: "GraphCast", runtime: "Runtime") -> None:
@@ -53,6 +54,7 @@ def _introduce(model: "GraphCast", runtime: "Runtime") -> None:
     typer.echo(
         f"{parameters:,} parameters on a grid of {model.domain.grid}"
         + (f" in {chunks} chunks" if chunks > 1 else "")
+        + (f", split over {runtime.world.size} ranks" if runtime.world.size > 1 else "")
         + f", in {str(runtime.dtype).removeprefix('torch.')} on {runtime.device}"
         + ("; the first step compiles." if runtime.compiles else ".")
     )
@@ -84,22 +86,27 @@ def forecast(
     compiled: Annotated[
         bool | None, typer.Option("--compile/--no-compile", help="Default: only on a GPU.")
     ] = None,
+    graph_ranks: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Ranks that split each member's graph.")
+    ] = None,
 ) -> None:
     """Forecast from the first two frames of the input, or from those that end at --start."""
     began = time.perf_counter()
-    with _reported():
+    with _on_ranks() as world:
         from meshfuse.graphcast.forecast import Forecast
         from meshfuse.graphcast.running import Runtime
 
-        runtime = Runtime(getattr(torch, dtype), max_memory, compiled)
+        runtime = Runtime(getattr(torch, dtype), max_memory, compiled, world=world)
         options: dict[str, Any] = {"start": start, "resolution": resolution, "plot": plot}
-        job = Forecast(checkpoint, stats, inputs, steps, output, runtime, **options)
-        _introduce(job.model, runtime)
+        job = Forecast(
+            checkpoint, stats, inputs, steps, output, runtime, graph_ranks=graph_ranks, **options
+        )
+        _introduce(job.model, job.runtime)
         members = f", for {len(job.starts)} members" if len(job.starts) > 1 else ""
         typer.echo(f"{steps} x {job.task.step_hours} h from {job.starts[0]} UTC{members}.")
-        with progress(steps * len(job.starts)) as advance:
+        with progress(steps * len(job.members), rank=world.rank) as advance:
             job.run(advance)
-    typer.echo(f"Wrote {output} in {time.perf_counter() - began:.1f} s.")
+        typer.echo(f"Wrote {output} in {time.perf_counter() - began:.1f} s.")
 
 
 def _validation_lines(record: dict[str, Any]) -> str:
@@ -116,18 +123,18 @@ def _validation_lines(record: dict[str, Any]) -> str:
 @app.command()
 def train(config: Annotated[Path, typer.Argument(metavar="CONFIG.toml")]) -> None:
     """Train from scratch or from a checkpoint. Run it again to resume."""
-    with _reported():
+    with _on_ranks() as world:
         require_extra("graphcast", "pydantic")
         from meshfuse.graphcast.training.run import Run
         from meshfuse.graphcast.training.settings import read_settings
 
-        run = Run(read_settings(config))
+        run = Run(read_settings(config), world)
         _introduce(run.model, run.runtime)
         resumed = f", resuming after step {len(run.log)}" if run.log else ""
         typer.echo(f"Training samples: {len(run.samples):,}{resumed}.")
-        with progress(run.training.steps, len(run.log)) as advance:
+        with progress(run.training.steps, len(run.log), rank=world.rank) as advance:
             for record in run.steps():
                 advance(f"loss {record['loss']:.4g}")
                 if "rmse" in record:
                     print(_validation_lines(record))  # which the bar moves out of the way for
-    typer.echo(f"Wrote {run.checkpoint_path}, with its statistics in {run.folder / 'stats'}.")
+        typer.echo(f"Wrote {run.checkpoint_path}, with its statistics in {run.folder / 'stats'}.")

@@ -1,16 +1,22 @@
 """Showing a user's mistakes as one line, and our own bugs with their tracebacks."""
 
+import os
 import signal
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from typing import Any
 
 import torch
 import typer
 
+from meshfuse.distributed.launchers import LaunchError
+from meshfuse.distributed.startup import joined
+from meshfuse.distributed.world import World
 from meshfuse.extras import MissingExtraError
+
+_PLAIN = (MissingExtraError, LaunchError, OSError, torch.OutOfMemoryError)
 
 
 def _terminate(number: int, _frame: Any) -> None:
@@ -25,12 +31,7 @@ def reported(*errors: type[Exception]) -> Iterator[None]:
     taken = [number for number in endings if is_main and signal.getsignal(number) is signal.SIG_DFL]
     for number in taken:
         signal.signal(number, _terminate)
-    shown: tuple[type[Exception], ...] = (
-        *errors,
-        MissingExtraError,
-        OSError,
-        torch.OutOfMemoryError,
-    )
+    shown: tuple[type[Exception], ...] = (*errors, *_PLAIN)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_, **__: typer.echo(f"Warning: {text}", err=True)
@@ -41,3 +42,13 @@ def reported(*errors: type[Exception]) -> Iterator[None]:
     finally:
         for number in taken:
             signal.signal(number, signal.SIG_DFL)
+
+
+@contextmanager
+def on_ranks(*errors: type[Exception]) -> Iterator[World]:
+    """`reported`, for a command that a launcher may start many times. Only rank 0 speaks."""
+    with reported(*errors), joined(*errors, *_PLAIN) as world, ExitStack() as silence:
+        if world.rank:
+            warnings.simplefilter("ignore")
+            silence.enter_context(redirect_stdout(silence.enter_context(open(os.devnull, "w"))))
+        yield world

@@ -10,8 +10,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 
 @contextmanager
-def progress(total: int, done: int = 0, unit: str = "step") -> Iterator[Any]:
+def progress(total: int, done: int = 0, unit: str = "step", rank: int = 0) -> Iterator[Any]:
     """A function to call after each step. In a log file, it prints a line for each tenth."""
+    if rank:
+        yield lambda status="": None
+        return
     console = Console(stderr=True)
     columns = (
         BarColumn(),

@@ -32,6 +32,11 @@ def _source_hash() -> str:
     return digest.hexdigest()
 
 
+def _communicates(module: GraphModule) -> bool:
+    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
+    return any(torch_internals.is_collective(n.target) for graph in graphs for n in graph.nodes)
+
+
 def compile_graph(
     module: GraphModule,
     inputs: Sequence[Any],
@@ -42,5 +47,7 @@ def compile_graph(
     record = Record()
     rewrite(module, settings, record)
     logger.info("compiled a graph\n%s", Report(record))
+    if _communicates(module):
+        config = torch_internals.OVERLAP | config
     with torch_internals.tagged_caches(f"meshfuse-{_source_hash()}"):
         return torch_internals.compile_with_inductor(module, inputs, config, absorb_neighbours)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from meshfuse.dg.boundaries import Field
 from meshfuse.dg.equations import Equation, Euler, Wave
+from meshfuse.dg.lattice import PeriodicBox
 from meshfuse.dg.mesh import Mesh
 
 _STREAM = (0.5, 0.3, 0.2)
@@ -20,15 +21,9 @@ class Case(NamedTuple):
     exact: Field
 
 
-def _bounds(mesh: Mesh) -> tuple[list[float], list[float]]:
-    """The lowest corner and the sides."""
-    corners = mesh.corners().reshape(-1, mesh.dim)
-    return corners.min(0).tolist(), (corners.max(0) - corners.min(0)).tolist()
-
-
-def wave(mesh: Mesh) -> Case:
+def wave(mesh: Mesh | PeriodicBox) -> Case:
     """A plane wave with one period along each side, around a mean of two."""
-    low, sides = _bounds(mesh)
+    low, sides = mesh.bounds
     numbers = [2 * math.pi / side for side in sides]
     frequency = math.hypot(*numbers)
 
@@ -40,9 +35,9 @@ def wave(mesh: Mesh) -> Case:
     return Case(Wave(), exact)
 
 
-def vortex(mesh: Mesh) -> Case:
+def vortex(mesh: Mesh | PeriodicBox) -> Case:
     """An isentropic vortex around the z axis, carried by a stream and at rest beyond its radius."""
-    (low, sides), gas = _bounds(mesh), Euler()
+    (low, sides), gas = mesh.bounds, Euler()
     radius = min(sides[:2]) / 2
     cooling = (gas.gamma - 1) / gas.gamma * _SWIRL**2 / (4 * _SMOOTHNESS + 2)
 
@@ -62,7 +57,7 @@ def vortex(mesh: Mesh) -> Case:
     return Case(gas, exact)
 
 
-def freestream(mesh: Mesh) -> Case:
+def freestream(mesh: Mesh | PeriodicBox) -> Case:
     gas = Euler()
 
     def exact(points: Tensor, time: Tensor) -> Tensor:

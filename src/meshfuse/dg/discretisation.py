@@ -6,14 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.spatial import KDTree
 from torch import Tensor
 
-from meshfuse.dg.boundaries import Condition, FarField, Field, Periodic, Wall
+from meshfuse.dg.boundaries import Condition, FarField, Field, Wall
 from meshfuse.dg.equations import Equation
-from meshfuse.dg.errors import InputError, place
-from meshfuse.dg.mesh import Integers, Mesh
+from meshfuse.dg.errors import InputError
+from meshfuse.dg.joining import JoinedMesh, divide
+from meshfuse.dg.lattice import PeriodicBox
+from meshfuse.dg.mesh import Integers, Mesh, require_size, simplex_volumes
 from meshfuse.dg.reference import MAX_ORDER, reference
+from meshfuse.dg.topology import Domain, Piece
+from meshfuse.distributed.halo import Halo
+from meshfuse.distributed.world import World
 
 MAX_NODES = 100_000_000
 _POINTS_AT_ONCE = 1 << 20  # of the quadrature
@@ -30,26 +34,38 @@ class Discretisation:
     """`equation` on `mesh` with polynomials of `order`. A state is [fields, elements, nodes].
 
     Boundary faces that `conditions` does not name, and those without a name, take `default`.
+    In a `world` of several ranks, each holds the state of its own `elements`.
     """
 
     def __init__(
         self,
-        mesh: Mesh,
+        mesh: Mesh | PeriodicBox,
         order: int,
         equation: Equation,
         conditions: Mapping[str, Condition] | None = None,
         *,
         default: Wall | FarField = Wall(),  # noqa: B008
-        device: torch.device | str = "cpu",
+        device: torch.device | str | None = None,
+        world: World | None = None,
     ) -> None:
         if not isinstance(order, int) or not 1 <= order <= MAX_ORDER:
             raise InputError(f"the order must be from 1 to {MAX_ORDER}, got {order!r}")
-        if (count := len(mesh.elements) * math.comb(order + mesh.dim, order)) > MAX_NODES:
-            raise InputError(f"{count:,} nodes are more than the limit of {MAX_NODES:,}")
+        self.device = torch.device(device or (world.device if world else "cpu"))
+        self.world = world = world or World(device=self.device)
+        conditions = conditions or {}
+        self.domain: Domain = JoinedMesh(mesh, conditions) if isinstance(mesh, Mesh) else mesh
+        require_size(-(-self.domain.count // world.size))
+        count = self.domain.count * math.comb(order + mesh.dim, order) // world.size
+        if count > MAX_NODES:
+            raise InputError(f"{count:,} nodes are more than the limit of {MAX_NODES:,} for a rank")
+        if isinstance(mesh, Mesh):
+            division = divide(self.domain, world)
+        else:
+            division = mesh.divide(world.rank, world.size)
         self.mesh, self.order, self.equation = mesh, order, equation
-        self.device = torch.device(device)
+        self.elements = division.elements  # this rank's, by their numbers in the mesh
         self._reference = element = reference(mesh.dim, order)
-        corners = mesh.corners()
+        corners = self.domain.corners(self.elements)
         # [dim + 1, dim, elements]: of each barycentric coordinate.
         gradients = np.linalg.inv(corners[:, 1:] - corners[:, :1]).transpose(2, 1, 0)
         gradients = np.concatenate([-gradients.sum(0, keepdims=True), gradients])
@@ -58,23 +74,22 @@ class Discretisation:
 
         self.points = self._tensor(self._points)  # [dim, elements, nodes]
         self.inradii = self._tensor(1 / np.linalg.norm(gradients, axis=1).sum(0))
-        self._volumes = self._tensor(mesh.volumes)
+        self._volumes = self._tensor(simplex_volumes(corners))
         self._metric = self._tensor(gradients[1:, :, :, None])
         # Taken at the nodes, a flux that is not linear would cost up to one order of accuracy.
         self._to_samples = None if equation.is_linear else self._tensor(element.to_samples)
         stiffness = element.stiffness
         stiffness = stiffness if equation.is_linear else element.from_samples @ stiffness
         self._stiffness, self._lift = self._tensor(stiffness), self._tensor(element.lift)
-        self._connect(dict(conditions or {}), default)
+        self._connect(Piece(self.domain, division, world.rank, world.size), conditions, default)
 
     def _tensor(self, values: Any) -> Tensor:
         return torch.tensor(np.ascontiguousarray(values), device=self.device)
 
-    def _nodes_of(self, slots: Integers) -> Integers:
-        elements, faces = np.divmod(slots, self.mesh.dim + 1)
-        nodes: Integers = (
-            elements[:, None] * self._points.shape[2] + self._reference.face_nodes[faces]
-        )
+    def _nodes_of(self, slots: Integers, twists: Integers | int = 0) -> Integers:
+        (elements, faces), element = np.divmod(slots, self.mesh.dim + 1), self._reference
+        own = element.face_nodes[:, element.twisted][faces, twists]
+        nodes: Integers = elements[:, None] * len(element.nodes) + own
         return nodes
 
     def _faces(self, slots: Integers) -> _Faces:
@@ -83,48 +98,22 @@ class Discretisation:
         arrays = slots, self._nodes_of(slots), outward / length, self.mesh.dim * length
         return _Faces(*map(self._tensor, arrays))
 
-    def _opposite_nodes(self, name: str, other: str) -> Integers:
-        """For the nodes of one side of a periodic pair, those of the other."""
-        own, theirs = (self._nodes_of(self.mesh.named[side]) for side in (name, other))
-        points = self._points.reshape(self.mesh.dim, -1).T
-        shifted = points[own] + (points[theirs].mean((0, 1)) - points[own].mean((0, 1)))
-        _, partners = KDTree(points[theirs].mean(1)).query(shifted.mean(1))
-        gaps = np.linalg.norm(shifted[:, :, None] - points[theirs[partners]][:, None], axis=-1)
-        is_matched = gaps.min(2).max(1) < 1e-6 * np.ptp(shifted, 1).max(1)
-        if not is_matched.all() or len(own) != len(theirs):
-            where = place(points[own[is_matched.argmin()]].mean(0))
-            raise InputError(f"{other!r} is no translation of {name!r}: see the face at {where}")
-        return np.take_along_axis(theirs[partners], gaps.argmin(2), 1)
-
-    def _connect(self, conditions: dict[str, Condition], default: Wall | FarField) -> None:
-        mesh = self.mesh
-        pairs = [(n, c.other) for n, c in conditions.items() if isinstance(c, Periodic)]
-        names = [*conditions, *(other for _, other in pairs)]
-        for name in names:
-            if name not in mesh.named:
-                known = ", ".join(map(repr, mesh.named)) or "none"
-                raise InputError(f"the mesh has no boundary {name!r}; it has {known}")
-            if names.count(name) > 1:
-                raise InputError(f"the boundary {name!r} has two conditions")
-        inner = np.flatnonzero(mesh.across >= 0)
-        slots, opposite = [inner], [self._nodes_of(mesh.across[inner])]
-        for pair in pairs:
-            for name, other in (pair, pair[::-1]):
-                slots.append(mesh.named[name])
-                opposite.append(self._opposite_nodes(name, other))
-        self._interior = self._faces(np.concatenate(slots))
-        self._opposite = self._tensor(np.concatenate(opposite))
-
-        unnamed = np.setdiff1d(
-            np.flatnonzero(mesh.across < 0), np.concatenate([inner[:0], *mesh.named.values()])
-        )
-        groups = [(mesh.named[name], default) for name in mesh.named if name not in names]
-        groups += [(mesh.named[n], c) for n, c in conditions.items() if not isinstance(c, Periodic)]
-        groups += [(unnamed, default)] if unnamed.size else []
+    def _connect(self, piece: Piece, conditions: Mapping[str, Any], default: Any) -> None:
+        self._interior = self._faces(piece.inner)
+        self._opposite = self._tensor(self._nodes_of(piece.opposite, piece.inner_twists))
+        groups = [(slots, conditions.get(name, default)) for name, slots in piece.named.items()]
         self._boundaries = []
-        for group, condition in groups:
-            faces = self._faces(group)
-            self._boundaries.append((faces, self.points.flatten(1)[:, faces.own], condition))
+        for slots, condition in [*groups, (piece.unnamed, default)]:
+            if slots.size:
+                faces = self._faces(slots)
+                self._boundaries.append((faces, self.points.flatten(1)[:, faces.own], condition))
+
+        # All neighbours' faces arrive in one buffer, so the graph is the same for any number.
+        self._shared, self._halo = self._faces(piece.received), None
+        if self.world.size > 1:
+            sent = self._nodes_of(piece.sent, piece.sent_twists)
+            counts = (piece.counts * sent.shape[1]).tolist()
+            self._halo = Halo(self._tensor(sent.ravel()), counts, counts, self.world.group)
 
     def _face_flux(self, inside: Tensor, outside: Tensor, faces: _Faces) -> Tensor:
         equation, normals = self.equation, faces.normals
@@ -133,12 +122,13 @@ class Discretisation:
 
     def rate(self, state: Tensor, time: Tensor) -> Tensor:
         """The state's derivative in time: the function to compile."""
+        nodes, interior, halo = state.flatten(1), self._interior, self._halo
+        pending = None if halo is None else halo.start(nodes, 1)
         samples = state if self._to_samples is None else state @ self._to_samples
         terms = [
             self.equation.flux(samples, direction) @ stiffness
             for direction, stiffness in zip(self._metric, self._stiffness, strict=True)
         ]
-        nodes, interior = state.flatten(1), self._interior
         sides, face_nodes = self.mesh.dim + 1, interior.own.shape[1]
         flux = state.new_zeros(len(state), state.shape[1] * sides, face_nodes)
         inner = self._face_flux(nodes[:, interior.own], nodes[:, self._opposite], interior)
@@ -147,11 +137,21 @@ class Discretisation:
             inside = nodes[:, faces.own]
             outside = condition.outside(inside, faces.normals, points, time)
             flux = flux.index_copy(1, faces.slots, self._face_flux(inside, outside, faces))
-        return sum(terms[1:], terms[0]) - flux.reshape(*state.shape[:2], -1) @ self._lift
+        if halo is not None and pending is not None:
+            faces = self._shared
+            inside, outside = (
+                nodes[:, faces.own],
+                halo.wait(pending, 1).unflatten(1, faces.own.shape),
+            )
+            flux = flux.index_copy(1, faces.slots, self._face_flux(inside, outside, faces))
+        return (
+            sum(terms[1:], terms[0]) - flux.reshape(*state.shape[:2], len(self._lift)) @ self._lift
+        )
 
     def integral(self, values: Tensor) -> Tensor:
-        """Over the mesh, of nodal values [..., elements, nodes]."""
-        return values @ self._tensor(self._reference.mass.sum(0)) @ self._volumes
+        """Over the whole mesh, of nodal values [..., elements, nodes]."""
+        own = values @ self._tensor(self._reference.mass.sum(0)) @ self._volumes
+        return own if self.world.size == 1 else self.world.sum(own)
 
     def error(self, state: Tensor, exact: Field, time: float) -> float:
         """The L2 norm, over all fields, of the distance from `exact`."""
@@ -162,4 +162,4 @@ class Discretisation:
         for values, points, volumes in zip(*parts, strict=True):
             distance = values @ to_points - exact(points @ to_points, when.reshape(()))
             total += float(distance.square().sum(0) @ weights @ volumes)
-        return math.sqrt(total)
+        return math.sqrt(self.world.sum(torch.tensor(total, dtype=torch.float64)))

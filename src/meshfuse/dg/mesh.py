@@ -29,6 +29,12 @@ def _labels(rows: Integers) -> Integers:
     return labels
 
 
+def simplex_volumes(corners: Doubles) -> Doubles:
+    edges = corners[:, 1:] - corners[:, :1]
+    volumes: Doubles = np.abs(np.linalg.det(edges)) / math.factorial(corners.shape[2])
+    return volumes
+
+
 class Mesh:
     """`vertices` [count, dim] and `elements` [count, dim + 1], in either orientation.
 
@@ -67,11 +73,17 @@ class Mesh:
     def corners(self) -> Doubles:
         return self.vertices[self.elements]
 
+    @property
+    def bounds(self) -> tuple[list[float], list[float]]:
+        """The lowest corner and the sides."""
+        corners = self.corners().reshape(-1, self.dim)
+        return corners.min(0).tolist(), (corners.max(0) - corners.min(0)).tolist()
+
     def _volumes(self) -> Doubles:
         corners = self.corners()
         edges = corners[:, 1:] - corners[:, :1]
         with np.errstate(invalid="ignore"):
-            volumes: Doubles = np.abs(np.linalg.det(edges)) / math.factorial(self.dim)
+            volumes = simplex_volumes(corners)
             is_sound = volumes > _FLATTEST * np.linalg.norm(edges, axis=2).max(1) ** self.dim
         if not is_sound.all():
             at = int(is_sound.argmin())
@@ -84,9 +96,9 @@ class Mesh:
         kept = [[v for v in range(self.dim + 1) if v != face] for face in range(self.dim + 1)]
         return self.elements[:, kept].reshape(-1, self.dim)
 
-    def face_centre(self, face: Any) -> Doubles:
-        centre: Doubles = self.vertices[self._faces()[face]].mean(-2)
-        return centre
+    def face_corners(self, faces: Any) -> Doubles:
+        corners: Doubles = self.vertices[self._faces()[faces]]
+        return corners
 
     def _connect(self, boundaries: Mapping[str, ArrayLike]) -> tuple[Integers, dict[str, Integers]]:
         """For each face the one across it, or -1; and the boundary faces of each name."""
@@ -96,7 +108,7 @@ class Mesh:
         own, *of_names = np.split(labels, np.cumsum([len(faces), *map(len, tagged)])[:-1])
         order = np.argsort(own, kind="stable")
         if (crowded := np.flatnonzero(own[order[2:]] == own[order[:-2]])).size:
-            where = place(self.face_centre(order[crowded[0]]))
+            where = place(self.face_corners(order[crowded[0]]).mean(0))
             raise InputError(f"more than two elements share the face at {where}")
         pairs = np.flatnonzero(own[order[1:]] == own[order[:-1]])
         across = np.full(len(faces), -1)
@@ -118,15 +130,19 @@ def require_size(elements: int) -> None:
         raise InputError(f"a mesh must have from 1 to {MAX_ELEMENTS:,} elements, not {elements:,}")
 
 
+def require_box(cells: int, dim: int) -> None:
+    if dim not in (2, 3) or not isinstance(cells, int) or cells < 1:
+        raise InputError(
+            f"a box has 2 or 3 dimensions and at least one cell, got {dim} and {cells}"
+        )
+
+
 def box(cells: int, dim: int) -> Mesh:
     """The unit square or cube with `cells` a side, each cut into 2 triangles or 6 tetrahedra.
 
     Its sides are named "x0", "x1", "y0" and so on.
     """
-    if dim not in (2, 3) or not isinstance(cells, int) or cells < 1:
-        raise InputError(
-            f"a box has 2 or 3 dimensions and at least one cell, got {dim} and {cells}"
-        )
+    require_box(cells, dim)
     require_size(math.factorial(dim) * cells**dim)
     points = np.indices((cells + 1,) * dim).reshape(dim, -1).T
     steps = (cells + 1) ** np.arange(dim)[::-1]

@@ -7,6 +7,7 @@ import modepy
 import numpy as np
 
 from meshfuse.dg.mesh import Doubles, Integers
+from meshfuse.dg.topology import twists
 
 MAX_ORDER = 5
 
@@ -20,6 +21,7 @@ class Reference(NamedTuple):
     to_samples: Doubles  # [nodes, samples]: a quadrature for a flux that is not linear
     from_samples: Doubles  # [samples, nodes]: the projection onto the polynomials
     face_nodes: Integers  # [faces, face nodes], ordered by the face's own coordinates
+    twisted: Integers  # [twists, face nodes]: where the other side of a face has each node
     lift: Doubles  # [faces * face nodes, nodes]
     cells: Integers  # the small simplices between the nodes, for drawing
     points: Doubles  # [points, dim + 1]: a quadrature for errors
@@ -69,5 +71,7 @@ def reference(dim: int, order: int) -> Reference:
         face_nodes.append(on_face)
         lifts.append((values[on_face] * face_weights) @ values.T @ inverse)
     cells = np.array(modepy.submesh_for_shape(shape, modepy.node_tuples_for_space(space)))
-    faces = np.stack(face_nodes), np.concatenate(lifts)
+    own = nodes[face_nodes[0], 1:]
+    twisted = [abs(own[:, None] - own[:, twist]).sum(2).argmin(1) for twist in twists(dim)]
+    faces = np.stack(face_nodes), np.stack(twisted), np.concatenate(lifts)
     return Reference(nodes, mass, stiffness, *sampling, *faces, cells, points, weights, to_points)

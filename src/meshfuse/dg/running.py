@@ -10,28 +10,35 @@ from typing import Any
 
 import torch
 
-from meshfuse.dg.boundaries import FarField, Periodic
+from meshfuse.dg.boundaries import FarField
 from meshfuse.dg.cases import CASES
 from meshfuse.dg.discretisation import Discretisation
 from meshfuse.dg.errors import SolutionError
+from meshfuse.dg.lattice import PeriodicBox
 from meshfuse.dg.mesh import Mesh
 from meshfuse.dg.solver import Solver, State
 from meshfuse.dg.storage import read_restart, write_restart, write_vtu
+from meshfuse.distributed.world import World
 
 SUMMARY_VERSION = 1
 
 
 class Run:
-    """A box is periodic. On any other mesh, the exact solution is the far field all round."""
+    """On a mesh that has a boundary, the exact solution is the far field all round."""
 
     def __init__(
-        self, case: str, mesh: Mesh, order: int, *, is_box: bool, cfl: float, compile: bool
+        self,
+        case: str,
+        mesh: Mesh | PeriodicBox,
+        order: int,
+        world: World,
+        *,
+        cfl: float,
+        compile: bool,
     ) -> None:
         self.name, self.case = case, CASES[case](mesh)
-        sides = {f"{axis}0": Periodic(f"{axis}1") for axis in "xyz"[: mesh.dim]} if is_box else {}
-        device = "cuda" if torch.cuda.is_available() else "cpu"
         self.space = Discretisation(
-            mesh, order, self.case.equation, sides, default=FarField(self.case.exact), device=device
+            mesh, order, self.case.equation, default=FarField(self.case.exact), world=world
         )
         self.solver, self.is_compiled = Solver(self.space, cfl=cfl, compile=compile), compile
         self.state = State(self.case.exact(self.space.points, self.space.points.new_zeros(())))
@@ -71,9 +78,9 @@ class Run:
             "version": SUMMARY_VERSION,
             "case": self.name,
             "order": self.space.order,
-            "elements": len(self.space.mesh.elements),
-            "nodes": self.space.points[0].numel(),
-            "volume": float(self.space.mesh.volumes.sum()),
+            "elements": self.space.domain.count,
+            "nodes": self.space.domain.count * self.space.points.shape[2],
+            "volume": float(self.space.integral(torch.ones_like(self.space.points[0]))),
             "steps": self.state.step,
             "time": self.state.time,
             "l2_error": error,

@@ -12,7 +12,7 @@ from meshfuse.dg.errors import InputError, SolutionError, place
 
 # Carpenter and Kennedy's Runge-Kutta scheme of order four in five stages and two registers:
 # what is kept of the last increment, the share of the new one, and the stage's time.
-_STAGES = (
+STAGES = (
     (0.0, 1432997174477 / 9575080441755, 0.0),
     (-567301805773 / 1357537059087, 5161836677717 / 13612068292357, 1432997174477 / 9575080441755),
     (-2404267990393 / 2016746695238, 1720146321549 / 2090206949498, 2526269341429 / 6820363962896),
@@ -27,6 +27,15 @@ class State(NamedTuple):
     step: int = 0
 
 
+def one_stage(
+    space: Discretisation, values: Tensor, increment: Tensor, clock: Tensor, stage: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The numbers come as tensors, so that one graph serves every stage."""
+    time, length = clock
+    increment = stage[0] * increment + length * space.rate(values, time + stage[2] * length)
+    return values + stage[1] * increment, increment
+
+
 class Solver:
     """A `cfl` up to one is stable; the limit lies near 1.3."""
 
@@ -35,19 +44,9 @@ class Solver:
             raise InputError(f"the CFL number must be positive, got {cfl!r}")
         self.space, self.cfl = space, cfl
         settings: Any = {"backend": "meshfuse", "dynamic": False, "disable": not compile}
-        self._stage = torch.compile(self._one_stage, **settings)
+        self._stage = torch.compile(one_stage, **settings)
         self._limits = torch.compile(self._element_limits, **settings)
-        self._stages = [space.points.new_tensor(stage) for stage in _STAGES]
-
-    def _one_stage(
-        self, values: Tensor, increment: Tensor, clock: Tensor, stage: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The numbers come as tensors, so that one graph serves every stage."""
-        time, length = clock
-        increment = stage[0] * increment + length * self.space.rate(
-            values, time + stage[2] * length
-        )
-        return values + stage[1] * increment, increment
+        self._stages = [space.points.new_tensor(stage) for stage in STAGES]
 
     def _element_limits(self, values: Tensor) -> Tensor:
         """The time for a wave to cross each element's inradius; NaN where the state is unsound."""
@@ -57,13 +56,15 @@ class Solver:
     def time_step(self, state: State) -> float:
         """Raises `SolutionError` if the state is not finite or not physical."""
         limits = self._limits(state.values)
-        if not (least := float(limits.min())) > 0:
+        if not (least := float(limits.min()) if len(limits) else math.inf) > 0:
             element = int((limits > 0).int().argmin())
             where = place(self.space.points[:, element].mean(1).tolist())
             raise SolutionError(
                 f"the solution is not finite or not physical after step {state.step}, at time "
-                f"{state.time:.6g}, in element {element} at {where}; try a smaller CFL number"
+                f"{state.time:.6g}, in element {self.space.elements[element]} at {where}; "
+                "try a smaller CFL number"
             )
+        least = float(self.space.world.min(torch.tensor(least, dtype=torch.float64)))
         return self.cfl * least * 2 / (self.space.order + 1) ** 1.5
 
     def steps(self, state: State, until: float = math.inf) -> Iterator[State]:
@@ -78,7 +79,7 @@ class Solver:
             length, values = min(limit, until - state.time), state.values
             clock = values.new_tensor([state.time, length])
             for stage in self._stages:
-                values, increment = self._stage(values, increment, clock, stage)
+                values, increment = self._stage(space, values, increment, clock, stage)
             time = until if length < limit else state.time + length
             limit = self.time_step(state := State(values, time, state.step + 1))
             yield state

@@ -1,4 +1,7 @@
-"""Files: VTU for ParaView, and restarts. Both are written atomically."""
+"""Files: VTU for ParaView, and restarts. Both are written atomically.
+
+They hold the whole mesh in its own order, whatever the ranks. All ranks call, and rank 0 writes.
+"""
 
 import os
 import zipfile
@@ -7,25 +10,44 @@ from typing import Any
 import meshio
 import numpy as np
 import torch
+from torch import Tensor
 
-from meshfuse.dg.discretisation import Discretisation
+from meshfuse.dg.discretisation import MAX_NODES, Discretisation
 from meshfuse.dg.errors import InputError
 from meshfuse.dg.reference import reference
 from meshfuse.dg.solver import State
+from meshfuse.distributed.world import gather
 from meshfuse.files import PathLike, drafted
 
 RESTART_VERSION = 1
 
 
+def require_storable(space: Discretisation) -> None:
+    if (count := space.domain.count * space.points.shape[2]) > MAX_NODES:
+        raise InputError(f"{count:,} nodes are more than the limit of {MAX_NODES:,} for a file")
+
+
+def _whole(space: Discretisation, values: Tensor) -> Any:
+    """On rank 0, the array [..., elements, nodes] of all ranks."""
+    require_storable(space)
+    if space.world.size == 1:
+        return values.detach().cpu().numpy()
+    elements, parts = (gather(space.world, t) for t in (torch.from_numpy(space.elements), values))
+    return torch.cat(parts, 1)[:, torch.cat(elements).argsort()].numpy() if parts else None
+
+
 def write_vtu(path: PathLike, space: Discretisation, state: State) -> None:
     """Each element is cut into small ones between its nodes, so jumps between elements show."""
-    dim, elements, nodes = space.points.shape
-    points = np.pad(space.points.flatten(1).T.cpu().numpy(), ((0, 0), (0, 3 - dim)))
+    points, values = _whole(space, space.points), _whole(space, state.values)
+    if space.world.rank:
+        return
+    dim, elements, nodes = points.shape
+    points = np.pad(points.reshape(dim, -1).T, ((0, 0), (0, 3 - dim)))
     cells = np.arange(elements)[:, None, None] * nodes + reference(dim, space.order).cells
     cells = cells.reshape(-1, dim + 1)
     is_flipped = np.linalg.det((points[cells[:, 1:]] - points[cells[:, :1]])[..., :dim]) < 0
     cells[is_flipped, :2] = cells[is_flipped, 1::-1]
-    names, values = space.equation.names(dim), state.values.detach().flatten(1).cpu().numpy()
+    names, values = space.equation.names(dim), values.reshape(len(values), -1)
     fields = {
         name: row
         for at, (name, row) in enumerate(zip(names, values, strict=True))
@@ -44,7 +66,9 @@ def _identity(space: Discretisation, label: str) -> dict[str, Any]:
 
 def write_restart(path: PathLike, space: Discretisation, state: State, *, label: str = "") -> None:
     """`label` names the problem, so that another on the same mesh cannot take the file."""
-    values = state.values.detach().cpu().numpy()
+    values = _whole(space, state.values)
+    if space.world.rank:
+        return
     with drafted(path) as draft, draft.open("wb") as file:
         when: dict[str, Any] = {"time": state.time, "step": state.step}
         np.savez(file, version=RESTART_VERSION, values=values, **when, **_identity(space, label))
@@ -52,6 +76,7 @@ def write_restart(path: PathLike, space: Discretisation, state: State, *, label:
 
 def read_restart(path: PathLike, space: Discretisation, *, label: str = "") -> State:
     """The state that was saved for the same mesh, order, fields and label."""
+    require_storable(space)
     name = repr(os.fspath(path))
     try:
         with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
@@ -60,9 +85,9 @@ def read_restart(path: PathLike, space: Discretisation, *, label: str = "") -> S
             for key, value in _identity(space, label).items():
                 if archive[key].item() != value:
                     raise InputError(f"{name} does not fit this run: the {key} entry differs")
-            values = torch.from_numpy(archive["values"]).to(space.points)
+            values = torch.from_numpy(archive["values"].take(space.elements, 1)).to(space.points)
             return State(values, float(archive["time"]), int(archive["step"]))
     except InputError:
         raise
-    except (zipfile.BadZipFile, KeyError, ValueError, TypeError, EOFError) as error:
+    except (zipfile.BadZipFile, KeyError, ValueError, TypeError, IndexError, EOFError) as error:
         raise InputError(f"{name} is no whole restart file: {error}") from error

@@ -126,8 +126,11 @@ class Step(nn.Module):
         self.message = Block(3 * architecture.width, architecture)
         self.update = Block(2 * architecture.width, architecture)
 
-    def forward(self, mesh: Tensor, e: Tensor, edges: Edges) -> tuple[Tensor, Tensor]:
-        messages = _messages(self.message, e, mesh, mesh, edges)
+    def forward(
+        self, mesh: Tensor, e: Tensor, edges: Edges, source: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """`source` holds the senders, where they are more than `mesh`."""
+        messages = _messages(self.message, e, mesh if source is None else source, mesh, edges)
         return _update(self.update, mesh, _sum(messages, edges, mesh)), e + messages
 
 

@@ -20,13 +20,19 @@ VARIABLE_WEIGHTS = {
 }
 
 
+def area_shares(grid: Grid, rows: slice) -> Tensor:
+    """Weights for these latitudes, such that the means of all bands add up to the globe's."""
+    weights = torch.tensor(grid.area_weights())
+    return weights[rows] * (len(weights[rows]) / len(weights))
+
+
 class WeightedLoss(nn.Module):
     """Errors are measured in the units of the network's outputs, `scales` [levels, 1, 1]."""
 
     def __init__(
         self,
         task: Task,
-        grid: Grid,
+        area: Tensor,
         upper_air: Collection[str],
         scales: Mapping[str, Tensor],
         weights: Mapping[str, float],
@@ -35,7 +41,7 @@ class WeightedLoss(nn.Module):
         if unknown := sorted(set(weights) - set(task.targets)):
             raise InputError(f"there are loss weights for {listed(unknown)}, which are no targets")
         self.weights = {n: {**VARIABLE_WEIGHTS, **weights}.get(n, 1.0) for n in task.targets}
-        area = torch.tensor(grid.area_weights()).view(1, -1, 1)
+        area = area.view(1, -1, 1)
         pressure = torch.tensor(task.levels, dtype=torch.float64).view(-1, 1, 1)
         by_level = area * pressure / pressure.mean()
         # The root goes inside the square: a scale of 1e-8, squared alone, nears float32's limit.

@@ -1,5 +1,6 @@
 """Choosing the fastest schedule that fits a memory limit, by counting the large tensors."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -19,6 +20,8 @@ _MARGIN = 1.03
 _GPU_MARGIN = 1.08  # its allocator also holds gaps between tensors
 _GPU_WORKSPACE = 128 << 20  # cuBLAS's, and the allocator's rounding
 _BYTES_AN_EDGE = 24
+_UNEVEN = 1.08  # the largest part of a split graph, over the mean
+_WITH_HALO = 2  # a rank's mesh nodes, over those that it owns
 
 
 class _Counts(NamedTuple):
@@ -60,13 +63,18 @@ class Workload:
     fused: bool  # whether the backend's kernels run it
     batch: int = 1
     training_steps: int = 0  # in the loss; zero for a forecast
+    ranks: int = 1  # that split the graphs
+    sharing: int = 1  # ranks on this device
 
     def _sizes(self) -> _Sizes:
         graphs, layout, element = self.graphs, self.layout, self.dtype.itemsize
         edges = (graphs.grid2mesh.senders, graphs.mesh.senders, graphs.mesh2grid.senders)
         row = self.batch * self.architecture.width * element
-        latent = (row * len(rows) for rows in (*edges, graphs.grid_nodes, graphs.mesh_nodes))
-        points = self.batch * len(graphs.grid_nodes)
+        share = 1 if self.ranks == 1 else _UNEVEN / self.ranks
+        counts = [share * len(rows) for rows in (*edges, graphs.grid_nodes)]
+        with_halo = min(_WITH_HALO * share, 1) * len(graphs.mesh_nodes)
+        latent = (row * math.ceil(count) for count in (*counts, with_halo))
+        points = self.batch * math.ceil(counts[-1])
         weather = (layout.inputs * element, layout.inputs * 4, layout.outputs * 4)
         return _Sizes(*latent, *(points * size for size in weather))
 
@@ -150,7 +158,7 @@ class Workload:
         is free, so that a second run sums in the same order."""
         if max_memory is not None:
             require_positive("the memory limit", max_memory)
-        limit = max_memory or _DEFAULT_SHARE * total_memory(self.device) / GIB
+        limit = max_memory or _DEFAULT_SHARE * total_memory(self.device) / self.sharing / GIB
         needs = {schedule: self.peak_bytes(schedule) / GIB for schedule in self._fastest_first()}
         for schedule, need in needs.items():
             if need <= limit:

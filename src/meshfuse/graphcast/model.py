@@ -10,17 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from meshfuse.distributed.world import World
 from meshfuse.graphcast.backbone import Backbone, Embeddings
 from meshfuse.graphcast.checkpoint import Checkpoint
 from meshfuse.graphcast.data.reader import as_timestamp
 from meshfuse.graphcast.errors import InputError, listed
 from meshfuse.graphcast.forcings import Times, compute_forcings
 from meshfuse.graphcast.geometry.graphs import build_graphs
+from meshfuse.graphcast.geometry.grid import Grid
 from meshfuse.graphcast.layout import Domain, Layout
-from meshfuse.graphcast.loss import WeightedLoss
+from meshfuse.graphcast.loss import WeightedLoss, area_shares
 from meshfuse.graphcast.normalisation import Constants, Normalisation
 from meshfuse.graphcast.recomputation import recomputed
 from meshfuse.graphcast.schedule import Schedule, Scheduled
+from meshfuse.graphcast.splitting import band, split_graphs
 from meshfuse.graphcast.statistics import Statistics
 from meshfuse.graphcast.variables import COMPUTED, Frame
 from meshfuse.graphcast.weights import export_weights, import_weights
@@ -31,6 +34,9 @@ class GraphCast(nn.Module):
 
     `dtype` is what the backbone computes in. The parameters, the frames and the normalisation stay
     in float32, so do not cast the module to half precision.
+
+    In a `world` of several ranks, each predicts the latitudes `rows` and takes those or whole
+    frames. The loss and its gradients are then shares, which add up over the ranks.
     """
 
     def __init__(
@@ -41,11 +47,16 @@ class GraphCast(nn.Module):
         *,
         dtype: torch.dtype | None = None,
         schedule: Schedule | None = None,
+        world: World | None = None,
     ) -> None:
         super().__init__()
         self.task, self.domain, self.compute_dtype = checkpoint.task, domain, dtype
-        self.layout = Layout(self.task, domain)
+        latitudes, ranks = len(domain.grid.lat), world.size if world else 1
+        self.rows = band(latitudes, world.rank if world else 0, ranks)
+        self._own_grid = Grid(domain.grid.lat[self.rows], domain.grid.lon)
+        self.layout = Layout(self.task, replace(domain, grid=self._own_grid))
         statics = {n: domain.statics[n] for n in self.task.variables if n in domain.statics}
+        statics = self.own_rows(statics)
         self.layout.check(statics, list(statics), "the domain")
         self.statics = Constants(statics)
         self.normalisation = Normalisation(self.task, statistics, domain.upper_air)
@@ -55,8 +66,10 @@ class GraphCast(nn.Module):
         unread = import_weights(backbone, checkpoint.weights) if checkpoint.weights else {}
         resolution = checkpoint.resolution if checkpoint.weights else domain.grid.resolution
         self._origin = replace(checkpoint, weights=unread, resolution=resolution)
-        graphs = build_graphs(domain.grid, checkpoint.architecture)
-        self.network = Scheduled(backbone, graphs, schedule or Schedule())
+        graphs, halos = build_graphs(domain.grid, checkpoint.architecture), None
+        if world and ranks > 1:
+            graphs, halos = split_graphs(graphs, latitudes, world)
+        self.network = Scheduled(backbone, graphs, schedule or Schedule(), halos)
         self.input_names = sorted(set(self.task.inputs) - set(domain.statics))
         self.forcing_names = sorted(set(self.task.forcings) - set(domain.statics))
 
@@ -69,6 +82,16 @@ class GraphCast(nn.Module):
         """A tensor with the device and the dtype of frames."""
         return next(self.normalisation.buffers())
 
+    def own_rows(self, frame: Frame) -> Frame:
+        """This rank's latitudes of each variable that has them all."""
+        whole = len(self.domain.grid.lat)
+        if len(self._own_grid.lat) == whole:
+            return frame
+        return {
+            name: values[:, :, self.rows].contiguous() if values.shape[2:3] == (whole,) else values
+            for name, values in frame.items()
+        }
+
     def checkpoint(self) -> Checkpoint:
         """With the weights as they are now."""
         return replace(self._origin, weights=export_weights(self.backbone, self._origin.weights))
@@ -76,9 +99,8 @@ class GraphCast(nn.Module):
     def criterion(self, weights: Mapping[str, float] | None = None) -> WeightedLoss:
         """The loss of one step. `weights` replace those of the variables that they name."""
         scales = self.normalisation.output_scales()
-        return WeightedLoss(
-            self.task, self.domain.grid, self.domain.upper_air, scales, weights or {}
-        )
+        area = area_shares(self.domain.grid, self.rows)
+        return WeightedLoss(self.task, area, self.domain.upper_air, scales, weights or {})
 
     def _encode(self, frames: Sequence[Frame]) -> Tensor:
         normalised = [self.normalisation.normalise(frame) for frame in frames]
@@ -95,7 +117,10 @@ class GraphCast(nn.Module):
     def complete(self, frame: Frame, time: Times, names: Sequence[str], what: str) -> Frame:
         """`names` alone and on the model's device, with the clock and the sun where they lack."""
         like, absent = self._like, [name for name in names if name not in frame]
-        frame = {**frame, **compute_forcings(absent, time, self.domain.grid, like.device)}
+        frame = {
+            **self.own_rows(frame),
+            **compute_forcings(absent, time, self._own_grid, like.device),
+        }
         self.layout.check(frame, names, what)
         if odd := [name for name in names if len(frame[name]) not in (1, len(time))]:
             raise InputError(f"{listed(odd)} in {what} must have a batch of {len(time)}")
@@ -163,6 +188,7 @@ class GraphCast(nn.Module):
         criterion = criterion or self.criterion()
         if not truth:
             raise InputError("the loss needs at least one true frame")
+        truth = [self.own_rows(frame) for frame in truth]
         for frame in truth:
             self.layout.check(frame, self.layout.targets, "the truth")
         like = self._like

@@ -3,11 +3,12 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from meshfuse.distributed.world import World, from_first
 from meshfuse.graphcast.checkpoint import Checkpoint
 from meshfuse.graphcast.errors import InputError, InputWarning
 from meshfuse.graphcast.geometry.graphs import build_graphs
@@ -20,19 +21,17 @@ from meshfuse.graphcast.statistics import Statistics
 from meshfuse.kernels.limits import why_no_kernels
 
 
-def best_device() -> torch.device:
-    if torch.cuda.is_available():
-        return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cpu")
-
-
 @dataclass(frozen=True)
 class Runtime:
     dtype: torch.dtype = torch.float32
     max_memory: float | None = None  # GiB
     compile: bool | None = None  # None: on a GPU, since a CPU rarely repays the wait
     schedule: Schedule | None = None  # None: the fastest within the limit
-    device: torch.device = field(default_factory=best_device)
+    world: World = field(default_factory=World)  # the ranks that split one graph
+
+    @property
+    def device(self) -> torch.device:
+        return self.world.device
 
     @property
     def compiles(self) -> bool:
@@ -59,8 +58,14 @@ class Runtime:
         work = Workload(
             architecture, task, *sizes, self.dtype, self.device, fused, batch, training_steps
         )
-        schedule = self.schedule or work.schedule_within(self.max_memory)
-        model = GraphCast(checkpoint, statistics, domain, dtype=self.dtype, schedule=schedule)
+        work = replace(work, ranks=self.world.size, sharing=self.world.sharing)
+        # The ranks must agree, since a step that is recomputed repeats its exchanges.
+        schedule = self.schedule or from_first(
+            self.world, lambda: work.schedule_within(self.max_memory)
+        )
+        model = GraphCast(
+            checkpoint, statistics, domain, dtype=self.dtype, schedule=schedule, world=self.world
+        )
         if not training_steps:
             model.backbone.to(self.dtype)  # once, and not at each step
         return self.compiled(model.to(self.device))

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from meshfuse import torch_internals
 from meshfuse.graphcast.backbone import Backbone, Edges, Embeddings, Graphs
 from meshfuse.graphcast.config import require_choice, require_whole
+from meshfuse.graphcast.splitting import Halos
 
 MAX_CHUNKS = 256
 _ALIGNMENT = 8  # nodes
@@ -79,10 +80,17 @@ def _call(recompute: bool, function: Callable[..., Any], *arguments: Any) -> Any
 
 
 class Scheduled(nn.Module):
-    """A backbone on fixed graphs, run as `schedule` says. Only the order of sums changes."""
+    """A backbone on fixed graphs, run as `schedule` says. Only the order of sums changes.
 
-    def __init__(self, backbone: Backbone, graphs: Graphs, schedule: Schedule) -> None:
+    With `halos`, the graphs are one rank's part (see `splitting`).
+    """
+
+    def __init__(
+        self, backbone: Backbone, graphs: Graphs, schedule: Schedule, halos: Halos | None = None
+    ) -> None:
         super().__init__()
+        self.grid_halo = halos.grid if halos else None
+        self.mesh_halo = halos.mesh if halos else None
         self.backbone, self.schedule = backbone, schedule
         nodes = len(graphs.grid_nodes)
         chunks = min(schedule.chunks, nodes)
@@ -110,11 +118,9 @@ class Scheduled(nn.Module):
         if len(self.sizes) > 1:
             return self._in_chunks(x)
         graphs = self._whole_graphs()
-        if self.schedule.recompute == "none" or not torch.is_grad_enabled():
-            return self.backbone(x, graphs, embeddings)
-        mesh = self._blank_mesh(x.dtype)
-        grid, incoming = self._encode(x, graphs.grid_nodes, mesh, graphs.grid2mesh)
-        return self._decode(self._process(mesh, incoming), grid, graphs.mesh2grid)
+        mesh, up, along, down = embeddings or (self._blank_mesh(x.dtype), None, None, None)
+        grid, incoming = self._encode(x, graphs.grid_nodes, mesh, graphs.grid2mesh, up)
+        return self._decode(self._process(mesh, incoming, along), grid, graphs.mesh2grid, down)
 
     # The compiler skips the loops and takes each stage as a graph of its own. So a stage is
     # compiled once for all chunks, and no reordering can bring two chunks into memory together.
@@ -152,13 +158,18 @@ class Scheduled(nn.Module):
     def _encode(self, *arguments: Any) -> Any:
         return _call(self.schedule.recompute != "none", self.backbone.encoder, *arguments)
 
-    def _process(self, mesh: Tensor, incoming: Any) -> Tensor:
+    def _process(self, mesh: Tensor, incoming: Any, e: Tensor | None = None) -> Tensor:
+        """The exchanges stay outside what is recomputed, so backward does not repeat them."""
         processor, edges = self.backbone.processor, self.mesh.get()
+        if self.grid_halo is not None:
+            incoming = self.grid_halo.add_back(incoming, -2)
+            mesh = mesh[: incoming.shape[-2]]
         mesh = self.backbone.encoder.receive(mesh, incoming)
-        e = processor.initial_edges(mesh, edges)
+        e = processor.initial_edges(mesh, edges, e)
         for step in processor.steps:
-            mesh, e = _call(self.schedule.recompute == "all", step, mesh, e, edges)
-        return mesh
+            source = None if self.mesh_halo is None else self.mesh_halo(mesh, -2)
+            mesh, e = _call(self.schedule.recompute == "all", step, mesh, e, edges, source)
+        return mesh if self.grid_halo is None else self.grid_halo(mesh, -2)
 
     def _decode(self, *arguments: Any) -> Any:
         return _call(self.schedule.recompute != "none", self.backbone.decoder, *arguments)

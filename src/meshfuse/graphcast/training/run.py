@@ -12,12 +12,14 @@ from typing import Any
 
 import torch
 
+from meshfuse.distributed.world import World, sum_gradients, team, wait_for_all
 from meshfuse.files import check_writable, write_atomically
 from meshfuse.graphcast.checkpoint import Checkpoint
 from meshfuse.graphcast.config import Architecture, Task
 from meshfuse.graphcast.data.reader import Data
 from meshfuse.graphcast.errors import InputError, InputWarning, listed
 from meshfuse.graphcast.running import Runtime, check_resolution
+from meshfuse.graphcast.splitting import count_graph_ranks
 from meshfuse.graphcast.statistics import Statistics, read_statistic, stored_files
 from meshfuse.graphcast.training.estimation import estimate_statistics
 from meshfuse.graphcast.training.samples import Batch, Samples
@@ -31,7 +33,7 @@ Record = dict[str, Any]
 
 BETAS = (0.9, 0.95)
 # What a resumed run may change.
-_FREE_SETTINGS = {"steps", "save_every", "max_memory", "compile"}
+_FREE_SETTINGS = {"steps", "save_every", "max_memory", "compile", "graph_ranks"}
 # So much of the data is read before the first step, to find NaNs early. The rest is checked later.
 _CHECKED_BYTES = 2 << 30
 _CHECKED_SAMPLES = 64
@@ -64,10 +66,18 @@ class _DivergedError(InputError):
 
 
 class Run:
-    """Making it reads and checks everything, and resumes if the folder holds a state."""
+    """Making it reads and checks everything, and resumes if the folder holds a state.
 
-    def __init__(self, settings: Settings) -> None:
+    Each team of ranks splits one graph and takes its share of every batch. Rank 0 writes.
+    """
+
+    def __init__(self, settings: Settings, world: World | None = None) -> None:
         self.settings, self.training, self.folder = settings, settings.training, settings.output
+        self.world = world = world or World()
+        training = self.training
+        size = count_graph_ranks(world.size, training.batch_size, training.graph_ranks, "the batch")
+        self.teams = world.size // size
+        self.share = slice(world.rank // size, None, self.teams)  # of a list of samples
         if self.folder.exists() and not self.folder.is_dir():
             raise InputError(f"the output {str(self.folder)!r} is a file, and must be a folder")
         self.state_path, self.checkpoint_path = (
@@ -91,16 +101,16 @@ class Run:
             self._check_recipe(state)
         latest = _check_some(self.samples)
         if self.held_out:
-            for positions in self._validation_batches():
+            for positions in self._validation_batches()[self.share]:
                 self.held_out.read(positions)
 
         self.statistics = self._statistics(given, is_resumed=state is not None)
         self.statistics.warn_if_far(latest | dict(domain.statics), start.task.levels)
-        training = self.training
+        dtype = getattr(torch, training.dtype)
         self.runtime = Runtime(
-            getattr(torch, training.dtype), training.max_memory, training.compile
+            dtype, training.max_memory, training.compile, world=team(world, size)
         )
-        sizes = {"batch": training.batch_size, "training_steps": training.rollout}
+        sizes = {"batch": training.batch_size // self.teams, "training_steps": training.rollout}
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(training.seed)
             start = replace(start, resolution=domain.grid.resolution)
@@ -112,6 +122,7 @@ class Run:
         self.log: list[Record] = state.log if state else []
         if state:
             state.restore(self.model, self.optimiser)
+        wait_for_all(world)  # to have looked into the folder, before anything is written there
 
     def _first_checkpoint(self) -> Checkpoint:
         settings = self.settings
@@ -197,17 +208,26 @@ class Run:
     def _prefetched(
         self, files: ThreadPoolExecutor, samples: Samples, batches: Iterable[list[int]]
     ) -> Iterator[Batch]:
-        return read_ahead(files, lambda at: samples.read(at, self.transfer.upload), batches)
+        def move(frame: Frame) -> Frame:
+            return self.transfer.upload(self.model.own_rows(frame))
+
+        return read_ahead(files, lambda at: samples.read(at, move), batches)
 
     def _step(self, batches: Iterator[Batch]) -> Record:
         training, step = self.training, len(self.log)
         losses = []
         for _ in range(training.accumulate):
-            loss = self.model.loss(*next(batches), self.criterion) / training.accumulate
+            loss = self.model.loss(*next(batches), self.criterion) / (
+                training.accumulate * self.teams
+            )
             loss.backward()
             losses.append(loss.detach())
+        sum_gradients(self.world, self.model.parameters())
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), training.clip).item()
-        total, rate = torch.stack(losses).sum().item(), learning_rate(step, training)
+        total, rate = (
+            self.world.sum(torch.stack(losses).sum()).item(),
+            learning_rate(step, training),
+        )
         if not math.isfinite(norm + total):
             raise _DivergedError(step + 1, "the loss or its gradient")
         for group in self.optimiser.param_groups:
@@ -220,6 +240,8 @@ class Run:
         """The state first: the other files follow from it."""
         if not all(parameter.isfinite().all() for parameter in self.model.parameters()):
             raise _DivergedError(len(self.log), "a weight")
+        if self.world.rank:
+            return
         state = State.of(self.model, self.optimiser, self.recipe, self.log)
         state.save(self.state_path)
         state.checkpoint.save(self.checkpoint_path)
@@ -230,13 +252,14 @@ class Run:
         first, last = (step * training.accumulate for step in (len(self.log), training.steps))
         size = training.batch_size
         draws = (self.samples.shuffled(training.seed, at * size, size) for at in range(first, last))
-        batches = self._prefetched(files, self.samples, draws)
+        batches = self._prefetched(files, self.samples, (draw[self.share] for draw in draws))
         while len(self.log) < training.steps:
             self.log.append(record := self._step(batches))
             step, is_last = len(self.log), len(self.log) == training.steps
             if validation and self.held_out and (is_last or step % validation.every == 0):
-                held_out = self._prefetched(files, self.held_out, self._validation_batches())
-                record |= validate(self.model, self.criterion, held_out)
+                everyones = self._validation_batches()
+                own = self._prefetched(files, self.held_out, everyones[self.share])
+                record |= validate(self.model, self.criterion, own, len(everyones), self.world)
                 if not math.isfinite(record["validation_loss"]):
                     raise _DivergedError(step, "the validation's loss")
             if step % training.save_every == 0 and not is_last:
@@ -245,10 +268,11 @@ class Run:
 
     def steps(self) -> Iterator[Record]:
         """Take the remaining steps, and yield each one's record."""
-        self.folder.mkdir(parents=True, exist_ok=True)
-        check_writable(self.state_path)
-        if not self.log:
-            self.statistics.save(self.folder / "stats")
+        if self.world.rank == 0:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            check_writable(self.state_path)
+            if not self.log:
+                self.statistics.save(self.folder / "stats")
         try:
             with self.runtime.settings(), ThreadPoolExecutor(1) as files:
                 yield from self._steps(files)

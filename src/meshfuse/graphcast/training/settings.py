@@ -101,6 +101,7 @@ class TrainingSettings(_Table):
     save_every: Count = 100
     max_memory: Positive | None = None
     compile: bool | None = None
+    graph_ranks: Count | None = None
 
     @pydantic.model_validator(mode="after")
     def _ends_its_warmup(self) -> Self:

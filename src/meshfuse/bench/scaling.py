@@ -1,0 +1,103 @@
+"""One rank's real part of a growing job, under PyTorch's fake process group.
+
+It measures everything but the network, and judges only the elements that touch no other rank.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from meshfuse import dg
+from meshfuse.bench.cold import in_a_new_process
+from meshfuse.bench.results import Result
+from meshfuse.bench.simulation import simulated
+from meshfuse.compiler.explain import explain
+from meshfuse.compiler.measure import median_milliseconds, relative_errors, wall_seconds
+from meshfuse.dg.cases import vortex
+from meshfuse.dg.joining import touching
+from meshfuse.dg.lattice import PeriodicBox, blocks_along_axes
+from meshfuse.dg.reference import reference
+from meshfuse.dg.solver import STAGES, one_stage
+from meshfuse.dg.topology import Division, Piece
+from meshfuse.distributed import partition
+
+CELLS = 20  # a side of each rank's block: 48,000 tetrahedra
+ORDER = 3
+JOBS = [(2, "box"), (8, "box"), (32, "box"), (128, "box"), (256, "box"), (64, "METIS")]
+
+
+class _CutByMetis(PeriodicBox):
+    def __init__(self, cells: list[int], ranks: int) -> None:
+        super().__init__(cells)
+        pairs = np.stack(touching(self))
+        self.owners = partition(*pairs, self.count, ranks).numpy()
+        meet = np.zeros((ranks, ranks), bool)
+        meet[*self.owners[pairs]] = True
+        self.busiest = int((meet | meet.T).sum(1).argmax())
+
+    def divide(self, rank: int, ranks: int) -> Division:
+        return Division(np.flatnonzero(self.owners == rank), self.owners.take)
+
+
+def one_rank(cells: int, ranks: int, kind: str, backend: str) -> dict[str, Any]:
+    """With METIS, the rank with the most neighbours; the set-up then leaves out METIS itself."""
+    sides = [cells * count for count in blocks_along_axes(ranks, [cells] * 3)]
+    box = _CutByMetis(sides, ranks) if kind == "METIS" else PeriodicBox(sides)
+    rank = box.busiest if isinstance(box, _CutByMetis) else ranks // 2
+    with simulated(rank, ranks) as world:
+        reference(3, ORDER)
+        torch.zeros(1, device=world.device)  # starting CUDA is no part of the set-up
+        began = time.perf_counter()
+        gas, exact = vortex(box)
+        space = dg.Discretisation(box, ORDER, gas, world=world)
+        figures = {"setup_seconds": time.perf_counter() - began}
+
+        state = exact(space.points, space.points.new_zeros(()))
+        stages = [state.new_tensor(stage) for stage in STAGES]
+        given = space, state, torch.zeros_like(state), state.new_tensor([0, 1e-3])
+        expected = one_stage(*given, stages[0])[1]
+        torch.compile(one_stage)  # importing the compiler is no part of compiling
+        compiled = torch.compile(one_stage, backend=backend, dynamic=False, fullgraph=True)
+        figures["compile_seconds"] = wall_seconds(
+            partial(compiled, *given, stages[0]), world.device
+        )
+        [figures["milliseconds"]] = median_milliseconds(
+            [lambda: [compiled(*given, stage) for stage in stages]], world.device
+        )
+
+        piece = Piece(box, box.divide(rank, ranks), rank, ranks)
+        inner = np.setdiff1d(np.arange(len(space.elements)), piece.received // 4)
+        increment = compiled(*given, stages[0])[1]
+        [figures["error"]] = relative_errors([increment[:, inner]], [expected[:, inner]])
+        report = explain(one_stage, (*given, stages[0]))
+    figures["calls"] = report.nodes_after if backend == "meshfuse" else report.nodes_before
+    figures["neighbours"] = int(np.count_nonzero(piece.counts))
+    face_bytes = 8 * len(state) * reference(3, ORDER).face_nodes.shape[1]
+    return figures | {"halo_bytes": len(piece.sent) * face_bytes}
+
+
+def _result(ranks: int, kind: str, stock: dict[str, Any], ours: dict[str, Any]) -> Result:
+    cells = {"neighbours": str(ours["neighbours"]), "halo KiB": f"{ours['halo_bytes'] / 1024:.0f}"}
+    cells["set-up s"] = f"{ours['setup_seconds']:.2f}"
+    for name, own in (("stock", stock), ("ours", ours)):
+        cells[f"{name} calls"] = str(own["calls"])
+        cells[f"{name} compile s"] = f"{own['compile_seconds']:.1f}"
+        cells[f"{name} ms"] = f"{own['milliseconds']:.2f}"
+    figures = {"stock": stock, "ours": ours}
+    return Result(f"{ranks} ranks, {kind}", cells, figures, ours["error"] < 1e-12)
+
+
+def run(cells: int = CELLS) -> Iterator[Result]:
+    for job in JOBS:
+        both = (in_a_new_process(__name__, cells, *job, name) for name in ("inductor", "meshfuse"))
+        yield _result(*job, *both)
+
+
+if __name__ == "__main__":
+    print(json.dumps(one_rank(int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])))

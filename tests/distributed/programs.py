@@ -1,0 +1,109 @@
+"""What the ranks of the tests run."""
+
+import os
+import time
+
+import numpy as np
+import torch
+
+from meshfuse import dg, distributed
+from meshfuse.distributed.world import gather, sum_gradients
+
+
+def message_passing(nodes, compiled):
+    """Two rounds over a batch, against the whole graph. The last rank owns nothing."""
+    torch.manual_seed(0)
+    senders, receivers = torch.randint(nodes, (2, 4 * nodes))
+    whole = torch.randn(2, nodes, 3, dtype=torch.float64, requires_grad=True)
+
+    def rounds(x, senders, receivers, extend, add_back):
+        source = extend(x, 1)
+        x = x.index_add(1, receivers, source[:, senders].sin())
+        return add_back(torch.zeros_like(source).index_add(1, senders, x[:, receivers].cos()), 1)
+
+    expected = rounds(whole, senders, receivers, lambda x, _: x, lambda x, _: x)
+    [gradient] = torch.autograd.grad(expected.square().sum(), whole)
+    with distributed.start() as world:
+        owners = distributed.partition(senders, receivers, nodes, max(world.size - 1, 1))
+        part = distributed.Part(senders, receivers, owners, world.rank, world.size)
+        halo, x = part.exchange(world.group).to(world.device), whole[:, part.owned].to(world.device)
+        step = torch.compile(rounds, backend="meshfuse", fullgraph=True, disable=not compiled)
+        ends = part.senders.to(world.device), part.receivers.to(world.device)
+        ours = step(x, *ends, halo, halo.add_back)
+        torch.testing.assert_close(ours.cpu(), expected[:, part.owned])
+        [own] = torch.autograd.grad(ours.square().sum(), x)
+        torch.testing.assert_close(own.cpu(), gradient[:, part.owned])
+
+
+def to_itself():
+    """Through NCCL, where there is one GPU."""
+    with distributed.start() as world:
+        assert "nccl" in torch.distributed.get_backend()
+        sent = torch.tensor([3, 0, 3], device=world.device)
+        halo = distributed.Halo(sent, [3], [3], world.group)
+        x = torch.randn(5, 4, device=world.device, requires_grad=True)
+        ours = torch.compile(lambda x: halo(x.sin()) * 2, backend="meshfuse", fullgraph=True)(x)
+        expected = torch.cat([x, x[sent]]).sin() * 2
+        torch.testing.assert_close(ours, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (ours, expected)))
+
+
+def golden_graphcast(schedule, compiled=False):
+    import weather
+
+    expected = dict(np.load(weather.GOLDEN / "loss_and_grads.npz"))
+    with distributed.start() as world:
+        model, history, start, truth = weather.build(schedule=schedule, world=world)
+        if compiled:
+            model.compile(backend="meshfuse", options={"meshfuse.force": True})
+        with torch.no_grad():
+            frames = list(model.rollout(history, start, 3, truth))
+        bands = [{name: gather(world, f[name]) for name in sorted(f)} for f in frames]
+        if world.rank == 0:
+            whole = [{name: torch.cat(parts, 2) for name, parts in f.items()} for f in bands]
+            assert weather.deviation(weather.as_dataset(whole)) < weather.TOLERANCE
+        for steps, suffix in ((1, ""), (3, "_3step")):
+            model.zero_grad()
+            (loss := model.loss(history, start, truth[:steps])).backward()
+            sum_gradients(world, model.parameters())
+            assert abs(world.sum(loss).item() / expected[f"loss{suffix}"] - 1) < 1e-5
+            errors = weather.gradient_errors(model, expected, f"grad{suffix}")
+            assert errors.max() < weather.TOLERANCE
+
+
+def failing(rank, how):
+    """The others wait in a collective, but for rank 2, which is busy."""
+    with distributed.start() as world:
+        world.sum(torch.ones(1))
+        if world.rank == rank:
+            {"bug": lambda: 1 / 0, "kill": lambda: os.kill(os.getpid(), 9), "hang": _rest}[how]()
+        if world.rank == 2:
+            _rest()
+        world.sum(torch.ones(1))
+
+
+def _rest():
+    time.sleep(600)
+
+
+def starting_twice(folder):
+    for _ in range(2):
+        with distributed.start() as world:
+            assert world.sum(torch.ones(1)) == world.size
+            own = folder / f"rank-{world.rank}" if world.rank else folder
+            assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(own)
+
+
+def shuffled_periodic_mesh():
+    box = dg.box(3, 3)
+    new = np.random.default_rng(0).permutation(len(box.vertices))
+    faces = {name: new[box._faces()[slots]] for name, slots in box.named.items()}
+    mesh = dg.Mesh(box.vertices[new.argsort()], new[box.elements], faces)
+    problem = mesh, 3, dg.Wave(), {"x0": dg.Periodic("x1"), "z1": dg.Periodic("z0")}
+    whole = dg.Discretisation(*problem)
+    state = torch.randn(4, *whole.points.shape[1:], generator=torch.manual_seed(0)).double()
+    with distributed.start() as world:
+        space = dg.Discretisation(*problem, world=world)
+        ours = space.rate(state[:, space.elements].to(world.device), None).cpu()
+        expected = whole.rate(state, None)[:, space.elements]
+        torch.testing.assert_close(ours, expected, rtol=1e-12, atol=1e-11)

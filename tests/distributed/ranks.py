@@ -1,0 +1,70 @@
+"""Real ranks on loopback, forked from one process that has done the imports."""
+
+import multiprocessing
+import os
+import socket
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+_CONTEXT = multiprocessing.get_context("forkserver")
+_CONTEXT.set_forkserver_preload(
+    ["torch._dynamo", "meshfuse.cli.app", "meshfuse.dg", "meshfuse.graphcast.forecast"]
+)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def _enter(environment, log, function, arguments):
+    os.environ.clear()
+    os.environ.update(environment)
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), stream)
+    function(*arguments)
+
+
+def command(*arguments):
+    from meshfuse.cli.app import app
+
+    sys.argv[1:] = map(str, arguments)
+    app()
+
+
+class Job:
+    """`function(*arguments)` on each rank, with torchrun's variables but no launcher."""
+
+    def __init__(self, size, function, *arguments, **environment):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name, "log")
+        shared = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+        shared |= {"WORLD_SIZE": str(size), "MASTER_PORT": str(free_port()), **environment}
+        shared |= {"MASTER_ADDR": "127.0.0.1"}
+        self.ranks = [
+            _CONTEXT.Process(
+                target=_enter, args=(shared | {"RANK": str(rank)}, self._log, function, arguments)
+            )
+            for rank in range(size)
+        ]
+        for process in self.ranks:
+            process.start()
+
+    def finish(self, seconds=600):
+        """Each rank's exit status, None if it had to be killed; and what all have printed."""
+        deadline = time.monotonic() + seconds
+        for process in self.ranks:
+            process.join(max(deadline - time.monotonic(), 0))
+        statuses = [process.exitcode for process in self.ranks]
+        for process in self.ranks:
+            process.kill()
+        with self._folder:
+            return statuses, self._log.read_text()
+
+
+def on_ranks(size, function, *arguments, **environment):
+    statuses, output = Job(size, function, *arguments, **environment).finish()
+    assert statuses == [0] * size, output
+    return output

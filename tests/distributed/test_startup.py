@@ -1,0 +1,115 @@
+import json
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import programs
+import pytest
+from ranks import Job, free_port, on_ranks
+
+from meshfuse.distributed import LaunchError
+from meshfuse.distributed.launchers import detect
+
+
+def variables(prefix="", **values):
+    return {prefix + name.upper(): str(value) for name, value in values.items()}
+
+
+SLURM = variables("SLURM_", procid=5, ntasks=64, localid=1, job_id=77, nodelist="all[1-9]")
+STEP = SLURM | variables("SLURM_STEP_", num_tasks=8, id=0, nodelist="a-[007-009,012],b1")
+LSF = variables("LSB_", jobid=9, mcpu_hosts="batch3 1 h01 42 h02 42")
+HYDRA = variables("PMI_", rank=3, size=4) | variables("MPI_", localrankid=1, localnranks=2)
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        (STEP, ("Slurm", 5, 8, 1, "a-007")),
+        (STEP | variables("PMI_", rank=5, size=8), ("Slurm", 5, 8, 1, "a-007")),
+        (STEP | variables("SLURM_STEP_", tasks_per_node=8), ("Slurm", 5, 8, 1, "127.0.0.1")),
+        (STEP | HYDRA, ("MPICH", 3, 4, 1, "all1")),
+        (
+            STEP | variables(rank=2, world_size=16, local_rank=2, master_addr="head"),
+            ("torchrun", 2, 16, 2, "head"),
+        ),
+        (
+            LSF | variables("JSM_NAMESPACE_", rank=7, size=12, local_rank=1, local_size=6),
+            ("jsrun", 7, 12, 1, "h01"),
+        ),
+        (
+            variables("OMPI_COMM_WORLD_", rank=1, size=2, local_rank=1, local_size=2),
+            ("Open MPI", 1, 2, 1, "127.0.0.1"),
+        ),
+    ],
+)
+def test_each_launchers_variables(environment, expected):
+    assert detect(environment)[:5] == expected
+
+
+def test_a_batch_script_is_no_rank_and_each_step_has_its_own_port():
+    assert detect(SLURM) is None
+    assert detect(STEP).port == detect(STEP | {"SLURM_PROCID": "0"}).port
+    assert detect(STEP).port != detect(STEP | {"SLURM_STEP_ID": "1"}).port
+
+
+@pytest.mark.parametrize(
+    ("environment", "message"),
+    [
+        (HYDRA, "set MASTER_ADDR"),
+        (variables(rank=2, world_size=2), "RANK must be a whole number from 0 to 1, got '2'"),
+        (STEP | variables(master_port="http"), "MASTER_PORT must be"),
+    ],
+)
+def test_variables_that_do_not_fit(environment, message):
+    with pytest.raises(LaunchError, match=message):
+        detect(environment)
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "mpiexec"])
+def test_real_launchers(launcher, tmp_path, plain_cpu):
+    if launcher == "torchrun":
+        place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+        start = [sys.executable, "-m", "torch.distributed.run", *place, "--nproc-per-node=2"]
+    elif program := shutil.which(launcher, path=Path(sys.executable).parent):
+        start = [program, "-n", "2", "sh", "-c", '"$@"; exit $?', "wrapper", sys.executable]
+    else:
+        pytest.skip("needs the package mpich")
+    flags = "-m meshfuse dg run --case wave --box 4 --order 2 --steps 2 --no-compile --summary"
+    ran = subprocess.run([*start, *flags.split(), tmp_path / "s"], capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+    assert ran.stdout.count("32 elements") == 1
+    assert json.loads((tmp_path / "s").read_text())["volume"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("rank", "how", "cause"),
+    [
+        (1, "bug", "rank 1 on .*ZeroDivisionError"),
+        (1, "kill", "rank 1 on .*killed"),
+        (0, "kill", "rank 0 on .*killed"),
+        (1, "hang", "rank [03] on .*Timed out waiting 3000ms"),
+    ],
+)
+def test_a_fault_ends_every_rank_and_is_named_once(rank, how, cause):
+    patience = {"MESHFUSE_TIMEOUT": "3"} if how == "hang" else {}
+    job, began = Job(4, programs.failing, rank, how, **patience), time.monotonic()
+    statuses, output = job.finish(60)
+    assert all(statuses), (statuses, output)
+    assert time.monotonic() - began < 25
+    assert re.search(cause, output, re.DOTALL), output
+    assert output.count("Error: rank") == 1
+
+
+def test_a_rank_that_never_comes_is_reported():
+    statuses, output = Job(
+        1, programs.failing, 0, "bug", WORLD_SIZE="2", MESHFUSE_TIMEOUT="1"
+    ).finish()
+    assert statuses == [1]
+    assert "the 2 ranks of torchrun did not meet at 127.0.0.1" in output
+
+
+def test_each_rank_has_its_own_cache_and_can_start_again(tmp_path):
+    on_ranks(2, programs.starting_twice, tmp_path, TORCHINDUCTOR_CACHE_DIR=str(tmp_path))
