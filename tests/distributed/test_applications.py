@@ -91,6 +91,11 @@ def test_graphcasts_golden_predictions_loss_and_gradients(size, schedule):
     on_ranks(size, programs.golden_graphcast, schedule)
 
 
+@pytest.mark.gpu
+def test_graphcast_compiled():
+    on_ranks(2, programs.golden_graphcast, Schedule(), True)
+
+
 def test_a_forecast_on_a_split_graph(tmp_path):
     output = run(3, "graphcast", *forecast_arguments(tmp_path / "out.nc"))
     assert output.count("split over 3 ranks") == output.count("Wrote") == 1

@@ -6,6 +6,7 @@ import torch
 import meshfuse
 from meshfuse.bench import graphcast as suite
 from meshfuse.bench.weather import Weather, globe
+from meshfuse.distributed import World
 from meshfuse.graphcast import Architecture, Schedule, Task
 
 SMALL = suite.Setup(
@@ -30,6 +31,10 @@ def test_a_measurement_checks_its_results(measure):
 def test_fine_tuning_and_the_whole_command_run():
     assert suite.fine_tuning(SMALL).figures["seconds"] > 0
     assert suite.whole_command(SMALL).figures["bytes_written"] == 2 * 11 * 684 * 4
+
+
+def test_a_rank_of_four_holds_less():
+    assert suite.one_of_four(SMALL).figures["peak_bytes"] < 0.6 * suite._training(SMALL, World())[3]
 
 
 def test_the_plain_network_is_fused_throughout():

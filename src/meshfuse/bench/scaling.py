@@ -36,7 +36,7 @@ class _CutByMetis(PeriodicBox):
     def __init__(self, cells: list[int], ranks: int) -> None:
         super().__init__(cells)
         pairs = np.stack(touching(self))
-        self.owners = partition(*pairs, self.count, ranks).numpy()
+        self.owners = partition(pairs[0], pairs[1], self.count, ranks).numpy()
         meet = np.zeros((ranks, ranks), bool)
         meet[*self.owners[pairs]] = True
         self.busiest = int((meet | meet.T).sum(1).argmax())
@@ -59,6 +59,7 @@ def one_rank(cells: int, ranks: int, kind: str, backend: str) -> dict[str, Any]:
         figures = {"setup_seconds": time.perf_counter() - began}
 
         state = exact(space.points, space.points.new_zeros(()))
+        state *= 1 + 0.01 * torch.rand_like(state)  # a block outside the vortex would be uniform
         stages = [state.new_tensor(stage) for stage in STAGES]
         given = space, state, torch.zeros_like(state), state.new_tensor([0, 1e-3])
         expected = one_stage(*given, stages[0])[1]
