@@ -146,3 +146,11 @@ def test_an_unused_write_survives():
         return x.sin()
 
     check(fn, [rand(4, grad=False) for _ in range(2)])
+
+
+def test_a_slice_of_a_symbolic_shape_switches_no_mode():
+    def fn(x):
+        first = x.sin()
+        return first + x.sin() * x.shape[:-1].numel()
+
+    assert check(fn, (rand(3, 4, 5),), dynamic=True).applied == {"dedupe": 1}

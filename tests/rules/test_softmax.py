@@ -25,13 +25,20 @@ def scaled_operands(q, k, v, mask):
     return (mask + (q * 0.5) @ (k * 0.5)).softmax(3) @ v
 
 
+def guarded(q, k, v, mask):
+    q, k, v = heads(q, k, v)
+    weights = (q @ k + mask).softmax(-1)
+    mixed = (torch.where(weights.isnan(), 0.0, weights) @ v).reshape(q.shape)
+    return mixed.transpose(1, 2).flatten(2)
+
+
 def widened(q, k, v, mask):
     q, k, v = heads(q, k, v)
     wide = torch.promote_types(q.dtype, torch.float32)
     return ((q @ k * 0.25).to(wide).softmax(-1).to(v.dtype) @ v).transpose(1, 2)
 
 
-@pytest.mark.parametrize("fn", [exported, scaled_operands, widened])
+@pytest.mark.parametrize("fn", [exported, scaled_operands, guarded, widened])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_spellings(fn, dynamic):
     backend = check(fn, operands(), {}, dynamic=dynamic)
@@ -39,8 +46,9 @@ def test_spellings(fn, dynamic):
     assert not backend.calls("bmm")
 
 
-def test_the_heads_are_not_copied():
-    assert not check(exported, operands(), {}).calls("clone")
+@pytest.mark.parametrize("fn", [exported, guarded])
+def test_the_heads_are_not_copied(fn):
+    assert not check(fn, operands(), {}).calls("clone")
 
 
 @pytest.mark.parametrize("shape", [(LENGTH,), (LENGTH, LENGTH), (BATCH, HEADS, LENGTH, LENGTH)])

@@ -95,6 +95,8 @@ def why_beyond_analysis(module: GraphModule) -> tuple[Node, str] | None:
 def _kind(node: Node, call: Call | None) -> Kind:
     if _CHECKS.match(_target_name(node)):
         return Kind.KEPT
+    if node.target is torch.Size:  # a slice of a symbolic shape
+        return Kind.PURE
     if call and (call.in_place or call.name == "setitem"):
         return Kind.WRITES_FIRST if isinstance(call.first, Node) else Kind.WRITES_ANY
     if torch_internals.is_higher_order(node.target):

@@ -81,9 +81,21 @@ def _scores(logits: Node, effects: Effects) -> tuple[Product, Node | None, _Walk
     return None
 
 
+def _zeroes_nan(node: Node, weights: Node, effects: Effects) -> bool:
+    """where(isnan(weights), 0, weights): how exporters write a query that sees no key."""
+    call = functional(node, effects, "where")
+    if call is None or node.args[1:] != (0, weights) or not isinstance(call.first, Node):
+        return False
+    test = functional(call.first, effects, "isnan")
+    return test is not None and test.first is weights
+
+
 def _weighted_sum(weights: Node, walk: _Walk) -> Product | None:
     walk.members.append(weights)
     for user in weights.users:
+        if _zeroes_nan(user, weights, walk.effects):
+            walk.members.append(user.all_input_nodes[0])
+            return _weighted_sum(user, walk)
         if uncast(user, walk.effects) is weights:
             return _weighted_sum(user, walk)
         if (product := walk.product(user)) and product.operands[0] is weights:
@@ -129,6 +141,9 @@ def _emit_mask(editor: Editor, anchor: Node, mask: Node) -> Node:
 def _layout_that_is_read(result: Node, effects: Effects) -> tuple[Node, list[int]]:
     """The kernels write the heads side by side, which is the copy that a program makes next."""
     user = sole_user(result)
+    is_reshape = user is not None and functional(user, effects, "reshape") is not None
+    if user and is_reshape and same_shape(tensor(user).shape, tensor(result).shape):
+        user = sole_user(user)
     permutation = as_permutation(user, effects) if user else None
     reader = sole_user(user) if user and permutation else None
     if user and permutation and reader and effects.same_mode(result, user):
@@ -151,7 +166,8 @@ def fuse_attention(node: Node, context: Context) -> str | None:
     operands = [*map(walk.past_scales, first.operands), second.operands[1]]
     inputs = operands if mask is None else [*operands, mask]
     members = set(walk.members)
-    if not members.isdisjoint(inputs) or any(len(m.users) > 1 for m in members - {second.node}):
+    is_private = all(members.issuperset(member.users) for member in members - {second.node})
+    if not members.isdisjoint(inputs) or not is_private:
         raise Decline("its scores or weights are read elsewhere too")
     if not same_shape(tensor(node).shape, tensor(first.node).shape):
         raise Decline("its mask adds to the axes of the scores")
