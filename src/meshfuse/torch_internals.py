@@ -184,7 +184,7 @@ def size_hints(sizes: Sequence[int | torch.SymInt]) -> tuple[int, ...]:
 
 def known_true(condition: Any) -> bool:
     """Whether a symbolic condition holds at every size, without a guard."""
-    if isinstance(condition, bool):
+    if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():
         return condition
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 

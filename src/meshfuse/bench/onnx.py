@@ -21,6 +21,7 @@ from meshfuse.onnx import load
 BERT = Sizes()
 MINILM = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
 TOLERANCE = 1e-4  # from ONNX Runtime, in any element
+SECONDS_A_ROUND = 2.0
 _WORDS = 100  # which every vocabulary has
 
 
@@ -76,7 +77,7 @@ def beside_runtime(
     steps["ORT"] = _runtime_step(path, inputs, optimised=True)
     with torch.no_grad():
         results = {variant: step()[0] for variant, step in steps.items()}
-        medians = median_milliseconds([*steps.values()], torch.device("cpu"), seconds=1)
+        medians = median_milliseconds([*steps.values()], torch.device("cpu"), SECONDS_A_ROUND)
     times = dict(zip(steps, medians, strict=True))
     expected = _runtime_step(path, inputs, optimised=False)()[0]
     error = float(np.abs(results["ours"].numpy() - expected).max())

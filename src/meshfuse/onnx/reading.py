@@ -1,5 +1,6 @@
 """Reading a model's file and its tensors, which are checked before anything is allocated."""
 
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -68,9 +69,9 @@ def _external_file(name: str, location: str, model: Path) -> Path:
     # A hub's cache holds links to both files, whose targets then share another folder.
     folders = model.parent.resolve(), model.resolve().parent
     if isinstance(location, str) and "\0" not in location and not Path(location).is_absolute():
-        file = (model.parent / location).resolve()
+        file = Path(os.path.realpath(model.parent / location))
         if ".." not in Path(location).parts and any(map(file.is_relative_to, folders)):
-            if not file.is_file():
+            if not os.path.isfile(file):  # which no loop of links or long name makes raise
                 raise ModelError(f"the data of tensor {name!r}, {location!r}, is missing")
             return file
     raise ModelError(f"the data of tensor {name!r}, {location!r}, is outside the model's folder")

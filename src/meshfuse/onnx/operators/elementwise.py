@@ -177,7 +177,10 @@ def mean(*terms: Tensor) -> Tensor:
 
 
 @on_tensors("Where")
-def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+def where(condition: Tensor, x: Operand, y: Tensor, *, place: Place) -> Tensor:
+    if isinstance(x, Host) and x.items == (0,) and y.is_floating_point():
+        return torch.where(_with_rank(condition, len(x.shape)), 0.0, y)  # as `attention` reads it
+    x = as_tensor(x, place)
     if x.dtype in WIDE_UNSIGNED:
         return torch.where(condition, signed(x), signed(y)).to(x.dtype)
     return torch.where(condition, x, y)

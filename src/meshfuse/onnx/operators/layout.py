@@ -10,6 +10,7 @@ from torch import Tensor
 
 from meshfuse.onnx.host import Host, Place, as_tensor, axis_of, common_shape, filled
 from meshfuse.onnx.operators.table import Number, Numbers, Operand, on_tensors
+from meshfuse.torch_internals import known_true
 
 Shape = Sequence[int]
 
@@ -93,7 +94,9 @@ def unsqueeze(x: Tensor, axes: Numbers) -> Tensor:
 
 @on_tensors("Transpose")
 def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
-    return x.permute(list(range(x.ndim))[::-1] if perm is None else list(perm))
+    axes = list(range(x.ndim))
+    order = axes[::-1] if perm is None else list(perm)
+    return x if order == axes else x.permute(order)
 
 
 @on_tensors("Concat")
@@ -119,7 +122,9 @@ def take_slices(
     for axis, start, end, step in slices(x.shape, starts, ends, axes, steps):
         if step < 0:  # position i is then at -1 - i
             x, start, end, step = x.flip(axis), -1 - start, None if end is None else -1 - end, -step
-        x = along(x, axis, slice(start, end, step))
+        is_whole = known_true(start == 0) and (end is None or known_true(end >= x.shape[axis]))
+        if not (is_whole and step == 1):
+            x = along(x, axis, slice(start, end, step))
     return x
 
 

@@ -40,7 +40,8 @@ def gemm(
     transB: int = 0,
 ) -> Tensor:
     a, c = _operand(a, 0, transA), None if c is None or beta == 0 else _scaled(c, beta)
-    if a.is_floating_point() and alpha == 1:
+    if a.is_floating_point():
+        a = _scaled(a, alpha)  # first, so that the bias and an activation follow the product
         if a.ndim == 2 and c is not None and c.shape == (b.shape[0 if transB else 1],):
             return F.linear(a, b, c) if transB else torch.addmm(c, a, b)
         product = F.linear(a, b) if transB else a @ b
