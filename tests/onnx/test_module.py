@@ -165,5 +165,10 @@ def test_the_gradients_of_an_encoder_through_the_rules(tmp_path):
 
 @pytest.mark.usefixtures("plain_cpu")
 def test_an_encoder_through_inductor(tmp_path):
-    path, arguments = small_encoder(tmp_path, np.float32)
-    assert_matches(compile_for_real(load(path).to(DEVICE), fullgraph=True), path, arguments)
+    """With as many tokens as heads, Inductor's attention patterns could misread the keys."""
+    path, _ = small_encoder(tmp_path, np.float32)
+    model, tokens = load(path).to(DEVICE), torch.tensor([[3, 7]], device=DEVICE)
+    model.weights.weight_4.data *= 100  # of the queries, so that the keys matter
+    compiled = compile_for_real(model, fullgraph=True, options={"meshfuse.disable": ["attention"]})
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(tokens, tokens**0), model(tokens, tokens**0))

@@ -5,6 +5,7 @@ from collections import Counter
 from torch.fx import GraphModule, Node
 
 from meshfuse.graph.calls import call_named
+from meshfuse.graph.decisions import source_line
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.products import as_permutation
 from meshfuse.ops.contraction import contraction
@@ -37,7 +38,12 @@ def count_calls(module: GraphModule) -> Counter[str]:
 
     for node in module.graph.nodes:
         if permutation := as_permutation(node, effects):
-            counts["transposes"] += not (is_read_in_place(node) or _is_attention(permutation[0]))
+            source = permutation[0]
+            is_continued = as_permutation(source, effects) and source_line(source) == source_line(
+                node
+            )
+            is_absorbed = is_read_in_place(node) or _is_attention(source)
+            counts["transposes"] += not (is_continued or is_absorbed)  # a node may take two calls
         elif node.target is mlp:
             counts["products"] += len(node.args[3])  # its layers
         else:

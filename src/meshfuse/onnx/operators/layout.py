@@ -96,6 +96,10 @@ def unsqueeze(x: Tensor, axes: Numbers) -> Tensor:
 def transpose(x: Tensor, *, perm: Sequence[int] | None = None) -> Tensor:
     axes = list(range(x.ndim))
     order = axes[::-1] if perm is None else list(perm)
+    if order == [0, 2, 3, 1]:
+        # The keys of attention. Inductor's patterns take any last permutation of them for a swap
+        # of two axes: given this one whole, they miss it, fail, or compute something else.
+        return x.permute([0, 2, 1, 3]).transpose(-2, -1)
     return x if order == axes else x.permute(order)
 
 
