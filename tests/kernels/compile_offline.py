@@ -101,7 +101,7 @@ def launch_streamed():
     backward = {"saved": edges, "column_sums": row[0]}
     product.product([edges], [square.T], edges, activation="silu", **backward)
     tall, odd = torch.empty(1 << 17, 512, dtype=torch.half), torch.empty(1 << 17, 227).half()
-    product.product([tall], [square[:227]], odd, activation="silu", side=odd, bias=row)
+    product.product([tall], [square[:227]], odd, activation="gelu", bias=row)
 
 
 def launch_dense_layers():

@@ -38,7 +38,7 @@ def test_ragged_tiles_both_ways(launches, dtype, activation, rows):
 @pytest.mark.parametrize(("width", "count"), [(3, 1), (227, 1), (259, 0)])
 def test_an_odd_width_is_taken_while_it_is_narrow(launches, dtype, width, count):
     operands = rand(131, 72, dtype=dtype), weight(width, 72, dtype=dtype), rand(width, dtype=dtype)
-    check(lambda x, w, b: F.silu(F.linear(x, w, b)), operands)
+    check(lambda x, w, b: F.linear(x, w, b).relu(), operands)
     assert len(launches) == count
 
 

@@ -45,9 +45,10 @@ def store_quarter(
     if WIDTH % 8 == 0:
         matrix.store([top, first], value.to(matrix.dtype))
     else:
-        row, column = tl.arange(0, SIDE)[:, None], first + tl.arange(0, QUARTER)[None, :]
-        target = matrix + top.to(tl.int64) * WIDTH + (row * WIDTH + column)
-        tl.store(target, value.to(matrix.dtype.element_ty), (top + row < rows) & (column < WIDTH))
+        row, column = tl.arange(0, SIDE)[:, None], tl.arange(0, QUARTER)[None, :]
+        corner = matrix + (top.to(tl.int64) * WIDTH + first)
+        inside = (row < rows - top) & (column < WIDTH - first)
+        tl.store(corner + (row * WIDTH + column), value.to(matrix.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -83,7 +84,7 @@ def streamed_kernel(
             if bias is not None:
                 value += tl.load(bias + column, column < WIDTH, other=0.0).to(tl.float32)[None, :]
             if side is not None:
-                store_quarter(side, value, top, first, rows, WIDTH)
+                side.store([top, first], value.to(side.dtype))
             if saved is not None:
                 pre = saved.load([top, first]).to(tl.float32)
                 value = through_activation(value, pre, ACTIVATION, False)[0]
@@ -97,7 +98,8 @@ def streamed_kernel(
 def takes(
     x: Tensor, weight: Tensor, out: Tensor, saved: Tensor | None, side: Tensor | None
 ) -> bool:
-    is_narrow = out.shape[1] % 8 != 0 and out.shape[1] <= MAX_ODD_WIDTH
+    # Single stores of two outputs would spill registers.
+    is_narrow = out.shape[1] % 8 != 0 and out.shape[1] <= MAX_ODD_WIDTH and side is None
     matrices = (x, weight if weight.stride(1) == 1 else weight.T, None if is_narrow else out, saved)
     return (
         x.shape[1] >= MIN_DEPTH
