@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, DTYPES, Traced, check, rand
+from support import DEVICE, DTYPES, FORCE, Traced, check, rand
 
 attend = F.scaled_dot_product_attention
 
@@ -49,12 +49,13 @@ def test_other_masks_stay(mask):
     assert "attention" not in check(fn, (*heads(), some_rows())).applied
 
 
-def test_float32_is_declined_and_dropout_still_draws_twice():
+@pytest.mark.parametrize(("options", "reason"), [({}, "half precision"), (FORCE, "same dropout")])
+def test_float32_and_repeated_dropout_are_declined(options, reason):
     def fn(q, k, v, keep):
-        operands = [by_head(t) for t in (q, k, v)]
-        return [attend(*operands, keep.expand(2, 1, 9, 7), dropout_p=0.5) * 2 for _ in range(2)]
+        operands, mask = [by_head(t) for t in (q, k, v)], keep.expand(2, 1, 9, 7)
+        return [attend(*operands, mask, dropout_p=share) * 2 for share in (0.5, 0.5, 0.0)]
 
-    for backend in (Traced({}), Traced()):
-        first, second = torch.compile(fn, backend=backend)(*heads(), some_rows())
-        assert not torch.equal(first, second)
-        assert ("half precision" in backend.reasons("attention")) != backend.settings.force
+    backend = Traced(options)
+    first, second, _ = torch.compile(fn, backend=backend)(*heads(), some_rows())
+    assert not torch.equal(first, second)
+    assert reason in backend.reasons("attention")

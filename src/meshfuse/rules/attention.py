@@ -12,14 +12,16 @@ from torch.fx import Node
 
 from meshfuse import torch_internals
 from meshfuse.graph.calls import call_named
+from meshfuse.graph.decisions import Decline
 from meshfuse.graph.values import is_tensor, tensor
 from meshfuse.rules.context import Context, require_regular
 
+_NAME = "scaled_dot_product_attention"
 _MASK = 3  # its position among the arguments
 
 
 def unmask_attention(node: Node, context: Context) -> str | None:
-    call = call_named(node, "scaled_dot_product_attention")
+    call = call_named(node, _NAME)
     mask = call and call.argument(_MASK, "attn_mask")
     if not (call and mask and is_tensor(node) and is_tensor(mask)):
         return None
@@ -30,6 +32,13 @@ def unmask_attention(node: Node, context: Context) -> str | None:
     if call.argument(5, "is_causal"):
         return None
     require_regular(node)
+    others = [
+        user
+        for user in call.argument(0, "query").users
+        if user is not node and call_named(user, _NAME)
+    ]
+    if others and call.argument(4, "dropout_p"):  # PyTorch 2.11 merges equal fused calls
+        raise Decline("another call has the same queries, and would then draw the same dropout")
     context.require_gain(
         result.is_cuda and result.element_size() == 2, "it pays in half precision on a GPU only"
     )
