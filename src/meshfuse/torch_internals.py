@@ -172,6 +172,29 @@ def example_like(model: Any, shape: Sequence[int]) -> Any:
         return torch.empty(shape, device=model.device, **kind)
 
 
+def own_graph(module: fx.GraphModule) -> fx.Graph:
+    """Give `module` a copy of its graph. Dynamo reads the inputs of the first again, afterwards."""
+    graph = fx.Graph()
+    copies: dict[Any, Any] = {}
+    graph.output(graph.graph_copy(module.graph, copies))
+    for node, copy in copies.items():
+        if hasattr(node, "_dynamo_source"):
+            copy._dynamo_source = node._dynamo_source
+    module.graph = graph
+    return graph
+
+
+def adopt_input(placeholder: fx.Node, example: Any) -> Any:
+    """Make a new input of a fixed size pass for Dynamo's, and return what to compile it with."""
+    from torch._dynamo.source import ConstantSource
+
+    placeholder.meta["example_value"] = example
+    placeholder._dynamo_source = ConstantSource(placeholder.name)  # type: ignore[attr-defined]
+    context = torch._guards.TracingContext.try_get()
+    with (context and context.fake_mode) or example.fake_mode:
+        return torch.empty(size_hints(example.shape), dtype=example.dtype, device=example.device)
+
+
 def size_hint(size: int | torch.SymInt) -> int | None:
     """The size in the call that was traced, without a guard; None if it depends on data."""
     return size if isinstance(size, int) else size.node.hint

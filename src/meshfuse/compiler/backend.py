@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from meshfuse import torch_internals
 from meshfuse.compiler.options import read_options
 from meshfuse.compiler.pipeline import rewrite
+from meshfuse.compiler.prologue import split_off_joins
 from meshfuse.compiler.report import Report
 from meshfuse.graph.decisions import Record
 from meshfuse.ops.library import KERNEL_OPERATORS
@@ -49,5 +50,7 @@ def compile_graph(
     logger.info("compiled a graph\n%s", Report(record))
     if _communicates(module):
         config = torch_internals.OVERLAP | config
+    prologue, inputs = split_off_joins(module, inputs)
     with torch_internals.tagged_caches(f"meshfuse-{_source_hash()}"):
-        return torch_internals.compile_with_inductor(module, inputs, config, absorb_neighbours)
+        compiled = torch_internals.compile_with_inductor(module, inputs, config, absorb_neighbours)
+    return prologue.before(compiled)

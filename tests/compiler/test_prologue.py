@@ -1,0 +1,44 @@
+import pytest
+import torch
+from support import FORCE, assert_same, rand
+
+from meshfuse import batched, torch_internals
+from meshfuse.compiler.backend import compile_graph
+
+
+@pytest.fixture
+def counts(monkeypatch):
+    """How many tensors each graph takes. It is then traced, and run without generating code."""
+    found = []
+
+    def compile_quickly(module, inputs, *_):
+        found.append(sum(isinstance(value, torch.Tensor) for value in inputs))
+        return torch._dynamo.lookup_backend("aot_eager")(module, inputs)
+
+    monkeypatch.setattr(torch_internals, "compile_with_inductor", compile_quickly)
+    return found
+
+
+def fluxes(w, *xs):
+    return [(x.sin() * w).exp() for x in xs], xs[1] + 1
+
+
+def writing(w, *xs):
+    xs[0].add_(1)
+    return batched(lambda x: x.sin() * w)([(x,) for x in xs])
+
+
+@pytest.mark.parametrize(
+    ("fn", "grad", "dynamic", "inputs"),
+    [
+        (fluxes, False, False, 3),
+        (fluxes, True, False, 5),
+        (fluxes, False, True, 5),
+        (writing, False, False, 5),
+    ],
+)
+def test_only_fixed_inputs_are_joined_outside(counts, fn, grad, dynamic, inputs):
+    xs = [rand(3, rows, grad=False).T.requires_grad_(grad) for rows in (4, 5, 6, 7)]
+    settings = {"backend": compile_graph, "options": FORCE, "dynamic": dynamic}
+    assert_same(fn, (rand(3), *xs), lambda fn: torch.compile(fn, **settings))
+    assert counts == [inputs]
