@@ -64,7 +64,7 @@ class Solver:
                 f"{state.time:.6g}, in element {self.space.elements[element]} at {where}; "
                 "try a smaller CFL number"
             )
-        least = float(self.space.world.min(torch.tensor(least, dtype=torch.float64)))
+        least = float(self.space.world.min(limits.new_tensor(least)))
         return self.cfl * least * 2 / (self.space.order + 1) ** 1.5
 
     def steps(self, state: State, until: float = math.inf) -> Iterator[State]:
