@@ -27,6 +27,9 @@ DTYPES = [
     pytest.param(torch.float16, id="float16"),
     pytest.param(torch.bfloat16, id="bfloat16", marks=pytest.mark.gpu),
 ]
+slow = pytest.mark.skipif(
+    os.environ.get("MESHFUSE_SLOW") != "1", reason="takes minutes; set MESHFUSE_SLOW=1"
+)
 NODES, EDGES, WIDTH = 12, 40, 32
 
 

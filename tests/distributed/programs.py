@@ -5,6 +5,7 @@ import time
 
 import numpy as np
 import torch
+from torch.distributed.device_mesh import init_device_mesh
 
 from meshfuse import dg, distributed
 from meshfuse.distributed.world import gather, sum_gradients
@@ -107,3 +108,28 @@ def shuffled_periodic_mesh():
         ours = space.rate(state[:, space.elements].to(world.device), None).cpu()
         expected = whole.rate(state, None)[:, space.elements]
         torch.testing.assert_close(ours, expected, rtol=1e-12, atol=1e-11)
+
+
+def fully_sharded():
+    """Each rank has a mesh of its own, and a shard of every step's weights."""
+    from networks import Network
+    from support import Traced, graph
+    from torch.distributed.fsdp import fully_shard
+
+    with distributed.start() as world:
+        torch.manual_seed(0)
+        network, meshes = Network(2), [graph(grad=False) for _ in range(world.size)]
+
+        def loss(mesh):
+            return sum(output.sin().sum() for output in network(*mesh))
+
+        expected = torch.autograd.grad(sum(map(loss, meshes)) / world.size, [*network.parameters()])
+        backend, ranks = Traced(), init_device_mesh(world.device.type, (world.size,))
+        for step in network.steps:
+            step.compile(backend=backend)
+            fully_shard(step, mesh=ranks)
+        fully_shard(network, mesh=ranks)
+        loss(meshes[world.rank]).backward()
+        ours = tuple(parameter.grad.full_tensor() for parameter in network.parameters())
+        torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-3)
+        assert backend.applied["affine"]

@@ -46,3 +46,8 @@ def test_the_graph_does_not_grow_with_the_neighbours():
             state = space.points.new_ones(4, *space.points.shape[1:])
             calls.append(explain(space.rate, (state, None)).nodes_before)
     assert calls[0] == calls[1]
+
+
+def test_fsdp2_matches_one_rank():
+    interpreter = {} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"}
+    on_ranks(2, programs.fully_sharded, **interpreter)

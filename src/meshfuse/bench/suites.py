@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from meshfuse.bench import dg, message_passing, norm, products, transformer
+from meshfuse.bench import dg, library_suite, message_passing, norm, products, transformer
 from meshfuse.bench.results import Result
 from meshfuse.extras import MissingExtraError, require_extra
 
@@ -60,6 +60,7 @@ SUITES = {
         "Hugging Face's models", transformer.run, extra=("transformers", "transformers")
     ),
     "onnx": Suite("imported models, inference", _onnx, needs_gpu=False, extra=("onnx", "onnx")),
+    "libraries": Suite("other people's models, training", library_suite.run),
     "dg": Suite(
         "many boundaries, and the solver", dg.run, extra=("dg", "meshio", "modepy", "scipy")
     ),

@@ -1,0 +1,138 @@
+"""Other people's models, as their libraries build them, each with a way to make its inputs.
+
+The libraries are imported when a model is built, so that any of them may be absent.
+"""
+
+import os
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+class Model(NamedTuple):
+    module: nn.Module
+    inputs: Callable[[int], tuple[Any, ...]]  # for about so many nodes or tokens, on the CPU
+
+
+def mesh_edges(nodes: int) -> Tensor:
+    """[2, edges] of a strip of triangles, in both directions and in no order."""
+    own, across = torch.arange(nodes), max(int(nodes**0.5), 2)
+    pairs = torch.cat([torch.stack([own[:-k], own[k:]]) for k in (1, across, across + 1)], 1)
+    return torch.cat([pairs, pairs.flip(0)], 1)[:, torch.randperm(2 * pairs.shape[1])]
+
+
+def _graph(node_width: int, edge_width: int) -> Callable[[int], tuple[Any, ...]]:
+    def inputs(nodes: int) -> tuple[Any, ...]:
+        edges = mesh_edges(nodes)
+        return torch.randn(nodes, node_width), edges, torch.randn(edges.shape[1], edge_width)
+
+    return inputs
+
+
+class _Called(nn.Module):
+    """`call(model, *inputs)`, for a model that takes or returns more than tensors."""
+
+    def __init__(self, model: nn.Module, call: Callable[..., Any]) -> None:
+        super().__init__()
+        self.model, self.call = model, call
+
+    def forward(self, *inputs: Any) -> Any:
+        return self.call(self.model, *inputs)
+
+
+def _physicsnemo(name: str) -> Any:
+    os.environ.setdefault("PHYSICSNEMO_FORCE_TE", "0")  # keeps PyTorch's LayerNorm
+    return import_module(f"physicsnemo.models.{name}")
+
+
+def meshgraphnet(width: int, layers: int, **variant: Any) -> Model:
+    parts = "processor node_encoder edge_encoder node_decoder".split()
+    widths = {f"hidden_dim_{part}": width for part in parts}
+    net = _physicsnemo("meshgraphnet").MeshGraphNet(8, 4, 3, layers, **widths, **variant)
+    data, graph = import_module("torch_geometric.data").Data, _graph(8, 4)
+
+    def inputs(nodes: int) -> tuple[Any, ...]:
+        x, edges, e = graph(nodes)
+        return x, e, data(edge_index=edges, num_nodes=nodes)
+
+    return Model(net, inputs)
+
+
+def graphcastnet(
+    width: int, layers: int, level: int, rows: int, checkpointed: bool = False, **variant: Any
+) -> Model:
+    """Its graphs are its own, on a grid of `rows` latitudes."""
+    shape = rows, 2 * rows
+    sizes = {"hidden_dim": width, "processor_layers": layers, "output_dim_grid_nodes": 8}
+    net = _physicsnemo("graphcast").GraphCastNet(level, True, shape, 16, **sizes, **variant)
+    if checkpointed:
+        net.set_checkpoint_encoder(True)
+        net.set_checkpoint_processor(layers - 2)
+        net.set_checkpoint_decoder(True)
+    return Model(net, lambda _: (torch.randn(1, 16, *shape),))
+
+
+def anemoi_processor(width: int, layers: int) -> Model:
+    net = import_module("anemoi.models.layers.processor").GNNProcessor(
+        num_channels=width,
+        num_layers=layers,
+        num_chunks=min(layers, 2),
+        mlp_extra_layers=0,
+        edge_dim=4,
+        layer_kernels=None,
+    )
+    shards = import_module("anemoi.models.distributed.shapes").GraphShardInfo
+
+    def call(net: nn.Module, x: Tensor, edges: Tensor, e: Tensor) -> Any:
+        return net(x, 1, shards(nodes=[len(x)], edges=[len(e)]), e, edges)
+
+    return Model(_Called(net, call), _graph(width, 4))
+
+
+def _mlp(inputs: int, width: int) -> nn.Module:
+    layers = nn.Linear(inputs, width), nn.SiLU(), nn.Linear(width, width), nn.LayerNorm(width)
+    return nn.Sequential(*layers)
+
+
+def message_passing(width: int) -> Model:
+    """An interaction layer as PyTorch Geometric's users write one."""
+
+    class Interaction(import_module("torch_geometric.nn").MessagePassing):  # type: ignore[misc]
+        def __init__(self) -> None:
+            super().__init__(aggr="sum")
+            self.edge_mlp, self.node_mlp = _mlp(3 * width, width), _mlp(2 * width, width)
+
+        def forward(self, x: Tensor, edge_index: Tensor, edge_attr: Tensor) -> Tensor:
+            incoming = self.propagate(edge_index, x=x, edge_attr=edge_attr)
+            return x + self.node_mlp(torch.cat([x, incoming], -1))
+
+        def message(self, x_i: Tensor, x_j: Tensor, edge_attr: Tensor) -> Tensor:
+            return self.edge_mlp(torch.cat([x_i, x_j, edge_attr], -1))
+
+    return Model(Interaction(), _graph(width, width))
+
+
+def edge_conv(width: int) -> Model:
+    layer = import_module("torch_geometric.nn").EdgeConv(_mlp(2 * width, width))
+    return Model(layer, lambda nodes: _graph(width, 0)(nodes)[:2])
+
+
+def gine_conv(width: int) -> Model:
+    layer = import_module("torch_geometric.nn").GINEConv(_mlp(width, width))
+    return Model(layer, _graph(width, width))
+
+
+def transformer(head: str, length: int, **settings: Any) -> Model:
+    """`head` names a class of transformers. It returns the logits, and draws no dropout."""
+    kind = getattr(import_module("transformers"), head)
+    net = kind(kind.config_class(**settings)).eval()
+    names = ["input_ids"] + ["decoder_input_ids"] * net.config.is_encoder_decoder
+    words = net.config.vocab_size
+
+    def call(net: nn.Module, tokens: Tensor) -> Any:
+        return net(**dict.fromkeys(names, tokens), use_cache=False).logits
+
+    return Model(_Called(net, call), lambda n: (torch.randint(1, words, (n // length, length)),))

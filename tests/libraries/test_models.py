@@ -1,0 +1,93 @@
+"""Other people's models match eager in outputs and gradients, and their steps are fused."""
+
+from importlib.util import find_spec
+
+import pytest
+import torch
+from support import DEVICE, Traced, check
+
+from meshfuse.bench import libraries, library_suite
+
+
+def needs(*modules):
+    missing = [name for name in modules if find_spec(name) is None]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {missing}; see docs/libraries.md")
+
+
+def run(model, size=40, **settings):
+    inputs = [value.to(DEVICE) for value in model.inputs(size)]
+    return check(model.module.to(DEVICE), inputs, **{"eps": 2e-6} | settings)
+
+
+def assert_fused(backend, steps):
+    """No gather, concatenation of edges or scatter is left, in either direction."""
+    left = "index index_put index_select scatter_add scatter_reduce gather".split()
+    assert not [node for name in left for node in backend.calls(name)]
+    assert backend.applied["segment_sum"] >= steps
+
+
+@needs("physicsnemo", "torch_scatter")
+@pytest.mark.parametrize(
+    "variant",
+    [
+        {},
+        {"do_concat_trick": True},
+        {"num_processor_checkpoint_segments": 2},
+        {"aggregation": "mean"},
+    ],
+    ids=str,
+)
+def test_meshgraphnet(variant):
+    assert_fused(run(libraries.meshgraphnet(16, 2, **variant)), 2)
+
+
+@needs("physicsnemo", "torch_scatter", "torch_sparse")
+@pytest.mark.parametrize(
+    "variant",
+    [{}, {"do_concat_trick": True}, {"checkpointed": True}, {"aggregation": "mean"}],
+    ids=str,
+)
+def test_graphcastnet(variant):
+    assert_fused(run(libraries.graphcastnet(16, 3, 1, 6, **variant)), 5)
+
+
+@needs("anemoi")
+def test_anemoi():
+    assert_fused(run(libraries.anemoi_processor(16, 2)), 2)
+
+
+@needs("torch_geometric")
+def test_message_passing():
+    assert_fused(run(libraries.message_passing(16)), 1)
+
+
+@needs("torch_geometric")
+@pytest.mark.parametrize("layer", [libraries.edge_conv, libraries.gine_conv])
+def test_geometrics_own_layers(layer):
+    assert run(layer(16)).applied["affine"]
+
+
+@needs("transformers")
+@pytest.mark.parametrize(
+    ("head", "settings"),
+    [
+        ("T5ForConditionalGeneration", {"d_model": 32, "d_ff": 64, "d_kv": 8, "num_layers": 1}),
+        ("GPT2LMHeadModel", {"n_embd": 32, "n_layer": 1, "n_head": 2}),
+    ],
+    ids=["T5", "GPT-2"],
+)
+def test_transformers(head, settings):
+    backend = run(libraries.transformer(head, 10, vocab_size=101, **settings))
+    assert backend.applied["norm"] >= 3
+
+
+@needs("torch_geometric")
+def test_the_suite_times_changing_meshes_and_judges_them(plain_cpu, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda model, **_: lambda *x: model(*x) * scale)
+    monkeypatch.setattr(library_suite, "explain", lambda *_, **__: Traced().report)
+    monkeypatch.setattr(library_suite, "SECONDS", 0)
+    case = library_suite.Case("small", "", lambda: libraries.message_passing(16), (90, 120))
+    for scale in (1, 1.5):
+        result = library_suite.measure(case, torch.device(DEVICE), {})
+        assert result.accurate == (scale == 1)
+        assert result.figures["speedup"] > 0
