@@ -189,7 +189,7 @@ def adopt_input(placeholder: fx.Node, example: Any) -> Any:
     from torch._dynamo.source import ConstantSource
 
     placeholder.meta["example_value"] = example
-    placeholder._dynamo_source = ConstantSource(placeholder.name)  # type: ignore[attr-defined]
+    placeholder._dynamo_source = ConstantSource(placeholder.name)
     context = torch._guards.TracingContext.try_get()
     with (context and context.fake_mode) or example.fake_mode:
         return torch.empty(size_hints(example.shape), dtype=example.dtype, device=example.device)
