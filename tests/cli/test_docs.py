@@ -1,0 +1,74 @@
+"""The code in the README and the docs runs, and their commands and links exist."""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+import typer
+from networks import Network
+from support import graph, run_python, slow
+
+from meshfuse.cli.app import app
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def test_the_readmes_code(capsys, plain_cpu):
+    names = dict(zip(("x", "e", "senders", "receivers"), graph(200, 9000), strict=True))
+    for code in blocks("README.md", "python"):
+        exec(code, {"model": Network(), **names})
+    assert "split_linear" in capsys.readouterr().out
+
+
+def test_the_code_for_many_ranks(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda **_: lambda function: function)
+    x, _, senders, receivers = graph(device="cpu")
+    scope = {"torch": torch, "x": x, "senders": senders, "receivers": receivers}
+    exec(blocks("docs/distributed.md", "python")[0], scope)
+    torch.testing.assert_close(scope["y"], x.index_add(0, receivers, x[senders].tanh()))
+
+
+def test_a_foreign_norm_is_swapped_and_keeps_its_weights():
+    model = torch.nn.Sequential(type("FusedLayerNorm", (torch.nn.LayerNorm,), {})(4, 1e-3))
+    weight = model[0].weight
+    exec(blocks("docs/libraries.md", "python")[0], {"torch": torch, "model": model})
+    assert (type(model[0]), model[0].eps) == (torch.nn.LayerNorm, 1e-3)
+    assert model[0].weight is weight
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_parse_and_links_lead_somewhere(page):
+    for line in "".join(blocks(page, "sh")).replace("\\\n", "").splitlines():
+        words = shlex.split(line, comments=True)
+        if "meshfuse" in words and "..." not in words:
+            command, words = typer.main.get_command(app), words[words.index("meshfuse") + 1 :]
+            while hasattr(command, "commands"):
+                command = command.commands[words.pop(0)]
+            command.make_context("meshfuse", words)
+    text = page.read_text(encoding="utf-8")
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", text):
+        target = (page.parent / path if path else page).read_text(encoding="utf-8")
+        headings = re.findall(r"^#+ (.*)", target, re.MULTILINE)
+        anchors = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings]
+        assert not anchor or anchor in anchors, (path, anchor)
+
+
+def test_the_chart_shows_todays_figures():
+    drawn = runpy.run_path(str(ROOT / "docs/chart.py"))["draw"]()
+    assert drawn == (ROOT / "docs/speed.svg").read_text(encoding="utf-8")
+
+
+@slow
+def test_the_translation_example():
+    finished = run_python(ROOT / "examples/translate.py")
+    assert finished.returncode == 0, finished.stderr
+    assert "Das Wetter" in finished.stdout
