@@ -33,6 +33,14 @@ def _define(name: str, schema: str) -> Operator:
     return operator
 
 
+def _define_opaque(name: str, schema: str, run: Operator, fake: Operator) -> Operator:
+    operator = _define(name, schema)
+    KERNEL_OPERATORS[operator] = run
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"meshfuse::{name}", fake, lib=_library)
+    return operator
+
+
 def kernel_operator(
     schema: str, allocate: Callable[..., Any], *, only_launches: bool = True
 ) -> Callable[[Operator], Operator]:
@@ -61,26 +69,14 @@ def kernel_operator(
                 replayed(device, arguments) if replayed and device >= 0 else as_written(*arguments)
             )
 
-        operator = _define(fill.__name__, schema)
-        KERNEL_OPERATORS[operator] = run
-        _library.impl(fill.__name__, run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"meshfuse::{fill.__name__}", allocate, lib=_library)
-        return operator
+        return _define_opaque(fill.__name__, schema, run, allocate)
 
     return register
 
 
 def opaque_operator(schema: str) -> Callable[[Operator], Operator]:
     """Register a function of PyTorch's own kernels, which Inductor is then to call as it is."""
-
-    def register(function: Operator) -> Operator:
-        operator = _define(function.__name__, schema)
-        KERNEL_OPERATORS[operator] = function
-        _library.impl(function.__name__, function, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"meshfuse::{function.__name__}", function, lib=_library)
-        return operator
-
-    return register
+    return lambda function: _define_opaque(function.__name__, schema, function, function)
 
 
 def fused_operator(schema: str) -> Callable[[Operator], Operator]:
