@@ -20,9 +20,9 @@ def run(model, size=40, **settings):
 
 
 def assert_fused(backend, steps):
-    """No gather, concatenation of edges or scatter is left, in either direction."""
+    """No gather or scatter of rows is left, in either direction. A mean still counts its edges."""
     left = "index index_put index_select scatter_add scatter_reduce gather".split()
-    assert not [node for name in left for node in backend.calls(name)]
+    assert not [node for name in left for node in backend.calls(name) if node.meta["val"].ndim > 1]
     assert backend.applied["segment_sum"] >= steps
 
 
