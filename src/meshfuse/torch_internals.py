@@ -20,6 +20,9 @@ OVERLAP = {
     "reorder_for_compute_comm_overlap_passes": ["sink_waits", "raise_comms"],
 }
 
+# `x[indices]`, for which Inductor generates no check of bounds.
+UNCHECKED_INDEX: Any = torch.ops.aten._unsafe_index.Tensor
+
 # What Inductor's generated code calls: each takes a fraction of its public form's time. A build of
 # PyTorch without CUDA lacks the first two, and never needs them.
 current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
@@ -195,6 +198,20 @@ def adopt_input(placeholder: fx.Node, example: Any) -> Any:
         return torch.empty(size_hints(example.shape), dtype=example.dtype, device=example.device)
 
 
+def new_fake_mode() -> Any:
+    """For the examples of a graph that Dynamo did not capture. Caches need the shape environment."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
+
+
+def fake_tensor(mode: Any, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Any:
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    return FakeTensor(mode, torch.empty(shape, dtype=dtype, device="meta"), device)
+
+
 def size_hint(size: int | torch.SymInt) -> int | None:
     """The size in the call that was traced, without a guard; None if it depends on data."""
     return size if isinstance(size, int) else size.node.hint
@@ -246,6 +263,11 @@ def all_to_all(rows: torch.Tensor, incoming: list[int], outgoing: list[int], gro
 
 def wait(pending: torch.Tensor) -> Any:
     return torch.ops._c10d_functional.wait_tensor(pending)
+
+
+def collective_operator(name: str) -> Any:
+    """Such as "all_reduce" or "wait_tensor", as the target of a node."""
+    return getattr(torch.ops._c10d_functional, name).default
 
 
 def start_fake_group(rank: int, size: int) -> None:

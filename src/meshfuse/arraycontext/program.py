@@ -1,0 +1,124 @@
+"""A function of arrays and numbers, traced for one set of shapes and compiled."""
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from meshfuse import torch_internals
+from meshfuse.arraycontext.array import TorchArray, kind_of
+from meshfuse.arraycontext.elementwise import common_dtype, filled
+from meshfuse.arraycontext.exchange import Communicator
+from meshfuse.arraycontext.gathers import fold_gathers
+from meshfuse.arraycontext.tracing import Trace, TracingError, concrete
+from meshfuse.compiler.backend import compile_graph, rewrite_and_log
+from meshfuse.compiler.pipeline import ordered_rules
+from meshfuse.graph.editor import Editor
+from meshfuse.graph.values import tensor
+from meshfuse.rules.context import Settings
+
+# From a finished trace to a function of the inputs that its graph has by then.
+Backend = Callable[[Trace], Callable[..., Sequence[Tensor]]]
+
+
+def as_module(trace: Trace) -> GraphModule:
+    """Without what no result needs. The arguments stay, used or not."""
+    module = GraphModule(torch.nn.Module(), trace.graph)
+    Editor(module, checkpointed=False).erase_unused(trace.graph.nodes)
+    for node in [node for node in trace.constants if not node.users]:
+        trace.drop_constant(node)
+    module.recompile()
+    return module
+
+
+def examples_of(module: GraphModule) -> list[Tensor]:
+    return [tensor(node) for node in module.graph.find_nodes(op="placeholder")]
+
+
+def shrink(trace: Trace) -> GraphModule:
+    """Share the arithmetic of all neighbours and boundaries, and then their gathers."""
+    others = frozenset(dict(ordered_rules())) - {"batch"}
+    rewrite_and_log(as_module(trace), Settings(disabled=others))
+    fold_gathers(trace)
+    return as_module(trace)
+
+
+def compile_trace(trace: Trace) -> Callable[..., Sequence[Tensor]]:
+    module = shrink(trace)
+    return compile_graph(module, examples_of(module), options={"meshfuse.disable": ["batch"]})
+
+
+def signature(leaves: Sequence[Any]) -> Hashable:
+    """Equal for the arguments that one program can take."""
+    return tuple(
+        (leaf.shape, leaf.dtype, leaf.device) if isinstance(leaf, TorchArray) else type(leaf)
+        for leaf in leaves
+    )
+
+
+class Program:
+    """`function` takes and returns lists of arrays and numbers. Numbers are inputs of the graph,
+    so another time or step size compiles nothing."""
+
+    @torch.no_grad()
+    def __init__(
+        self,
+        function: Callable[[list[TorchArray]], Sequence[Any]],
+        leaves: Sequence[Any],
+        device: torch.device,
+        backend: Backend = compile_trace,
+        comm: Communicator | None = None,
+    ) -> None:
+        self._device = device
+        trace = Trace()
+        inputs = [trace.add_input(value) for value in self._tensors(leaves)]
+        stand_ins = [
+            TorchArray(node, None if isinstance(leaf, TorchArray) else kind_of(leaf))
+            for node, leaf in zip(inputs, leaves, strict=True)
+        ]
+        with trace.recording(), comm.recording(trace) if comm else nullcontext():
+            results = list(function(stand_ins))
+        if any(array.value is not node for array, node in zip(stand_ins, inputs, strict=True)):
+            raise TracingError("a compiled function changed an argument; write x = x + y for x += y")
+        outputs: dict[Node, int] = {}
+        # For each result: its place among the graph's outputs, or else the result itself.
+        self._results: list[tuple[int | None, Any]] = []
+        for result in results:
+            if isinstance(result, TorchArray) and isinstance(result.value, Node):
+                position = outputs.setdefault(trace.as_node(result.value), len(outputs))
+                self._results.append((position, None))
+            else:
+                self._results.append((None, _fresh(result)))
+        # Other ranks need this one's messages even where it has no use for theirs.
+        wait = torch_internals.collective_operator("wait_tensor")
+        waits = trace.graph.find_nodes(op="call_function", target=wait)
+        output = trace.graph.output(tuple(outputs))
+        as_module(trace)
+        output.args = ((*outputs, *(node for node in waits if not node.users)),)
+        self._run = backend(trace) if output.all_input_nodes else lambda *_: ()
+        self._constants = [value.contiguous() for value in trace.constants.values()]
+
+    def _tensors(self, leaves: Sequence[Any]) -> list[Tensor]:
+        values = []
+        for leaf in leaves:
+            if not isinstance(leaf, TorchArray):
+                leaf = TorchArray(filled((), leaf, common_dtype([kind_of(leaf)]), self._device))
+            if leaf.device != self._device:
+                raise ValueError(f"an argument is on {leaf.device}, not on {self._device}: thaw it")
+            values.append(concrete(leaf.value, "a call").contiguous())
+        return values
+
+    @torch.no_grad()
+    def __call__(self, leaves: Sequence[Any]) -> list[Any]:
+        outputs = self._run(*self._tensors(leaves), *self._constants)
+        return [
+            _fresh(result) if position is None else TorchArray(outputs[position])
+            for position, result in self._results
+        ]
+
+
+def _fresh(result: Any) -> Any:
+    return result.copy() if isinstance(result, TorchArray) else result
