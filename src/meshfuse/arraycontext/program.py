@@ -14,24 +14,21 @@ from meshfuse.arraycontext.elementwise import common_dtype, filled
 from meshfuse.arraycontext.exchange import Communicator
 from meshfuse.arraycontext.gathers import fold_gathers
 from meshfuse.arraycontext.tracing import Trace, TracingError, concrete
-from meshfuse.compiler.backend import compile_graph, rewrite_and_log
-from meshfuse.compiler.pipeline import ordered_rules
+from meshfuse.compiler.backend import compile_graph, logger
+from meshfuse.compiler.report import Report
+from meshfuse.graph.decisions import Record, sketch
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.values import tensor
-from meshfuse.rules.context import Settings
+from meshfuse.rules.batch import batch_twins
+from meshfuse.rules.context import Context, Settings
 
 # From a finished trace to a function of the inputs that its graph has by then.
 Backend = Callable[[Trace], Callable[..., Sequence[Tensor]]]
 
 
 def as_module(trace: Trace) -> GraphModule:
-    """Without what no result needs. The arguments stay, used or not."""
-    module = GraphModule(torch.nn.Module(), trace.graph)
-    Editor(module, checkpointed=False).erase_unused(trace.graph.nodes)
-    for node in [node for node in trace.constants if not node.users]:
-        trace.drop_constant(node)
-    module.recompile()
-    return module
+    trace.prune()
+    return GraphModule(torch.nn.Module(), trace.graph)
 
 
 def examples_of(module: GraphModule) -> list[Tensor]:
@@ -40,10 +37,14 @@ def examples_of(module: GraphModule) -> list[Tensor]:
 
 def shrink(trace: Trace) -> GraphModule:
     """Share the arithmetic of all neighbours and boundaries, and then their gathers."""
-    others = frozenset(dict(ordered_rules())) - {"batch"}
-    rewrite_and_log(as_module(trace), Settings(disabled=others))
+    record = Record()
+    sketch(trace.graph, record.before)
+    batch_twins(Context(Editor(as_module(trace), checkpointed=False), Settings(), record))
     fold_gathers(trace)
-    return as_module(trace)
+    module = as_module(trace)
+    sketch(trace.graph, record.after)
+    logger.info("traced a function\n%s", Report(record))
+    return module
 
 
 def compile_trace(trace: Trace) -> Callable[..., Sequence[Tensor]]:
@@ -94,11 +95,11 @@ class Program:
                 self._results.append((None, _fresh(result)))
         # Other ranks need this one's messages even where it has no use for theirs.
         wait = torch_internals.collective_operator("wait_tensor")
-        waits = trace.graph.find_nodes(op="call_function", target=wait)
-        output = trace.graph.output(tuple(outputs))
-        as_module(trace)
-        output.args = ((*outputs, *(node for node in waits if not node.users)),)
-        self._run = backend(trace) if output.all_input_nodes else lambda *_: ()
+        kept = (*outputs, *trace.graph.find_nodes(op="call_function", target=wait))
+        output = trace.graph.output(kept)
+        trace.prune()
+        output.args = ((*outputs, *(node for node in kept[len(outputs) :] if len(node.users) == 1)),)
+        self._run = backend(trace) if kept else lambda *_: ()
         self._constants = [value.contiguous() for value in trace.constants.values()]
 
     def _tensors(self, leaves: Sequence[Any]) -> list[Tensor]:

@@ -112,11 +112,16 @@ class Trace:
             self.constants[node] = value
         return node
 
-    def drop_constant(self, node: Node) -> None:
-        del self._nodes[self._name(self.constants.pop(node))]
-        if node is self._last_input:
-            self._last_input = node.prev if node.prev.op == "placeholder" else None
-        self.graph.erase_node(node)
+    def prune(self) -> None:
+        """Erase what the output does not need, but for the arguments."""
+        for node in reversed(self.graph.nodes):
+            if node.users or (node.op in ("placeholder", "output") and node not in self.constants):
+                continue
+            if node in self.constants:
+                del self._nodes[self._name(self.constants.pop(node))]
+            if node is self._last_input:
+                self._last_input = node.prev if node.prev.op == "placeholder" else None
+            self.graph.erase_node(node)
 
     def shared(self, value: Tensor) -> Tensor:
         """The first tensor with these contents that was shown here."""

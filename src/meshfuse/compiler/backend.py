@@ -17,7 +17,6 @@ from meshfuse.compiler.report import Report
 from meshfuse.graph.decisions import Record
 from meshfuse.ops.library import KERNEL_OPERATORS
 from meshfuse.ops.pieces import cat_in_place
-from meshfuse.rules.context import Settings
 from meshfuse.rules.neighbours import absorb_neighbours
 
 logger = logging.getLogger("meshfuse")
@@ -39,12 +38,6 @@ def _communicates(module: GraphModule) -> bool:
     return any(torch_internals.is_collective(n.target) for graph in graphs for n in graph.nodes)
 
 
-def rewrite_and_log(module: GraphModule, settings: Settings) -> None:
-    record = Record()
-    rewrite(module, settings, record)
-    logger.info("compiled a graph\n%s", Report(record))
-
-
 def compile_graph(
     module: GraphModule,
     inputs: Sequence[Any],
@@ -52,7 +45,9 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Any:
     settings, config = read_options(mode, options)
-    rewrite_and_log(module, settings)
+    record = Record()
+    rewrite(module, settings, record)
+    logger.info("compiled a graph\n%s", Report(record))
     if _communicates(module):
         config = torch_internals.OVERLAP | config
     prologue, inputs = split_off_joins(module, inputs)

@@ -11,7 +11,7 @@ from torch.fx import Node
 from meshfuse import torch_internals
 from meshfuse.graph.calls import Call, as_call
 from meshfuse.graph.effects import Effects
-from meshfuse.graph.rowwise import operand_axes, operands_of, operation
+from meshfuse.graph.rowwise import is_pointwise, operand_axes, operands_of, operation
 from meshfuse.graph.values import elements, example, fixed_size, is_tensor, tensor, tensors_in
 
 _LOOK_BACK = 2  # levels of operands in which the last calls of alike subgraphs must agree
@@ -112,6 +112,25 @@ class Structure:
     def alike(self, node: Node) -> list[Node]:
         """The calls that end subgraphs like `node`'s, and wait for as many collectives."""
         return self._alike[self._family(node)] if node in self._facts else []
+
+    def role(self, node: Node) -> Hashable:
+        """What a call shares with its counterpart in a subgraph of another length."""
+        _, kind, waits = self._facts[node]
+        return kind, waits, self._depths[node], node in self._trained, self.shape(node)[1:]
+
+    def along_first_axis(self, node: Node) -> list[tuple[Node, bool]] | None:
+        """If the call keeps that axis apart and first: its operands, and which of them have it."""
+        if node not in self._facts or not (shape := self.shape(node)):
+            return None
+        call = self._facts[node].call
+        operands = operands_of(call)
+        if is_pointwise(call.name):  # a single row is not taken for a broadcast
+            shapes = [self.shape(each) if is_tensor(each) else () for each in operands]
+            have = [len(own) == len(shape) and own[0] == shape[0] for own in shapes]
+        else:
+            axes = operand_axes(call, operands, 0, self._effects) or []
+            have = [axis == 0 for axis in axes] if not any(axes) else []
+        return list(zip(operands, have, strict=True)) if any(have) else None
 
     def _can_join(self, nodes: Sequence[Node], axis: int, lengths: Sequence[Hashable]) -> bool:
         """Whether `nodes` have these `lengths` along `axis`, and are otherwise alike."""

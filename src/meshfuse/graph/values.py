@@ -49,6 +49,10 @@ def storages(node: Node) -> set[int]:
     return {key for part in tensors_in(value) for key in torch_internals.storage_keys(part)}
 
 
+def is_view(node: Node) -> bool:
+    return any(storages(node) & storages(source) for source in node.all_input_nodes)
+
+
 def same_size(a: Size, b: Size) -> bool:
     """Whether two sizes are equal. Adds a guard only to keep equal what is equal now."""
     if torch_internals.known_true(a == b):

@@ -23,7 +23,8 @@ from meshfuse.graph.editor import Editor, source_nodes
 from meshfuse.graph.lockstep import Region, Step, Structure
 from meshfuse.graph.motion import make_room
 from meshfuse.graph.rowwise import EXPANSIONS, RESHAPES, unbound
-from meshfuse.graph.values import elements, fixed_size, is_row_major, storages, tensor
+from meshfuse.graph.twins import Part, find_twins
+from meshfuse.graph.values import elements, fixed_size, is_row_major, is_view, tensor
 from meshfuse.ops.pieces import cut, join
 from meshfuse.rules.context import Context
 
@@ -33,6 +34,7 @@ MIN_SAVED = 12
 MIN_EQUAL_SUBGRAPHS, MIN_EQUAL_CALLS, MIN_EQUAL_SAVED = 3, 6, 48
 # A larger subgraph repays its own kernels, and is joined only as one of many.
 LARGE_BYTES, MANY = 1 << 20, 8
+MIN_TWIN_RESULTS = 4  # with fewer, the search from each result finds them
 
 
 def _bytes(node: Node) -> int:
@@ -41,8 +43,7 @@ def _bytes(node: Node) -> int:
 
 def _is_new(node: Node) -> bool:
     """Whether a piece of the joined result can stand for `node`."""
-    is_view = any(storages(node) & storages(source) for source in node.all_input_nodes)
-    return bool(node.users) and not is_view
+    return bool(node.users) and not is_view(node)
 
 
 def _memory_order(node: Node) -> tuple[int, ...]:
@@ -141,6 +142,38 @@ class Batches:
                         self.context.record.apply("batch", roots[0], what)
         for region in regions:
             self._settle(region)
+
+    def offer_twins(self) -> bool:
+        """Join the subgraphs that have many results, each as a whole. True if there were any."""
+        is_changed = False
+        for parts in find_twins(list(self.editor.nodes()), self.structure, MIN_TWIN_RESULTS):
+            ends = {next(reversed(part.calls)): part for part in parts}
+            kept = list(ends) if self.context.settings.force else _without_large(list(ends))
+            if len(kept) > 1 and (what := self._batch_twins([ends[end] for end in kept])):
+                self.context.record.apply("batch", kept[0], what)
+                is_changed = True
+        return is_changed
+
+    def _batch_twins(self, parts: list[Part]) -> str | None:
+        rows, results = list(zip(*(part.calls for part in parts), strict=True)), parts[0].results()
+        results = results.union(*(part.results() for part in parts))
+        is_worthwhile = len(rows) - len(parts[0].inputs()) - len(results) >= MIN_CALLS
+        if not self.context.settings.force and not (
+            is_worthwhile and (len(parts) - 1) * len(rows) >= MIN_EQUAL_SAVED
+        ):
+            return None
+        done = 0
+        for at in sorted(results, reverse=True):  # an earlier one is then often joined already
+            if not all(map(_is_new, roots := rows[at])) or len(set(map(_memory_order, roots))) > 1:
+                continue
+            try:
+                if (region := self._grow(roots, 0)) and (region.computed or region.root in self.sizes):
+                    self._rewrite(region)
+                    done += 1
+            except Decline as reason:
+                self.context.record.decline("batch", roots[0], str(reason))
+        what = f"computed {len(parts)} subgraphs of {len(rows)} calls and {done} results as one"
+        return what if done else None
 
     def _divide(self, region: Region, disagreement: Step) -> list[list[Node]]:
         parts = defaultdict(list)
@@ -277,9 +310,19 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
+def batch_twins(context: Context) -> None:
+    """The first step of `batch` alone, which never joins one field with another."""
+    batches = Batches(context)
+    with context.editor.separate_outputs():
+        batches.offer_twins()
+
+
+@_collector_paused()
 def batch(context: Context) -> None:
     batches = Batches(context)
     with context.editor.separate_outputs():
+        if batches.offer_twins():
+            batches = Batches(context)
         for node in reversed(list(context.editor.nodes())):
             if not torch_internals.is_erased(node):
                 batches.offer(node)

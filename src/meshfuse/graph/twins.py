@@ -1,0 +1,82 @@
+"""Finding whole subgraphs that are the same but for their lengths, and have many results.
+
+Code that keeps each field in an array of its own gives a boundary dozens of results, which share
+work and look like each other. Searching back from one of them cannot tell which belong together.
+A *part* here is a set of calls that is connected by its rows, along the first axis.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+
+from torch.fx import Node
+
+from meshfuse.graph.lockstep import Structure
+from meshfuse.graph.values import is_view
+
+
+@dataclass
+class Part:
+    # In the graph's order. For each call, its operands and whether they have the rows.
+    calls: dict[Node, list[tuple[Node, bool]]] = field(default_factory=dict)
+
+    def inputs(self) -> set[Node]:
+        read = (node for operands in self.calls.values() for node, has_rows in operands if has_rows)
+        return {node for node in read if node not in self.calls}
+
+    def results(self) -> set[int]:
+        """The positions of the calls whose memory is read from outside."""
+        exposed: set[Node] = set()
+        found = set()
+        for at, node in reversed(list(enumerate(self.calls))):
+            if node in exposed or any(user not in self.calls for user in node.users):
+                if is_view(node):
+                    exposed.update(node.all_input_nodes)
+                else:
+                    found.add(at)
+        return found
+
+
+def _parts(nodes: Sequence[Node], structure: Structure) -> list[Part]:
+    leaders: dict[Node, Node] = {}
+
+    def leader(node: Node) -> Node:
+        while (above := leaders.setdefault(node, node)) is not node:
+            leaders[node] = leaders[above]
+            node = leaders[node]
+        return node
+
+    rowwise = {node: found for node in nodes if (found := structure.along_first_axis(node))}
+    for node, operands in rowwise.items():
+        for operand, has_rows in operands:
+            if has_rows:
+                leaders[leader(node)] = leader(operand)
+    parts: dict[Node, Part] = defaultdict(Part)
+    for node, operands in rowwise.items():
+        parts[leader(node)].calls[node] = operands
+    return list(parts.values())
+
+
+def _outline(part: Part, structure: Structure) -> Hashable:
+    """It holds each call's depth in the graph, so no call of a twin needs its counterpart."""
+    numbers: dict[Node, int] = {}
+    lines = []
+    for node, operands in part.calls.items():
+        sources = [
+            numbers.setdefault(operand, len(numbers)) if has_rows else operand
+            for operand, has_rows in operands
+        ]
+        numbers[node] = len(numbers)
+        lines.append((structure.role(node), *sources))
+    return tuple(lines)
+
+
+def find_twins(
+    nodes: Sequence[Node], structure: Structure, min_results: int
+) -> Iterator[list[Part]]:
+    """Sets of two or more parts that make the same calls in the same order."""
+    alike: dict[Hashable, list[Part]] = defaultdict(list)
+    for part in _parts(nodes, structure):
+        if len(part.calls) > min_results and len(part.results()) >= min_results:
+            alike[_outline(part, structure)].append(part)
+    return (parts for parts in alike.values() if len(parts) > 1)
