@@ -199,7 +199,7 @@ def adopt_input(placeholder: fx.Node, example: Any) -> Any:
 
 
 def new_fake_mode() -> Any:
-    """For the examples of a graph that Dynamo did not capture. Caches need the shape environment."""
+    """For the examples of a graph that Dynamo did not capture. Caches need its `ShapeEnv`."""
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 

@@ -1,7 +1,7 @@
 """The figures of docs/arraycontext.md.
 
-    python measure.py speed navier-stokes --cells 20 --backend stock
-    mpiexec -n 8 python -m mpi4py measure.py growth navier-stokes
+python measure.py speed navier-stokes --cells 20 --backend stock
+mpiexec -n 8 python -m mpi4py measure.py growth navier-stokes
 """
 
 import argparse

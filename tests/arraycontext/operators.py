@@ -38,7 +38,11 @@ TOLERANCE = 1e-11
 
 def box(cells, dim=3):
     """Of 6 * cells**3 tetrahedra."""
-    sides = {"inlet": ["-x"], "outlet": ["+x"], "wall": [s + a for a in "yz"[: dim - 1] for s in "+-"]}
+    sides = {
+        "inlet": ["-x"],
+        "outlet": ["+x"],
+        "wall": [s + a for a in "yz"[: dim - 1] for s in "+-"],
+    }
     return generate_regular_rect_mesh(
         a=(0,) * dim, b=(1,) * dim, nelements_per_axis=(cells,) * dim, boundary_tag_to_face=sides
     )
@@ -101,7 +105,12 @@ def _mirgecom(operator, gas, wall, actx, dcoll):
     def rhs(t, cv):
         state = make_fluid_state(cv, gas)
         return operator(
-            dcoll, state=state, gas_model=gas, boundaries=sides, time=t, quadrature_tag=DISCR_TAG_BASE
+            dcoll,
+            state=state,
+            gas_model=gas,
+            boundaries=sides,
+            time=t,
+            quadrature_tag=DISCR_TAG_BASE,
         )
 
     return rhs, make_conserved(dcoll.dim, mass=mass, energy=energy, momentum=momentum)
@@ -113,7 +122,9 @@ CASES = {
     "wave": grudge_wave,
     "grudge-euler": grudge_euler,
     "euler": partial(_mirgecom, euler_operator, GasModel(AIR), boundary.AdiabaticSlipBoundary()),
-    "navier-stokes": partial(_mirgecom, ns_operator, VISCOUS, boundary.AdiabaticNoslipWallBoundary()),
+    "navier-stokes": partial(
+        _mirgecom, ns_operator, VISCOUS, boundary.AdiabaticNoslipWallBoundary()
+    ),
 }
 
 
@@ -161,8 +172,9 @@ def main():
         errors = parity(case, context, comm, box(options.cells), options.order)
         if not comm or comm.rank == 0:
             print(
-                f"{case} on {comm.size if comm else 1} x {context().device}: eager {errors[0]:.1e}, "
-                f"compiled {errors[1]:.1e} ({time.perf_counter() - start:.0f} s)",
+                f"{case} on {comm.size if comm else 1} x {context().device}: "
+                f"eager {errors[0]:.1e}, compiled {errors[1]:.1e} "
+                f"({time.perf_counter() - start:.0f} s)",
                 flush=True,
             )
         assert all(errors <= TOLERANCE), errors

@@ -81,7 +81,9 @@ class TorchArray:
 
     @property
     def imag(self) -> "TorchArray":
-        return TorchArray(call(torch.imag if self.dtype.kind == "c" else torch.zeros_like, self.value))
+        return TorchArray(
+            call(torch.imag if self.dtype.kind == "c" else torch.zeros_like, self.value)
+        )
 
     @property
     def T(self) -> "TorchArray":
@@ -145,7 +147,9 @@ class TorchArray:
 
     def __getitem__(self, key: Any) -> "TorchArray":
         entries = [
-            TorchArray.from_numpy(each, self.device) if isinstance(each, list | np.ndarray) else each
+            TorchArray.from_numpy(each, self.device)
+            if isinstance(each, list | np.ndarray)
+            else each
             for each in (key if isinstance(key, tuple) else (key,))
         ]
         return TorchArray(index(self.value, list(map(unwrap, entries))))
@@ -190,8 +194,7 @@ class TorchArray:
     __xor__, __rxor__, __ixor__ = _arithmetic(np.bitwise_xor)
     __lt__, __le__ = _binary(np.less), _binary(np.less_equal)
     __gt__, __ge__ = _binary(np.greater), _binary(np.greater_equal)
-    __eq__, __ne__ = _binary(np.equal), _binary(np.not_equal)  # type: ignore[assignment]
-    __hash__ = None  # type: ignore[assignment]
+    __eq__, __ne__ = _binary(np.equal), _binary(np.not_equal)
 
 
 def _integers(given: Sequence[Any]) -> tuple[int, ...]:

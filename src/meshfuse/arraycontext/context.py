@@ -38,7 +38,8 @@ class TorchArrayContext(ArrayContext):  # type: ignore[misc]
     _backend: Backend = staticmethod(compile_trace)
 
     def __new__(cls, comm: Any = None, device: Any = None) -> "TorchArrayContext":
-        return object.__new__(cls if comm is None else _distributed(cls))
+        kind: Any = cls
+        return object.__new__(kind if comm is None else _distributed(kind))
 
     def __init__(self, comm: Any = None, device: torch.device | str | None = None) -> None:
         super().__init__()
@@ -158,7 +159,7 @@ def _map_arrays(function: Callable[[TorchArray], Any], container: Any, name: str
 
 
 @functools.cache
-def _distributed(cls: type) -> type:
+def _distributed(cls: Any) -> Any:
     """grudge communicates only through instances of its own base class."""
     base = importlib.import_module("grudge.array_context").MPIBasedArrayContext
     return cls if issubclass(cls, base) else type(cls)(cls.__name__, (cls, base), {})

@@ -60,7 +60,9 @@ def _contract(terms: list[_Term], needed: str, is_last: bool, sizes: dict[str, i
     product = functools.reduce(functools.partial(call, operator.mul), factors)
     if summed:
         product = call("sum", product, tuple(range(len(summed))))
-    return _Term(kept, product if example(product).dtype == like.dtype else call("to", product, like.dtype))
+    return _Term(
+        kept, product if example(product).dtype == like.dtype else call("to", product, like.dtype)
+    )
 
 
 def _without_broadcasts(term: _Term, sizes: dict[str, int]) -> _Term:
@@ -74,7 +76,7 @@ def _without_broadcasts(term: _Term, sizes: dict[str, int]) -> _Term:
 
 
 def _shared(value: Value) -> Value:
-    """Each boundary has its own copy of the reference matrices, and `batch` needs them to be one."""
+    """Each boundary has its own copy of the reference matrices, and `batch` needs one."""
     trace = current_trace()
     if trace and isinstance(value, torch.Tensor) and value.numel() <= MAX_MATRIX:
         return trace.shared(value)
@@ -96,7 +98,9 @@ def einsum(equation: str, operands: Sequence[Value]) -> Value:
             sizes[letter] = size
         elif size not in (1, sizes[letter]):
             raise ValueError(f"in {equation!r}, {letter} has lengths {sizes[letter]} and {size}")
-    terms = [_without_broadcasts(_Term(*pair), sizes) for pair in zip(inputs, operands, strict=True)]
+    terms = [
+        _without_broadcasts(_Term(*pair), sizes) for pair in zip(inputs, operands, strict=True)
+    ]
     terms = [_Term(term.letters, _shared(term.value)) for term in terms]
     equation = f"{','.join(term.letters for term in terms)}->{match[2]}"
     for step in _order(equation, tuple(tuple(example(term.value).shape) for term in terms)):

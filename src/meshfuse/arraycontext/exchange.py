@@ -184,8 +184,10 @@ class Communicator:
         pieces = [message.buffer.ravel().value for message in sends]
         rows = call(torch.cat, pieces, 0) if pieces else filled((0,), 0, dtype, self._device)
         incoming, outgoing = self._counts(receives), self._counts(sends)
-        if self._group is not None:  # a lone rank receives what it sends
-            plan = Collective(torch_dtype(dtype), _by_peer(sends), _by_peer(receives))
+        plan = Collective(torch_dtype(dtype), _by_peer(sends), _by_peer(receives))
+        if self._group is None:  # a lone rank receives what it sends
+            idle_rounds([[plan]], 0)
+        else:
             arguments = rows, incoming, outgoing
             rows = self._start(recording, "all_to_all_single", arguments, (sum(incoming),), plan)
         offset = 0

@@ -47,7 +47,7 @@ class _Folder:
             return self.moves[node]
         if _is_piece(node):
             whole, lengths, axis = node.all_input_nodes[0].args
-            return self._addresses(whole).split(lengths, axis)[node.args[1]]  # type: ignore[arg-type,index]
+            return self._addresses(whole).split(lengths, axis)[node.args[1]]  # type: ignore[arg-type]
         if node.target in _VIEWS and len(node.all_input_nodes) == 1:
             return self._run(node)
         like = tensor(node)
@@ -76,9 +76,12 @@ class _Folder:
             if arguments[1] in self.moves and self._is_zero(arguments[2]):
                 chosen = self.constants[arguments[0]] * self.moves[arguments[1]]
                 return chosen.expand(tensor(node).shape)
-        elif node.target is operator.add and all(each in self.moves for each in arguments):
-            left, right = (self.moves[each] for each in arguments)
-            return None if torch.logical_and(left, right).any() else left + right
+        elif node.target is operator.add:
+            terms = [self.moves[each] for each in arguments if each in self.moves]
+            if len(terms) == 1 and any(map(self._is_zero, arguments)):  # an empty boundary
+                return terms[0].expand(tensor(node).shape)
+            if len(terms) == 2 and not torch.logical_and(*terms).any():
+                return terms[0] + terms[1]
         return None
 
     def _constant(self, value: Tensor) -> Node:
@@ -97,7 +100,9 @@ class _Folder:
         run_of = torch.arange(first, first + count, device=positions.device)
         if not torch.equal(positions.flatten(), run_of):
             index = self._constant(positions.int() if size < 1 << 31 else positions)
-            return self._emit(torch_internals.UNCHECKED_INDEX, self._reshaped(table, [size]), [index])
+            return self._emit(
+                torch_internals.UNCHECKED_INDEX, self._reshaped(table, [size]), [index]
+            )
         if count < size:
             rows = slice(first, first + count)
             table = self._emit(operator.getitem, self._reshaped(table, [size]), rows)

@@ -35,6 +35,8 @@ def _mapped(function: Callable[..., Any], *operands: Any, **options: Any) -> Any
 
 
 class Namespace(BaseFakeNumpyNamespace):  # type: ignore[misc]
+    _array_context: Any
+
     def __getattr__(self, name: str) -> Callable[..., Any]:
         theirs = None if name.startswith("_") else getattr(np, name, None)
         if name in functions.ELEMENTWISE and theirs:
@@ -81,7 +83,9 @@ class Namespace(BaseFakeNumpyNamespace):  # type: ignore[misc]
         return _mapped(functions.concatenate, *arrays, axis=axis, device=self._array_context.device)
 
     def broadcast_to(self, array: Any, shape: Any) -> Any:
-        return rec_map_array_container(lambda a: functions.broadcast_to(self._array(a), shape), array)
+        return rec_map_array_container(
+            lambda a: functions.broadcast_to(self._array(a), shape), array
+        )
 
     def ravel(self, a: Any, order: str = "C") -> Any:
         return rec_map_array_container(lambda leaf: self._array(leaf).ravel(order), a)

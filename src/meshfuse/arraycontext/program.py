@@ -1,6 +1,7 @@
 """A function of arrays and numbers, traced for one set of shapes and compiled."""
 
-from collections.abc import Callable, Hashable, Sequence
+import logging
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
@@ -14,13 +15,14 @@ from meshfuse.arraycontext.elementwise import common_dtype, filled
 from meshfuse.arraycontext.exchange import Communicator
 from meshfuse.arraycontext.gathers import fold_gathers
 from meshfuse.arraycontext.tracing import Trace, TracingError, concrete
-from meshfuse.compiler.backend import compile_graph, logger
 from meshfuse.compiler.report import Report
 from meshfuse.graph.decisions import Record, sketch
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.values import tensor
 from meshfuse.rules.batch import batch_twins
 from meshfuse.rules.context import Context, Settings
+
+logger = logging.getLogger("meshfuse")
 
 # From a finished trace to a function of the inputs that its graph has by then.
 Backend = Callable[[Trace], Callable[..., Sequence[Tensor]]]
@@ -48,11 +50,13 @@ def shrink(trace: Trace) -> GraphModule:
 
 
 def compile_trace(trace: Trace) -> Callable[..., Sequence[Tensor]]:
+    from meshfuse.compiler.backend import compile_graph  # loads Inductor, which takes seconds
+
     module = shrink(trace)
     return compile_graph(module, examples_of(module), options={"meshfuse.disable": ["batch"]})
 
 
-def signature(leaves: Sequence[Any]) -> Hashable:
+def signature(leaves: Sequence[Any]) -> tuple[Any, ...]:
     """Equal for the arguments that one program can take."""
     return tuple(
         (leaf.shape, leaf.dtype, leaf.device) if isinstance(leaf, TorchArray) else type(leaf)
@@ -83,7 +87,9 @@ class Program:
         with trace.recording(), comm.recording(trace) if comm else nullcontext():
             results = list(function(stand_ins))
         if any(array.value is not node for array, node in zip(stand_ins, inputs, strict=True)):
-            raise TracingError("a compiled function changed an argument; write x = x + y for x += y")
+            raise TracingError(
+                "a compiled function changed an argument; write x = x + y for x += y"
+            )
         outputs: dict[Node, int] = {}
         # For each result: its place among the graph's outputs, or else the result itself.
         self._results: list[tuple[int | None, Any]] = []
@@ -98,7 +104,9 @@ class Program:
         kept = (*outputs, *trace.graph.find_nodes(op="call_function", target=wait))
         output = trace.graph.output(kept)
         trace.prune()
-        output.args = ((*outputs, *(node for node in kept[len(outputs) :] if len(node.users) == 1)),)
+        output.args = (
+            (*outputs, *(node for node in kept[len(outputs) :] if len(node.users) == 1)),
+        )
         self._run = backend(trace) if kept else lambda *_: ()
         self._constants = [value.contiguous() for value in trace.constants.values()]
 

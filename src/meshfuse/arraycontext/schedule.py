@@ -55,7 +55,9 @@ def idle_rounds(plans: Sequence[Sequence[Collective]], rank: int) -> list[tuple[
     while heads := {at: queue[0] for at, queue in enumerate(queues) if queue}:
         if not (ready := _next_round(heads, len(plans))):
             waiting = "; ".join(f"rank {at} is at {head}" for at, head in list(heads.items())[:4])
-            raise TracingError(f"the ranks' messages do not match in a compiled function: {waiting}")
+            raise TracingError(
+                f"the ranks' messages do not match in a compiled function: {waiting}"
+            )
         if rank not in ready:
             idle.append((len(plans[rank]) - len(queues[rank]), next(iter(ready.values())).dtype))
         for at in ready:

@@ -119,9 +119,8 @@ class Trace:
                 continue
             if node in self.constants:
                 del self._nodes[self._name(self.constants.pop(node))]
-            if node is self._last_input:
-                self._last_input = node.prev if node.prev.op == "placeholder" else None
             self.graph.erase_node(node)
+        self._last_input = max(self.graph.find_nodes(op="placeholder"), default=None)
 
     def shared(self, value: Tensor) -> Tensor:
         """The first tensor with these contents that was shown here."""

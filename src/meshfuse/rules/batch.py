@@ -167,7 +167,9 @@ class Batches:
             if not all(map(_is_new, roots := rows[at])) or len(set(map(_memory_order, roots))) > 1:
                 continue
             try:
-                if (region := self._grow(roots, 0)) and (region.computed or region.root in self.sizes):
+                if (region := self._grow(roots, 0)) and (
+                    region.computed or region.root in self.sizes
+                ):
                     self._rewrite(region)
                     done += 1
             except Decline as reason:

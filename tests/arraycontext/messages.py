@@ -1,0 +1,87 @@
+"""What the ranks of test_exchange.py run, and as much of mpi4py as tracing needs."""
+
+import os
+import pickle
+import sys
+import types
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from programs import DEVICE, Compiled, assert_equal
+
+from meshfuse.arraycontext import functions
+from meshfuse.arraycontext.array import TorchArray
+from meshfuse.arraycontext.exchange import Communicator, HostArray
+from meshfuse.arraycontext.tracing import TracingError
+from meshfuse.distributed import LaunchError
+
+MPI = types.SimpleNamespace(Request=object, SUM="+", MIN="<", MAX=">", PROD="*", LOR="or")
+
+
+class FileComm:
+    def __init__(self, path, rank=0, size=1):
+        self.rank, self.size, self.calls = rank, size, 0
+        self.store = dist.FileStore(str(path), size)
+
+    def Get_rank(self):
+        return self.rank
+
+    def Get_size(self):
+        return self.size
+
+    def allgather(self, value):
+        self.calls += 1
+        self.store.set(f"{self.calls}/{self.rank}", pickle.dumps(value))
+        return [pickle.loads(self.store.get(f"{self.calls}/{rank}")) for rank in range(self.size)]
+
+
+def on_host(array):
+    return HostArray(array.shape, array.dtype, array.value)
+
+
+def swap(comm, outgoing, tag):
+    """As grudge does it. `outgoing` has an array for each neighbour."""
+    buffers = {}
+    for peer, array in outgoing.items():
+        comm.Isend(sent := on_host(array), peer, tag=tag)
+        buffers[peer] = np.empty_like(sent)
+        comm.Irecv(buffers[peer], peer, tag=tag)
+    return {peer: TorchArray(comm.received(buffer)) for peer, buffer in buffers.items()}
+
+
+def three_ranks(path, backend):
+    sys.modules["mpi4py.MPI"] = MPI
+    rank = int(os.environ["RANK"])
+    comm = Communicator(FileComm(path, rank, 3), DEVICE)
+    data = [np.arange(6.0) + 10 * each for each in range(3)]
+    others = [each for each in (2, 0, 1) if each != rank]
+
+    def function(x):
+        if rank:  # rank 0 has no part in this exchange
+            x = x + swap(comm, {3 - rank: x}, 5)[3 - rank]
+        ring = swap(comm, {peer: x[np.arange(rank + peer)] for peer in others}, 6)
+        if rank < 2:  # rank 2 has none in this one, and no one reads what it brings
+            swap(comm, {1 - rank: x.astype(np.float32)}, 5)
+        greatest = comm.allreduce(on_host(functions.greatest(x)), MPI.MAX).on_device()
+        return [greatest, *ring.values()]
+
+    compiled = Compiled(function, data[rank], comm=comm, backend=backend)
+    assert compiled.rewritten.count("all_to_all_single.default") == 3
+    for scale in (1, -2):
+        held = [scale * data[0], *[scale * (data[1] + data[2])] * 2]
+        greatest, *ring = compiled(scale * data[rank])
+        assert_equal(greatest, np.max(held))
+        for peer, received in zip(others, ring, strict=True):
+            assert_equal(received, held[peer][: rank + peer])
+
+    def uneven(x):
+        return list(swap(comm, dict.fromkeys(others, x[: 1 + rank]), 7).values())
+
+    with pytest.raises(TracingError, match="messages do not match"):
+        Compiled(uneven, data[rank], comm=comm)
+    if rank < 2:
+        pair = Communicator(FileComm(f"{path}-pair", rank, 2), torch.device("cpu"))
+        with pytest.raises(LaunchError, match="other ranks than the communicator's 2"):
+            Compiled(lambda x: [x], data[rank], comm=pair)
