@@ -96,7 +96,7 @@ def grudge_euler(actx, dcoll):
     return partial(model.operator, actx), state
 
 
-def _mirgecom(operator, gas, wall, actx, dcoll):
+def mirgecom(operator, gas, wall, actx, dcoll):
     mass, energy, momentum = _gas(actx, actx.thaw(dcoll.nodes()))
     far = boundary.FarfieldBoundary(1.0, np.full(dcoll.dim, 0.1), 1.0)
     sides = {"inlet": far, "outlet": far, "wall": wall}
@@ -121,9 +121,9 @@ VISCOUS = GasModel(AIR, SimpleTransport(viscosity=1e-2, thermal_conductivity=1e-
 CASES = {
     "wave": grudge_wave,
     "grudge-euler": grudge_euler,
-    "euler": partial(_mirgecom, euler_operator, GasModel(AIR), boundary.AdiabaticSlipBoundary()),
+    "euler": partial(mirgecom, euler_operator, GasModel(AIR), boundary.AdiabaticSlipBoundary()),
     "navier-stokes": partial(
-        _mirgecom, ns_operator, VISCOUS, boundary.AdiabaticNoslipWallBoundary()
+        mirgecom, ns_operator, VISCOUS, boundary.AdiabaticNoslipWallBoundary()
     ),
 }
 

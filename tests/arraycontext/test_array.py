@@ -37,6 +37,13 @@ def test_functions_of_integers_are_in_double_precision():
         assert_like_numpy(function, INTEGERS)
 
 
+def test_the_sign_of_zero_by_division_is_one():
+    """Only where both sides are the same array."""
+    signs = np.array([-1, -1, 1, 1, 1, 1, np.nan, np.nan])
+    assert_like_numpy(lambda x: x / abs(x), FLOATS, reference=lambda _: signs)
+    assert_like_numpy(lambda x, y: x / abs(y), FLOATS, FLOATS)
+
+
 ROWS, COLUMNS = np.array([[3], [0], [-1]], np.int8), np.array([[1, 4], [0, 0], [2, 3]], np.int32)
 KEYS = [
     2,

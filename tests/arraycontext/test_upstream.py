@@ -14,15 +14,18 @@ import pytest
 for name in ("grudge", "mirgecom"):
     pytest.importorskip(name, reason=f"needs the current sources of {name}")
 
-import arraycontext  # noqa: E402
-import operators  # noqa: E402
-from grudge import op  # noqa: E402
-from grudge.array_context import MPIBasedArrayContext, NumpyArrayContext  # noqa: E402
-from messages import three_ranks  # noqa: E402
-from ranks import on_ranks  # noqa: E402
+import arraycontext
+import operators
+from grudge import op
+from grudge.array_context import MPIBasedArrayContext, NumpyArrayContext
+from grudge.dt_utils import characteristic_lengthscales
+from messages import three_ranks
+from mirgecom import boundary
+from mirgecom.navierstokes import ns_operator
+from ranks import on_ranks
 
-from meshfuse.arraycontext import TorchArrayContext  # noqa: E402
-from meshfuse.arraycontext.program import compile_trace  # noqa: E402
+from meshfuse.arraycontext import TorchArrayContext
+from meshfuse.arraycontext.program import compile_trace
 
 HERE = Path(__file__).parent
 # Inductor takes minutes for each of the larger graphs on a CPU.
@@ -102,6 +105,18 @@ def test_a_function_is_traced_once_for_each_structure(actx):
         scale(np.ones(3), replace(state))
 
 
+def test_a_slip_wall_along_the_axes_is_finite(actx):
+    """Some of this box's normals have a z component of exactly zero, where NumPy has 1e-32."""
+
+    def rhs(actx):
+        dcoll = operators.discretise(actx, operators.box(2), 3)
+        wall = boundary.AdiabaticSlipBoundary()
+        function, state = operators.mirgecom(ns_operator, operators.VISCOUS, wall, actx, dcoll)
+        return actx.to_numpy(arraycontext.flatten(actx.compile(function)(0.0, state), actx))
+
+    np.testing.assert_allclose(rhs(actx), rhs(NumpyArrayContext()), atol=1e-11, equal_nan=False)
+
+
 def test_set_up_may_call_loopy(actx):
     weights = operators.discretise(actx, operators.box(1), 2).discr_from_dd("vol").quad_weights()
     np.testing.assert_allclose(actx.to_numpy(weights)[0].sum(1), [4 / 3] * 6)
@@ -116,8 +131,6 @@ def test_reductions_and_time_steps_compile(actx):
             return op.nodal_min(dcoll, "vol", largest) + op.integral(dcoll, "vol", u)
 
         return actx.to_numpy(compiled(function)(1 + actx.thaw(dcoll.nodes())[0]))
-
-    from grudge.dt_utils import characteristic_lengthscales
 
     expected = estimate(NumpyArrayContext(), lambda function: function)
     np.testing.assert_allclose(estimate(actx, actx.compile), expected, rtol=1e-13)

@@ -1,5 +1,6 @@
 """The array that grudge sees: a tensor or a traced node, with NumPy's attributes and operators."""
 
+import numbers
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -25,25 +26,25 @@ def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[["TorchArray", Any], Any], ..
     def augmented(self: "TorchArray", other: Any) -> Any:
         # `DOFArray` discards the result, so this object has to change. Its old tensor does not.
         result = apply(ufunc, self, other)
-        if self.is_number or not isinstance(result, TorchArray):
+        if isinstance(self, TracedNumber) or not isinstance(result, TorchArray):
             return result
         if result.shape != self.shape or not np.can_cast(result.dtype, self.dtype, "same_kind"):
             raise ValueError(f"cannot store {result!r} in {self!r}")
-        self.value = elementwise.cast(result.value, self.dtype)
+        self.value, self.magnitude_of = elementwise.cast(result.value, self.dtype), None
         return self
 
     return _binary(ufunc), lambda self, other: apply(ufunc, other, self), augmented
 
 
 class TorchArray:
-    """`kind` is given for one that stands for a number passed to a compiled function."""
+    """Its `value` is replaced and never written to, so arrays may share one."""
 
-    __slots__ = ("__weakref__", "is_number", "kind", "value")
+    __slots__ = ("__weakref__", "kind", "magnitude_of", "value")
 
     def __init__(self, value: Value, kind: elementwise.Kind | None = None) -> None:
         self.value = value
-        self.is_number = kind is not None
         self.kind = self.dtype if kind is None else kind
+        self.magnitude_of: Value | None = None  # x, if this is abs(x)
 
     @staticmethod
     def from_numpy(array: Any, device: torch.device) -> "TorchArray":
@@ -110,7 +111,7 @@ class TorchArray:
         return TorchArray(elementwise.cast(self.value, np.dtype(dtype)))
 
     def copy(self) -> "TorchArray":
-        return TorchArray(self.value, self.kind if self.is_number else None)
+        return type(self)(self.value, self.kind)
 
     def conj(self) -> "TorchArray":
         return apply(np.conjugate, self) if self.dtype.kind == "c" else self.copy()
@@ -119,6 +120,7 @@ class TorchArray:
 
     def fill(self, number: Any) -> None:
         self.value = elementwise.filled(self.shape, number, self.dtype, self.device)
+        self.magnitude_of = None
 
     def item(self) -> Any:
         return concrete(self.value, "conversion to a Python number").item()
@@ -197,6 +199,14 @@ class TorchArray:
     __eq__, __ne__ = _binary(np.equal), _binary(np.not_equal)
 
 
+@numbers.Number.register
+class TracedNumber(TorchArray):
+    """Stands for a number passed to a compiled function. Containers broadcast it as they would the
+    number, and it keeps the number's `kind`."""
+
+    __slots__ = ()
+
+
 def _integers(given: Sequence[Any]) -> tuple[int, ...]:
     """From `f(2, 3)` or `f((2, 3))`."""
     if len(given) == 1 and not isinstance(given[0], int | np.integer):
@@ -225,11 +235,19 @@ def _each_entry(ufunc: np.ufunc, operands: Sequence[Any]) -> Any:
     return ufunc(*boxed, dtype=object)
 
 
+def _one_at_zero(sign: TorchArray, x: TorchArray) -> TorchArray:
+    """For `x / abs(x)`, which MIRGE-Com takes of a component of a wall's normal. Along an axis that
+    is rounding error, and PyTorch's order of summation may leave exactly zero. Either sign serves.
+    """
+    one = elementwise.filled((), 1, sign.dtype, sign.device)
+    return TorchArray(call(torch.where, call(operator.eq, x.value, 0), one, sign.value))
+
+
 def apply(ufunc: np.ufunc, *operands: Any) -> Any:
     """For at least one of our arrays. NotImplemented leaves a container to do the work."""
     arrays = [each for each in operands if isinstance(each, TorchArray)]
     hosted = [each for each in operands if isinstance(each, np.ndarray)]
-    are_numbers = all(each.is_number for each in arrays)
+    are_numbers = all(isinstance(each, TracedNumber) for each in arrays)
     if any(each.dtype == object or (are_numbers and each.ndim) for each in hosted):
         return _each_entry(ufunc, operands)  # so `t * velocity` is a vector of numbers, as in eager
     if not all(isinstance(each, (TorchArray, np.ndarray, *NUMBERS)) for each in operands):
@@ -242,7 +260,11 @@ def apply(ufunc: np.ufunc, *operands: Any) -> Any:
         )
     kinds = list(map(kind_of, operands))
     result = TorchArray(elementwise.apply(ufunc, list(map(unwrap, operands)), kinds))
+    if ufunc is np.absolute:
+        result.magnitude_of = arrays[0].value
+    elif ufunc is np.divide and len(arrays) == 2 and arrays[1].magnitude_of is arrays[0].value:
+        result = _one_at_zero(result, arrays[0])
     if not are_numbers:
         return result
     is_weak = all(isinstance(kind, type) for kind in kinds) and result.dtype.kind != "b"
-    return TorchArray(result.value, type(result.dtype.type().item()) if is_weak else result.dtype)
+    return TracedNumber(result.value, type(result.dtype.type().item()) if is_weak else result.dtype)

@@ -16,7 +16,7 @@ from arraycontext import (
 from arraycontext.fake_numpy import BaseFakeNumpyNamespace
 
 from meshfuse.arraycontext import functions
-from meshfuse.arraycontext.array import TorchArray
+from meshfuse.arraycontext.array import NUMBERS, TorchArray
 from meshfuse.arraycontext.elementwise import UFUNCS, filled
 
 
@@ -94,18 +94,18 @@ class Namespace(BaseFakeNumpyNamespace):  # type: ignore[misc]
         return _mapped(lambda leaf: leaf.conjugate(), x)
 
     def sum(self, a: Any, axis: functions.Axes = None, dtype: Any = None) -> Any:
-        if np.isscalar(a):
+        if isinstance(a, NUMBERS):
             return np.sum(a, dtype=dtype)
         total = partial(functions.total, axis=axis, dtype=dtype)
         return rec_map_reduce_array_container(sum, lambda leaf: total(self._array(leaf)), a)
 
     def min(self, a: Any, axis: functions.Axes = None) -> Any:
         least = partial(functions.least, axis=axis)
-        return a if np.isscalar(a) else self._reduced(np.minimum, least, a)
+        return a if isinstance(a, NUMBERS) else self._reduced(np.minimum, least, a)
 
     def max(self, a: Any, axis: functions.Axes = None) -> Any:
         greatest = partial(functions.greatest, axis=axis)
-        return a if np.isscalar(a) else self._reduced(np.maximum, greatest, a)
+        return a if isinstance(a, NUMBERS) else self._reduced(np.maximum, greatest, a)
 
     amin, amax = min, max
 

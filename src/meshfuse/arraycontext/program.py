@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from meshfuse import torch_internals
-from meshfuse.arraycontext.array import TorchArray, kind_of
+from meshfuse.arraycontext.array import TorchArray, TracedNumber, kind_of
 from meshfuse.arraycontext.elementwise import common_dtype, filled
 from meshfuse.arraycontext.exchange import Communicator
 from meshfuse.arraycontext.gathers import fold_gathers
@@ -81,7 +81,7 @@ class Program:
         trace = Trace()
         inputs = [trace.add_input(value) for value in self._tensors(leaves)]
         stand_ins = [
-            TorchArray(node, None if isinstance(leaf, TorchArray) else kind_of(leaf))
+            TorchArray(node) if isinstance(leaf, TorchArray) else TracedNumber(node, kind_of(leaf))
             for node, leaf in zip(inputs, leaves, strict=True)
         ]
         with trace.recording(), comm.recording(trace) if comm else nullcontext():
