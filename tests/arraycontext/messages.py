@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from programs import DEVICE, Compiled, assert_equal
+from traces import DEVICE, Compiled, assert_equal
 
 from meshfuse.arraycontext import functions
 from meshfuse.arraycontext.array import TorchArray

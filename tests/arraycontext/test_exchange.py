@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 from messages import MPI, FileComm, on_host, three_ranks
-from programs import DEVICE, Compiled, assert_equal
 from ranks import on_ranks
+from traces import DEVICE, Compiled, assert_equal
 
 from meshfuse.arraycontext.array import TorchArray
 from meshfuse.arraycontext.exchange import Communicator

@@ -6,7 +6,7 @@ import weakref
 
 import numpy as np
 import pytest
-from programs import DEVICE, Compiled, assert_equal, assert_like_numpy, ours
+from traces import DEVICE, Compiled, assert_equal, assert_like_numpy, ours
 
 from meshfuse.arraycontext import functions
 from meshfuse.arraycontext.program import compile_trace, signature
