@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from meshfuse import torch_internals
 from meshfuse.arraycontext.array import TorchArray, TracedNumber, kind_of
 from meshfuse.arraycontext.elementwise import common_dtype, filled
 from meshfuse.arraycontext.exchange import Communicator
@@ -99,15 +98,9 @@ class Program:
                 self._results.append((position, None))
             else:
                 self._results.append((None, _fresh(result)))
-        # Other ranks need this one's messages even where it has no use for theirs.
-        wait = torch_internals.collective_operator("wait_tensor")
-        kept = (*outputs, *trace.graph.find_nodes(op="call_function", target=wait))
-        output = trace.graph.output(kept)
+        output = trace.graph.output(tuple(outputs))
         trace.prune()
-        output.args = (
-            (*outputs, *(node for node in kept[len(outputs) :] if len(node.users) == 1)),
-        )
-        self._run = backend(trace) if kept else lambda *_: ()
+        self._run = backend(trace) if output.all_input_nodes else lambda *_: ()
         self._constants = [value.contiguous() for value in trace.constants.values()]
 
     def _tensors(self, leaves: Sequence[Any]) -> list[Tensor]:

@@ -114,7 +114,11 @@ class Trace:
 
     def prune(self) -> None:
         """Erase what the output does not need, but for the arguments."""
+        output, wait = self.graph.output_node(), torch_internals.collective_operator("wait_tensor")
         for node in reversed(self.graph.nodes):
+            if node.target is wait and not node.users:  # other ranks need the exchange all the same
+                results: Any = output.args
+                output.args = ((*results[0], node),)
             if node.users or (node.op in ("placeholder", "output") and node not in self.constants):
                 continue
             if node in self.constants:

@@ -132,6 +132,18 @@ class Structure:
             have = [axis == 0 for axis in axes] if not any(axes) else []
         return list(zip(operands, have, strict=True)) if any(have) else None
 
+    def passes_on(self, reader: Node, source: Node) -> bool:
+        """Whether the first axis of `source` is an axis that `reader` keeps apart."""
+        if reader not in self._facts:
+            return False
+        call = self._facts[reader].call
+        operands = operands_of(call)
+        return any(
+            (source, 0) in zip(operands, axes, strict=True)
+            for axis in range(tensor(reader).ndim)
+            if (axes := operand_axes(call, operands, axis, self._effects))
+        )
+
     def _can_join(self, nodes: Sequence[Node], axis: int, lengths: Sequence[Hashable]) -> bool:
         """Whether `nodes` have these `lengths` along `axis`, and are otherwise alike."""
         types = set()

@@ -71,12 +71,20 @@ def _outline(part: Part, structure: Structure) -> Hashable:
     return tuple(lines)
 
 
+def _ends(part: Part, structure: Structure) -> int:
+    """Fields that are stacked again are no ends: the search from the stack finds them."""
+    return sum(
+        any(user not in part.calls and not structure.passes_on(user, node) for user in node.users)
+        for node in part.calls
+    )
+
+
 def find_twins(
     nodes: Sequence[Node], structure: Structure, min_results: int
 ) -> Iterator[list[Part]]:
     """Sets of two or more parts that make the same calls in the same order."""
     alike: dict[Hashable, list[Part]] = defaultdict(list)
     for part in _parts(nodes, structure):
-        if len(part.calls) > min_results and len(part.results()) >= min_results:
+        if len(part.calls) > min_results and _ends(part, structure) >= min_results:
             alike[_outline(part, structure)].append(part)
     return (parts for parts in alike.values() if len(parts) > 1)
