@@ -49,6 +49,10 @@ def drafted(path: PathLike, *, folder: bool = False) -> Iterator[Path]:
             _remove(old)
         else:
             draft.replace(target)
+    except OSError as error:
+        if error.errno and error.filename is None:  # such as a full disk
+            error.filename = str(target)
+        raise
     finally:
         _remove(draft)
 

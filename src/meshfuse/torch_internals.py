@@ -28,6 +28,7 @@ UNCHECKED_INDEX: Any = torch.ops.aten._unsafe_index.Tensor
 current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
 raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 empty_on_current_gpu: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+without_autocast: Any = torch._C._DisableAutocast
 
 
 def register_backend(name: str, backend: Callable[..., Any]) -> None:
@@ -159,7 +160,7 @@ def run_on_examples(function: Callable[..., Any], arguments: Sequence[Any], near
     """Call `function` on fake tensors, in the fake mode of the tensor `near`."""
     from torch._dispatch.python import enable_python_dispatcher
 
-    with near.fake_mode, enable_python_dispatcher(), torch._C._DisableAutocast():
+    with near.fake_mode, enable_python_dispatcher(), without_autocast():
         # Later writes may have left an example's autograd history unusable.
         leaves = map_tensors(lambda t: t.detach().requires_grad_(t.requires_grad), arguments)
         return function(*leaves)
@@ -175,16 +176,18 @@ def example_like(model: Any, shape: Sequence[int]) -> Any:
         return torch.empty(shape, device=model.device, **kind)
 
 
-def own_graph(module: fx.GraphModule) -> fx.Graph:
-    """Give `module` a copy of its graph. Dynamo reads the inputs of the first again, afterwards."""
+def copy_captured(module: fx.GraphModule) -> fx.GraphModule:
+    """A copy whose inputs may change. Dynamo reads those of its own again, afterwards."""
     graph = fx.Graph()
     copies: dict[Any, Any] = {}
     graph.output(graph.graph_copy(module.graph, copies))
     for node, copy in copies.items():
         if hasattr(node, "_dynamo_source"):
             copy._dynamo_source = node._dynamo_source
-    module.graph = graph
-    return graph
+    twin = fx.GraphModule(module, graph)
+    twin.meta.update(module.meta)
+    vars(twin).update(vars(module) | vars(twin))  # what Dynamo has added
+    return twin
 
 
 def adopt_input(placeholder: fx.Node, example: Any) -> Any:

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import FORCE, assert_same, rand
+from support import DEVICE, FORCE, assert_same, rand
 
 from meshfuse import batched, torch_internals
 from meshfuse.compiler.backend import compile_graph
@@ -42,3 +42,16 @@ def test_only_fixed_inputs_are_joined_outside(counts, fn, grad, dynamic, inputs)
     settings = {"backend": compile_graph, "options": FORCE, "dynamic": dynamic}
     assert_same(fn, (rand(3), *xs), lambda fn: torch.compile(fn, **settings))
     assert counts == [inputs]
+
+
+def test_autocast_leaves_the_join_alone_and_dynamo_keeps_its_graph(counts):
+    def backend(module, inputs):
+        compiled = compile_graph(module, inputs, options=FORCE)
+        assert len(module.graph.find_nodes(op="placeholder")) == len(inputs)
+        return compiled
+
+    arguments = [rand(*shape, 3, dtype=torch.half, grad=False) for shape in ((), (4,), (5,), (6,))]
+    with torch.autocast(DEVICE, torch.bfloat16):
+        ours = torch.compile(fluxes, backend=backend)(*arguments)
+        torch.testing.assert_close(ours, fluxes(*arguments), rtol=2e-3, atol=2e-3)
+    assert counts == [3]

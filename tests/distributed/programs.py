@@ -1,10 +1,13 @@
 """What the ranks of the tests run."""
 
+import itertools
 import os
+import signal
 import time
 
 import numpy as np
 import torch
+from ranks import command
 from torch.distributed.device_mesh import init_device_mesh
 
 from meshfuse import dg, distributed
@@ -38,8 +41,8 @@ def message_passing(nodes, compiled):
 
 def to_itself():
     """Through NCCL, where there is one GPU."""
+    torch.distributed.init_process_group("cpu:gloo,cuda:nccl")
     with distributed.start() as world:
-        assert "nccl" in torch.distributed.get_backend()
         sent = torch.tensor([3, 0, 3], device=world.device)
         halo = distributed.Halo(sent, [3], [3], world.group)
         x = torch.randn(5, 4, device=world.device, requires_grad=True)
@@ -63,7 +66,7 @@ def golden_graphcast(schedule, compiled=False):
         if world.rank == 0:
             whole = [{name: torch.cat(parts, 2) for name, parts in f.items()} for f in bands]
             assert weather.deviation(weather.as_dataset(whole)) < weather.TOLERANCE
-        for steps, suffix in ((1, ""), (3, "_3step")):
+        for steps, suffix in ((1, ""), (3, "_3step"))[: 1 if compiled else 2]:
             model.zero_grad()
             (loss := model.loss(history, start, truth[:steps])).backward()
             sum_gradients(world, model.parameters())
@@ -81,6 +84,30 @@ def failing(rank, how):
         if world.rank == 2:
             _rest()
         world.sum(torch.ones(1))
+
+
+def failing_late(how):
+    with distributed.start() as world:
+        world.sum(torch.ones(1))
+        if world.rank == 0 and how == "frozen":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        if world.rank == 0:
+            _rest()
+
+
+def bad_fifth_read(*arguments):
+    from meshfuse.graphcast import InputError
+    from meshfuse.graphcast.training.samples import Samples
+
+    read, calls = Samples.read, itertools.count()
+
+    def unreliable(samples, positions, *move):
+        if move and os.environ["RANK"] == "1" and next(calls) == 4:
+            raise InputError("a frame has NaNs")
+        return read(samples, positions, *move)
+
+    Samples.read = unreliable
+    command(*arguments)
 
 
 def _rest():

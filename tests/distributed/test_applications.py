@@ -112,7 +112,7 @@ def test_an_ensemble_over_teams(tmp_path):
     assert deviation(ours, forecast(tmp_path / "one.nc", **given)) < TOLERANCE
 
 
-def train(size, folder, **training):
+def write_settings(folder, **training):
     folder.mkdir(exist_ok=True)
     data = json.dumps(str(GOLDEN / "input.nc"))
     settings = {"batch_size": 2, "accumulate": 2, "compile": False, "warmup_steps": 2} | training
@@ -121,7 +121,11 @@ def train(size, folder, **training):
         f"data.files = {data}\nvalidation = {{files = {data}, every = 2}}\n[training]\n"
         + "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
     )
-    run(size, "graphcast", "train", folder / "run.toml")
+    return folder / "run.toml"
+
+
+def train(size, folder, **training):
+    run(size, "graphcast", "train", write_settings(folder, **training))
     return State.load(folder / "run/state.npz")
 
 
@@ -135,6 +139,14 @@ def test_training_splits_the_graph_the_batch_or_both_and_resumes_on_others(tmp_p
             assert key not in theirs or ours[key] == pytest.approx(theirs[key], rel=1e-4), key
     for name, weight in one.checkpoint.weights.items():
         np.testing.assert_allclose(many.checkpoint.weights[name], weight, atol=1e-5)
+
+
+def test_bad_data_on_another_rank_loses_no_step(tmp_path):
+    settings = write_settings(tmp_path, steps=9, accumulate=1)
+    statuses, output = Job(2, programs.bad_fifth_read, "graphcast", "train", settings).finish()
+    assert statuses == [1, 1]
+    assert output.count("a frame has NaNs") == 1
+    assert State.load(tmp_path / "run/state.npz").step == 3  # a validation took one read
 
 
 def test_teams_that_do_not_divide_the_batch_are_refused(tmp_path):

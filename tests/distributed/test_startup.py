@@ -103,6 +103,16 @@ def test_a_fault_ends_every_rank_and_is_named_once(rank, how, cause):
     assert output.count("Error: rank") == 1
 
 
+@pytest.mark.parametrize("how", ["hung", "frozen"])
+def test_a_rank_that_is_done_does_not_wait_for_ever(how):
+    job = Job(2, programs.failing_late, how, MESHFUSE_TIMEOUT="3")
+    job.ranks[1].join(30)
+    statuses, output = job.finish(0)
+    assert statuses[1] == 1
+    assert "has waited 3 s for the other ranks" in output
+    assert ("rank 0 does not answer" in output) == (how == "frozen")
+
+
 def test_a_rank_that_never_comes_is_reported():
     statuses, output = Job(
         1, programs.failing, 0, "bug", WORLD_SIZE="2", MESHFUSE_TIMEOUT="1"

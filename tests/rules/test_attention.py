@@ -59,3 +59,16 @@ def test_float32_and_repeated_dropout_are_declined(options, reason):
     first, second, _ = torch.compile(fn, backend=backend)(*heads(), some_rows())
     assert not torch.equal(first, second)
     assert reason in backend.reasons("attention")
+
+
+def test_attention_may_end_the_graph_and_its_mask_change_before_backward():
+    def fn(q, k, v, keep):
+        return attend(q, k, v, keep.expand(2, 1, 9, 7))
+
+    operands, backend, grads = [by_head(t).detach().requires_grad_() for t in heads()], Traced(), []
+    for variant in (fn, torch.compile(fn, backend=backend)):
+        out = variant(*operands, keep := some_rows())
+        keep.zero_()
+        grads.append(torch.autograd.grad(out.sin().sum(), operands))
+    torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
+    assert backend.applied["attention"] == 1

@@ -50,7 +50,7 @@ def compile_graph(
     logger.info("compiled a graph\n%s", Report(record))
     if _communicates(module):
         config = torch_internals.OVERLAP | config
-    prologue, inputs = split_off_joins(module, inputs)
+    prologue, module, inputs = split_off_joins(module, inputs)
     with torch_internals.tagged_caches(f"meshfuse-{_source_hash()}"):
         compiled = torch_internals.compile_with_inductor(module, inputs, config, absorb_neighbours)
     return prologue.before(compiled)

@@ -26,9 +26,8 @@ class Prologue(NamedTuple):
         kept, joins, cat = self.kept, self.joins, torch.cat
 
         def call(*given: Any) -> Any:
-            joined = [
-                cat([given[at] for at in pieces], axis).contiguous() for pieces, axis in joins
-            ]
+            with torch_internals.without_autocast():
+                joined = [cat([given[at] for at in own], axis).contiguous() for own, axis in joins]
             return compiled(*[given[at] for at in kept], *joined)
 
         return call if joins else compiled
@@ -46,12 +45,15 @@ def _joins_of_inputs(module: GraphModule) -> list[Any]:
     return [node for node in calls if all(map(_is_constant_input, node.all_input_nodes))]
 
 
-def split_off_joins(module: GraphModule, inputs: Sequence[Any]) -> tuple[Prologue, list[Any]]:
-    """Make each join of inputs an input itself. Returns the graph's new example inputs too."""
+def split_off_joins(
+    module: GraphModule, inputs: Sequence[Any]
+) -> tuple[Prologue, GraphModule, list[Any]]:
+    """Make each join of inputs an input itself. Returns the new graph and its examples too."""
     found = _joins_of_inputs(module)
     if not found or not Effects(module).never_written(*found):
-        return Prologue([], []), list(inputs)
-    graph, found = torch_internals.own_graph(module), _joins_of_inputs(module)
+        return Prologue([], []), module, list(inputs)
+    module = torch_internals.copy_captured(module)
+    graph, found = module.graph, _joins_of_inputs(module)
     placeholders = {node: at for at, node in enumerate(graph.find_nodes(op="placeholder"))}
     joins = [([placeholders[piece] for piece in node.args[0]], node.args[1]) for node in found]
     pieces = {piece for node in found for piece in node.all_input_nodes}
@@ -68,4 +70,4 @@ def split_off_joins(module: GraphModule, inputs: Sequence[Any]) -> tuple[Prologu
             graph.erase_node(piece)
     module.recompile()
     kept = [*placeholders.values()]
-    return Prologue(kept, joins), [*(inputs[at] for at in kept), *examples]
+    return Prologue(kept, joins), module, [*(inputs[at] for at in kept), *examples]

@@ -139,14 +139,11 @@ class Discretisation:
             flux = flux.index_copy(1, faces.slots, self._face_flux(inside, outside, faces))
         if halo is not None and pending is not None:
             faces = self._shared
-            inside, outside = (
-                nodes[:, faces.own],
-                halo.wait(pending, 1).unflatten(1, faces.own.shape),
-            )
-            flux = flux.index_copy(1, faces.slots, self._face_flux(inside, outside, faces))
-        return (
-            sum(terms[1:], terms[0]) - flux.reshape(*state.shape[:2], len(self._lift)) @ self._lift
-        )
+            outside = halo.wait(pending, 1).unflatten(1, faces.own.shape)
+            shared = self._face_flux(nodes[:, faces.own], outside, faces)
+            flux = flux.index_copy(1, faces.slots, shared)
+        lifted = flux.reshape(*state.shape[:2], len(self._lift)) @ self._lift
+        return sum(terms[1:], terms[0]) - lifted
 
     def integral(self, values: Tensor) -> Tensor:
         """Over the whole mesh, of nodal values [..., elements, nodes]."""

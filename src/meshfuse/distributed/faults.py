@@ -17,10 +17,11 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from meshfuse.distributed.launchers import LOOPBACK, Launch
+from meshfuse.distributed.launchers import LOOPBACK, Launch, LaunchError, meeting_timeout, timeout
 
 _PROBES = {"TCP_KEEPIDLE": 15, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3}  # 30 s for a lost host
 _SETTLE_SECONDS = 0.3  # a death makes its neighbours fail too, and is the cause to name
+_VERDICT_SECONDS = 5
 _UNWIND_SECONDS = 10
 _GREETING_SECONDS = 10
 _DONE = b"null\n"
@@ -53,8 +54,9 @@ class _Hub(threading.Thread):
         self.listener = socket.create_server((LOOPBACK if is_local else "", 0), backlog=len(hosts))
         self.ranks: dict[socket.socket, int] = {}
 
-    def _admit(self) -> None:
-        with self.listener:
+    def _admit(self) -> str | None:
+        self.listener.settimeout(meeting_timeout().total_seconds())
+        with self.listener, suppress(TimeoutError):
             while len(self.ranks) < len(self.hosts):
                 connection, _ = self.listener.accept()
                 connection.settimeout(_GREETING_SECONDS)
@@ -63,17 +65,20 @@ class _Hub(threading.Thread):
                     self.ranks[_probed(connection)] = int(rank)
                 else:
                     connection.close()
+        absent = min(set(range(len(self.hosts))) - {*self.ranks.values()}, default=None)
+        return None if absent is None else f"rank {absent} on {self.hosts[absent]}: cannot connect"
 
     def _first_failure(self) -> str | None:
         failures: dict[int, bytes] = {}
         with selectors.DefaultSelector() as selector:
             for connection in self.ranks:
                 selector.register(connection, selectors.EVENT_READ, connection)
-            deadline = None
-            while selector.get_map() and (deadline is None or time.monotonic() < deadline):
+            deadline, busy = None, set(self.ranks)
+            while busy and (deadline is None or time.monotonic() < deadline):
                 for key, _ in selector.select(deadline and deadline - time.monotonic()):
-                    selector.unregister(key.data)
+                    busy.discard(key.data)
                     if (line := _line(key.data)) != _DONE:
+                        selector.unregister(key.data)
                         failures[self.ranks[key.data]] = line
                         deadline = (deadline or time.monotonic() + _SETTLE_SECONDS) if line else -1
         if not failures:
@@ -83,8 +88,7 @@ class _Hub(threading.Thread):
         return f"rank {rank} on {self.hosts[rank]}: {cause}"
 
     def run(self) -> None:
-        self._admit()
-        if failure := self._first_failure():
+        if failure := self._admit() or self._first_failure():
             _say(failure)
         for connection in self.ranks:
             with suppress(OSError), connection:
@@ -102,8 +106,13 @@ class Watch:
             hub.start()
             store.set("hub", f"{hub.listener.getsockname()[1]} {hub.token}")
         port, token = store.get("hub").decode().split()
-        address = LOOPBACK if is_local else hosts[0], int(port)
-        self._connection = _probed(socket.create_connection(address, _GREETING_SECONDS))
+        address = LOOPBACK if is_local else launch.host, int(port)
+        try:
+            self._connection = _probed(socket.create_connection(address, _GREETING_SECONDS))
+        except OSError as error:
+            raise LaunchError(
+                f"rank {launch.rank} cannot reach rank 0 at {address}: {error}"
+            ) from error
         self._connection.sendall(f"{token} {launch.rank}\n".encode())
         self._verdict: bytes | None = None
         self._has_verdict, self._is_ending = threading.Event(), threading.Event()
@@ -120,13 +129,20 @@ class Watch:
             time.sleep(_UNWIND_SECONDS)
             os._exit(1)  # a collective on a GPU never returns
 
+    def _tell(self, failure: str | None) -> None:
+        with suppress(OSError):
+            self._connection.sendall(json.dumps(failure and failure[-8000:]).encode() + b"\n")
+
     def end(self, failure: str | None) -> bool:
         """Wait until all ranks are done or one has failed, and tell whether all are done."""
         self._is_ending.set()
-        with suppress(OSError):
-            self._connection.sendall(json.dumps(failure and failure[-8000:]).encode() + b"\n")
-        self._has_verdict.wait()
-        if self._hub is not None:
+        self._tell(failure)
+        if failure is None and not self._has_verdict.wait(patience := timeout().total_seconds()):
+            failure = f"it was done, and has waited {patience:g} s for the other ranks"
+            self._tell(failure)
+        if not self._has_verdict.wait(_VERDICT_SECONDS):
+            _say(f"rank {self._rank}: {failure}; and rank 0 does not answer")
+        elif self._hub is not None:
             self._hub.join()
         self._connection.close()
         return self._verdict == _DONE

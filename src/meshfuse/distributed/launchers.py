@@ -14,6 +14,7 @@ Environment = Mapping[str, str]
 
 # How long a rank waits for the others at a collective. One may still be compiling.
 TIMEOUT_SECONDS = 1800
+MEETING_SECONDS = 120
 LOOPBACK = "127.0.0.1"
 _PORTS = range(20000, 29000)  # below those that the system hands out, and PyTorch's default
 
@@ -63,6 +64,10 @@ def timeout() -> timedelta:
     return timedelta(seconds=_number(given, "MESHFUSE_TIMEOUT", 1, 10**8))
 
 
+def meeting_timeout() -> timedelta:
+    return min(timeout(), timedelta(seconds=MEETING_SECONDS))
+
+
 def _first_host(launcher: str, environment: Environment) -> str | None:
     if launcher == "jsrun":  # hosts and their slots; the first is where jsrun itself runs
         return next(iter(environment.get("LSB_MCPU_HOSTS", "").split()[2:]), None)
@@ -78,9 +83,8 @@ def _local_launcher_id(environment: Environment) -> int:
     if "PMI_FD" in environment and hasattr(socket, "SO_PEERCRED"):
         try:
             with socket.fromfd(int(environment["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as s:
-                return struct.unpack("3i", s.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))[
-                    0
-                ]
+                credentials = s.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+            return struct.unpack("3i", credentials)[0]
         except OSError:  # a wrapper has closed it, and the parent is the next best
             pass
     return os.getppid()

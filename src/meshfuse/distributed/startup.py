@@ -7,7 +7,6 @@ import traceback
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +15,9 @@ import torch.distributed as dist
 
 from meshfuse import torch_internals
 from meshfuse.distributed.faults import Watch
-from meshfuse.distributed.launchers import Launch, LaunchError, detect, timeout
+from meshfuse.distributed.launchers import Launch, LaunchError, detect, meeting_timeout, timeout
 from meshfuse.distributed.world import World
 
-MEETING_SECONDS = 120
 _stores: Any = dist  # which does not declare them
 
 
@@ -36,8 +34,7 @@ def _choose_device(launch: Launch) -> torch.device:
 def _server(launch: Launch) -> Any:
     """Kept for as long as the process, so that no rank can meet one that is closing."""
     is_ours = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    patience = min(timeout(), timedelta(seconds=MEETING_SECONDS))
-    return _stores.TCPStore(launch.host, launch.port, launch.size, is_ours, patience)
+    return _stores.TCPStore(launch.host, launch.port, launch.size, is_ours, meeting_timeout())
 
 
 def _meet(launch: Launch, device: torch.device) -> tuple[Any, list[list[str]]]:
@@ -99,7 +96,7 @@ def joined(*plain: type[Exception]) -> Iterator[World]:
     if dist.is_available() and dist.is_initialized():
         yield World(dist.get_rank(), dist.get_world_size(), group=dist.group.WORLD)
         return
-    if (launch := detect(os.environ)) is None:
+    if (launch := detect(os.environ)) is None or launch.size == 1:
         yield World()
         return
     device = _choose_device(launch)
@@ -125,7 +122,7 @@ def joined(*plain: type[Exception]) -> Iterator[World]:
 def start() -> AbstractContextManager[World]:
     """Join the ranks that a launcher has started, for the length of a `with` block.
 
-    If any rank raises an error or is killed, the cause is printed once and all exit with status 1.
+    If any rank raises an error or is killed, the cause is printed once and all exit with a failure.
     Without a launcher the world has one rank, and a process group that exists is used as it is.
     """
     return joined()

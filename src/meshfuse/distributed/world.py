@@ -68,6 +68,15 @@ def from_first(world: World, compute: Callable[[], Value]) -> Value:
     return box[0]
 
 
+def first_problem(world: World, problem: str | None) -> str | None:
+    """That of the lowest rank that has one, on all ranks."""
+    if world.size == 1 or not world.sum(torch.tensor(int(bool(problem)), device=world.device)):
+        return problem
+    problems: list[Any] = [None] * world.size
+    dist.all_gather_object(problems, problem, world.group)
+    return next(filter(None, problems))
+
+
 def gather(world: World, values: Tensor) -> list[Tensor]:
     """On rank 0, each rank's tensor on the CPU; elsewhere, none. They may differ in their sizes."""
     values = values.detach().cpu().contiguous()
@@ -84,5 +93,6 @@ def gather(world: World, values: Tensor) -> list[Tensor]:
 
 def team(world: World, size: int) -> World:
     """Cut the whole job into runs of `size` ranks, and return this rank's."""
+    wait_for_all(world)  # one that has failed by now would break the meeting, noisily
     group = dist.new_subgroups(size, timeout=timeout())[0] if size > 1 else None
     return replace(world, rank=world.rank % size, size=size, group=group)

@@ -14,6 +14,7 @@ from meshfuse import torch_internals
 from meshfuse.graph.calls import call_named
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.values import is_tensor, tensor
+from meshfuse.ops.projection import snapshot
 from meshfuse.rules.context import Context, require_regular
 
 _NAME = "scaled_dot_product_attention"
@@ -46,10 +47,14 @@ def unmask_attention(node: Node, context: Context) -> str | None:
         node.update_arg(_MASK, None)
     else:
         node.update_kwarg("attn_mask", None)
-    editor, readers, following = context.editor, list(node.users), node.next
-    keep = editor.emit(following, "narrow", mask, -1, 0, 1)
-    kept = editor.emit(following, "mul", node, keep, like=result)
-    kept = editor.emit(following, "contiguous", kept, like=result)  # as with the mask
+    editor, readers = context.editor, list(node.users)
+    keep = editor.emit(node, "narrow", mask, -1, 0, 1)
+    may_change = editor.effects.is_callers(mask) or editor.effects.write_between(mask, node)
+    if result.requires_grad and may_change:  # eager's backward does not read the mask
+        keep = editor.emit(node, snapshot, keep, result.dtype)
+    masked = editor.emit(node, "mul", node, keep, like=result)
+    kept = editor.emit(node, "contiguous", masked, like=result)  # as with the mask
+    masked.prepend(node)
     for reader in readers:
         reader.replace_input_with(node, kept)
     return "moved the mask to the result"

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from meshfuse.distributed.world import World, sum_gradients, team, wait_for_all
+from meshfuse.distributed.world import World, first_problem, sum_gradients, team, wait_for_all
 from meshfuse.files import check_writable, write_atomically
 from meshfuse.graphcast.checkpoint import Checkpoint
 from meshfuse.graphcast.config import Architecture, Task
@@ -213,21 +213,32 @@ class Run:
 
         return read_ahead(files, lambda at: samples.read(at, move), batches)
 
+    def _next(self, batches: Iterator[Batch]) -> Batch:
+        """Bad data on any rank stops all, once the weights, which are good, have been saved."""
+        try:
+            batch, problem = next(batches), None
+        except InputError as error:
+            problem = str(error)
+        if problem := first_problem(self.world, problem):
+            if self.log:
+                self.save()
+            wait_for_all(self.world)
+            raise InputError(problem)
+        return batch
+
     def _step(self, batches: Iterator[Batch]) -> Record:
         training, step = self.training, len(self.log)
         losses = []
         for _ in range(training.accumulate):
-            loss = self.model.loss(*next(batches), self.criterion) / (
+            loss = self.model.loss(*self._next(batches), self.criterion) / (
                 training.accumulate * self.teams
             )
             loss.backward()
             losses.append(loss.detach())
         sum_gradients(self.world, self.model.parameters())
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), training.clip).item()
-        total, rate = (
-            self.world.sum(torch.stack(losses).sum()).item(),
-            learning_rate(step, training),
-        )
+        total = self.world.sum(torch.stack(losses).sum()).item()
+        rate = learning_rate(step, training)
         if not math.isfinite(norm + total):
             raise _DivergedError(step + 1, "the loss or its gradient")
         for group in self.optimiser.param_groups:
@@ -273,11 +284,6 @@ class Run:
             check_writable(self.state_path)
             if not self.log:
                 self.statistics.save(self.folder / "stats")
-        try:
-            with self.runtime.settings(), ThreadPoolExecutor(1) as files:
-                yield from self._steps(files)
-        except InputError as error:
-            if self.log and not isinstance(error, _DivergedError):  # bad data: the weights are good
-                self.save()
-            raise
+        with self.runtime.settings(), ThreadPoolExecutor(1) as files:
+            yield from self._steps(files)
         self.save()
