@@ -36,6 +36,8 @@ _HALVES = (torch.float16, torch.bfloat16)
 _MAX_GPU_WIDTH = 256
 # The kernels multiply a score by log2(e), which would turn a mask of finfo.min into -inf.
 _HUGE = 1e30
+# With fewer keys than a vector holds and no mask, the CPU's kernel turns a row of NaN into zeros.
+_CPU_VECTOR = 16
 
 
 @dataclass
@@ -103,11 +105,19 @@ def _weighted_sum(weights: Node, walk: _Walk) -> Product | None:
     return None
 
 
+def _kernels_are_restricted(node: Node) -> bool:
+    """By `sdpa_kernel`, around the graph or in it. Those that are left may not take this call."""
+    names = (getattr(other.target, "__name__", "") for other in node.graph.nodes)
+    return not torch.backends.cuda.math_sdp_enabled() or "_sdpa_kernel" in names
+
+
 def _check(operands: list[Node], mask: Node | None, products: list[Node], context: Context) -> None:
     q, keys, v = map(tensor, operands)
     scores, result = map(tensor, products)
     if result.requires_grad:
         raise Decline("it needs a gradient, so it is left to PyTorch's own patterns")
+    if _kernels_are_restricted(products[0]):
+        raise Decline("the program restricts PyTorch's attention kernels")
     if not elements(scores.shape) or not elements(result.shape) or not elements(q.shape):
         raise Decline("it is empty, or a size depends on the data")
     if not all(same_shape(t.shape[:2], result.shape[:2]) for t in (q, keys, v)):
@@ -136,6 +146,12 @@ def _emit_mask(editor: Editor, anchor: Node, mask: Node) -> Node:
         )
     missing = _RANK - tensor(mask).ndim
     return editor.emit(anchor, operator.getitem, mask, (None,) * missing) if missing else mask
+
+
+def _emit_no_mask(editor: Editor, anchor: Node, keys: Node) -> Node | None:
+    if not tensor(keys).is_cpu or torch_internals.known_true(tensor(keys).shape[-1] >= _CPU_VECTOR):
+        return None
+    return editor.emit(anchor, "new_zeros", keys, [1, 1, 1, editor.emit(anchor, "size", keys, -1)])
 
 
 def _layout_that_is_read(result: Node, effects: Effects) -> tuple[Node, list[int]]:
@@ -172,13 +188,15 @@ def fuse_attention(node: Node, context: Context) -> str | None:
     if not same_shape(tensor(node).shape, tensor(first.node).shape):
         raise Decline("its mask adds to the axes of the scores")
     _check(operands, mask, [first.node, second.node], context)
+    if any(tensor(m).is_floating_point() and tensor(m).itemsize == 1 for m in members):
+        raise Decline("its scores or weights are quantised on the way")
     anchor = second.node
     for member in members:
         editor.check_movable(member, anchor, [*inputs, *members])
 
     q, keys, v = operands
     arguments = q, editor.emit(anchor, "transpose", keys, -1, -2), v
-    bias = None if mask is None else _emit_mask(editor, anchor, mask)
+    bias = _emit_no_mask(editor, anchor, keys) if mask is None else _emit_mask(editor, anchor, mask)
     fused = editor.emit(anchor, F.scaled_dot_product_attention, *arguments, bias)
     fused.kwargs = {"scale": float(math.prod(walk.factors))}
     old, order = _layout_that_is_read(anchor, effects)
