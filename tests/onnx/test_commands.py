@@ -117,6 +117,25 @@ def test_an_unsupported_model_is_one_line(tmp_path):
     assert result.output.count("\n") == 1
 
 
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("y = Reshape(x, half)", "Reshape 'y' fails on these inputs"),
+        ("y = Slice(x, zero, zero, zero, zero)", "Slice 'y' fails on these inputs: slice step"),
+        ("y = Unsqueeze(zero, half)", "Unsqueeze 'y' fails on its constant inputs"),
+        ("s = Shape(x)  y = Concat<axis=0>(s, row)", "the shapes [[2], [1, 2]] do not join"),
+        ("s = Shape(x)  y = Pow(s, huge)", "does not fit 64 bits"),
+    ],
+)
+def test_a_node_that_cannot_run_is_named(tmp_path, body, message):
+    constants = {"half": np.float32([0.5]), "zero": [0], "row": [[1, 2]], "huge": [10**12]}
+    arrays = {name: np.array(value) for name, value in constants.items()}
+    model = parse(f"(float[2, 3] x) => (float[] y) {{ {body} }}", **arrays)
+    result = invoke("explain", save(tmp_path, model))
+    assert result.exit_code == 1
+    assert message in result.output
+
+
 def test_the_suites_cases(tmp_path, backends, monkeypatch):
     monkeypatch.setattr(suite, "SECONDS_A_ROUND", 0.01)
     assert suite.beside_stock(SMALL, 2, 16, DEVICE, {}).accurate

@@ -15,6 +15,7 @@ from meshfuse.onnx.manual import operator_table
 
 IMAGE = "float[2, 4, 7, 6] x"
 EXPANDED = "u = Unsqueeze(i, axis) s = Shape(e) k = Expand(u, s)"
+ASYMMETRIC = 'coordinate_transformation_mode="asymmetric"'
 WEIGHTS = {
     "kernel": floats(4, 2, 3, 2),
     "channels": floats(4),
@@ -22,6 +23,9 @@ WEIGHTS = {
     "groups": floats(2),
     "larger": np.array([1, 1, 2, 1.5], np.float32),
     "smaller": np.array([1, 1, 0.6, 0.5], np.float32),
+    "inexact": np.array([1, 1, 1.2, 0.6], np.float32),
+    "last": np.array([-1]),
+    "largest": np.array([2**63 - 1]),
     "none": np.array([], np.float32),
     "pads": np.array([0, 0, -2, 3, 0, 0, 2, -1]),
 }
@@ -43,6 +47,11 @@ WEIGHTS = {
         (9, 'y = Upsample<mode="linear">(x, larger)'),
         (10, "y = Resize(x, smaller)"),
         (11, 'y = Resize<coordinate_transformation_mode="tf_half_pixel_for_nn">(x, none, larger)'),
+        (10, "y = Resize(x, inexact)"),
+        (13, f'y = Resize<{ASYMMETRIC}, nearest_mode="floor">(x, , inexact)'),
+        (13, 'y = Resize<nearest_mode="floor">(x, , inexact)'),
+        (13, "y = Slice(x, last, largest, last, last)"),
+        (13, "s = Shape(x) p = Pow(s, last) y = Cast<to=1>(p)"),
         (11, "y = Softmax(x)"),
         (12, "y = LogSoftmax<axis=2>(x)"),
         (12, "y = Hardmax<axis=-2>(x)"),

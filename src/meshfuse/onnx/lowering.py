@@ -15,7 +15,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto
 from torch import nn
 
 from meshfuse.onnx import program as syntax
-from meshfuse.onnx.errors import ModelError
+from meshfuse.onnx.errors import NODE_ERRORS, ModelError
 from meshfuse.onnx.host import Place
 from meshfuse.onnx.inputs import declared_inputs
 from meshfuse.onnx.limits import check_size
@@ -135,7 +135,7 @@ class _Lowering:
         keywords = self._keywords(node, form)
         try:
             results = form.function(*arguments, **keywords)
-        except (RuntimeError, IndexError) as error:  # how PyTorch refuses shapes and indices
+        except NODE_ERRORS as error:
             raise ModelError(f"{describe(node)} fails on its constant inputs: {error}") from error
         results = results if "outputs" in form.parameters else [results]
         pairs = zip(_used(node.output), results, strict=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 from meshfuse.archives import read_arrays, write_archive
 from meshfuse.files import PathLike
 from meshfuse.onnx.dtypes import DTYPES, dtype_name
-from meshfuse.onnx.errors import InputError
+from meshfuse.onnx.errors import NODE_ERRORS, InputError
 from meshfuse.onnx.limits import check_size
 from meshfuse.onnx.program import Program
 
@@ -56,10 +56,10 @@ def example_inputs(program: Program, sizes: Mapping[str, int]) -> dict[str, Tens
 
 @contextmanager
 def naming_the_node(program: Program) -> Iterator[None]:
-    """Around an eager call, in which these errors are how PyTorch refuses shapes and indices."""
+    """Around an eager call."""
     try:
         yield
-    except (RuntimeError, IndexError, ZeroDivisionError) as error:
+    except NODE_ERRORS as error:
         if (node := program.failed_node(error.__traceback__)) is None:
             raise
         raise InputError(f"{node} fails on these inputs: {error}") from error

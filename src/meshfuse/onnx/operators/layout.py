@@ -54,9 +54,11 @@ def slices(
     for position, start in enumerate(starts):
         axis = axis_of(axes[position] if axes else position, len(shape))
         end, step = ends[position], steps[position] if steps else 1
-        if step < 0:
+        if step < 0:  # ONNX Runtime reads the largest integers as the end in this direction too
             start = max(start, -shape[axis])
-        is_open = end >= _TO_THE_END and end >= shape[axis] if step > 0 else end < -shape[axis]
+            is_open = end < -shape[axis] or end == _TO_THE_END or end == 2**63 - 1
+        else:
+            is_open = end >= _TO_THE_END and end >= shape[axis]
         result.append((axis, start, None if is_open else end, step))
     return result
 

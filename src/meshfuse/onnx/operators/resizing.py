@@ -48,17 +48,23 @@ def _by_sizes(old: Sequence[int], sizes: Numbers, policy: Policy) -> list[_Axis]
     return [_Axis(size, math.floor(size * scale + 0.5), scale, 1) for size in old]
 
 
+def _unscaled(positions: Tensor, axis: _Axis) -> Tensor:
+    """A scale is a float32. Divided in float64, 6 / 1.2 would fall short of 5."""
+    quotients = positions * axis.under / axis.over
+    return quotients.float().double() if isinstance(axis.over, float) else quotients
+
+
 def _coordinates(x: Tensor, axis: _Axis, transform: Transform, region: Sequence[float]) -> Tensor:
     """Where each new element lies among the old ones."""
     at = torch.arange(axis.new, dtype=torch.float64, device=x.device)
     if transform == "asymmetric":
-        return at * axis.under / axis.over
+        return _unscaled(at, axis)
     if transform in ("align_corners", "tf_crop_and_resize"):
         start, end = region
         if axis.new == 1:
             return at + (0 if transform == "align_corners" else (start + end) / 2 * (axis.old - 1))
         return at * (end - start) * (axis.old - 1) / (axis.new - 1) + start * (axis.old - 1)
-    centres = (at + 0.5) * axis.under / axis.over
+    centres = _unscaled(at + 0.5, axis)
     if transform == "half_pixel_symmetric":
         return centres - 0.5 + (axis.old - axis.new * axis.under / axis.over) / 2
     if transform == "pytorch_half_pixel" and axis.new == 1:

@@ -93,6 +93,9 @@ def cut(
 def concatenate(*pieces: Host, axis: int) -> Host:
     shape, items = pieces[0].shape, []
     axis = axis_of(axis, len(shape))
+    others = [piece.shape[:axis] + piece.shape[axis + 1 :] for piece in pieces]
+    if any(len(p.shape) != len(shape) or others[at] != others[0] for at, p in enumerate(pieces)):
+        raise RuntimeError(f"the shapes {[list(piece.shape) for piece in pieces]} do not join")
     rows = math.prod(shape[:axis])
     for row in range(rows):
         for piece in pieces:
@@ -193,10 +196,18 @@ def modulo(a: Host, b: Host, *, fmod: int = 0) -> Host:
     return _each(lambda a, b: a % b if not fmod or a * b >= 0 else a % -b, (a, b), a.dtype)
 
 
+def _whole_power(a: int, b: int) -> int:
+    if b >= 64 and abs(a) > 1:  # which Python would compute in full, however long it takes
+        raise OverflowError(f"{a} to the power of {b} does not fit 64 bits")
+    return a**b if b >= 0 else _truncated(1, _whole_power(a, -b))
+
+
 @on_host("Pow")
 def power(a: Host, b: Host) -> Host:
-    if a.dtype.is_floating_point or not b.dtype.is_floating_point:
+    if a.dtype.is_floating_point:
         return _each(operator.pow, (a, b), a.dtype)
+    if not b.dtype.is_floating_point:
+        return _each(_whole_power, (a, b), a.dtype)
     return _converted(_each(operator.pow, (a, b), torch.float64), a.dtype)
 
 
