@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from meshfuse.cli.doctor import require_compiler
+from meshfuse.cli.heap import keep_freed_memory
 from meshfuse.cli.problems import on_ranks, reported
 from meshfuse.cli.progress import progress
 from meshfuse.files import check_writable, write_atomically
@@ -95,6 +96,8 @@ def run(
             check_writable(summary)
         if compiled:
             require_compiler()
+        if world.device.type == "cpu":
+            keep_freed_memory()
         _advance(work, time, steps, output, every)
         figures = work.summary()
         if summary is not None and world.rank == 0:
