@@ -6,6 +6,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
     torch.set_num_threads(1)  # the workers of pytest-xdist share the cores
+    os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each new process probes for seconds
 
 
 def pytest_runtest_setup(item):

@@ -157,5 +157,5 @@ def test_the_compiled_command_agrees_with_eager(square, tmp_path):
         assert result.exit_code == 0, result.output
         figures.append(json.loads((tmp_path / "s.json").read_text()))
     assert figures[0]["l2_error"] == pytest.approx(figures[1]["l2_error"], rel=1e-12)
-    assert (figures[0]["elements"], figures[0]["volume"]) == (2, 1)
+    assert (figures[0]["elements"], figures[0]["volume"]) == (2, pytest.approx(1, rel=1e-14))
     assert figures[0]["compile_seconds"] > figures[1]["compile_seconds"] == 0

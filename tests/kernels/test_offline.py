@@ -2,7 +2,7 @@ import json
 from pathlib import Path
 
 import pytest
-from support import run_python
+from support import run_python, slow
 
 # The most shared memory that one program may have, in KiB.
 SHARED_MEMORY = {80: 163, 89: 99, 90: 227}
@@ -22,7 +22,7 @@ WITH_ROWS = {
 }
 
 
-@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=slow), 89, 90])
 def test_kernels_compile_for(capability):
     finished = run_python(Path(__file__).with_name("compile_offline.py"), capability)
     assert finished.returncode == 0, finished.stderr

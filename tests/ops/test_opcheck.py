@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import EDGES, NODES, WIDTH, index, rand, weight
+from support import DEVICE, EDGES, NODES, WIDTH, index, rand, weight
 
 import meshfuse.compiler.backend  # noqa: F401  (registers them all)
 
@@ -94,6 +94,7 @@ ARGUMENTS = {
     "cut": lambda: (edges(True), [EDGES - 5, 5], 0),
     "stack_fields": lambda: ([edges(True), edges(True)], 0),
     "copy_in_order": lambda: (nodes(True), 0, index(), edges(True)),
+    "last_rows": lambda: (torch.arange(EDGES, device=DEVICE) % NODES, NODES),  # names every target
     "opaque_copy": lambda: (edges(), torch.half),
     "snapshot": lambda: (edges(True), F32),
     "project": lambda: (nodes(True), square(True), vector(True)),
