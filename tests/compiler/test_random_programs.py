@@ -1,4 +1,4 @@
-"""Seeded random programs match eager. MESHFUSE_PROGRAMS=5000 runs that many of each kind, afresh."""
+"""Seeded random programs match eager. MESHFUSE_PROGRAMS=5000 runs that many of each, afresh."""
 
 import os
 
