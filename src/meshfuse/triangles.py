@@ -1,9 +1,8 @@
 """The connectivity of triangle meshes. `faces` is [faces, 3], the vertex numbers of the corners."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-Integers = NDArray[np.int64]
+from meshfuse.arrays import Integers
 
 
 def sides(faces: Integers) -> Integers:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from meshfuse.triangles import Integers, sides, subdivide
+from meshfuse.arrays import Integers
+from meshfuse.triangles import sides, subdivide
 
 
 class Mesh(NamedTuple):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from meshfuse.cli.doctor import require_compiler
 from meshfuse.cli.problems import reported
+from meshfuse.distributed.world import best_device
 from meshfuse.files import check_writable
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def _run_eagerly(model: "Model", inputs: dict[str, Tensor]) -> tuple[Tensor, ...
 
 
 def _to_best_device(model: "Model", inputs: dict[str, Tensor]) -> list[Tensor]:
-    device, values = "cuda" if torch.cuda.is_available() else "cpu", model._in_order(inputs)
+    device, values = best_device(), model._in_order(inputs)
     model.to(device)
     return [value.to(device) for value in values]
 

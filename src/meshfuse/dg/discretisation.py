@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from meshfuse.arrays import Integers
 from meshfuse.dg.boundaries import Condition, FarField, Field, Wall
 from meshfuse.dg.equations import Equation
 from meshfuse.dg.errors import InputError
 from meshfuse.dg.joining import JoinedMesh, divide
 from meshfuse.dg.lattice import PeriodicBox
-from meshfuse.dg.mesh import Integers, Mesh, require_size, simplex_volumes
+from meshfuse.dg.mesh import Mesh, require_size, simplex_volumes
 from meshfuse.dg.reference import MAX_ORDER, reference
 from meshfuse.dg.topology import Domain, Piece
 from meshfuse.distributed.halo import Halo

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 from scipy.spatial import KDTree
 
+from meshfuse.arrays import Doubles, Integers
 from meshfuse.dg.boundaries import Condition, Periodic
 from meshfuse.dg.errors import InputError, place
-from meshfuse.dg.mesh import Doubles, Integers, Mesh
+from meshfuse.dg.mesh import Mesh
 from meshfuse.dg.topology import Division, Domain, twists
 from meshfuse.distributed.partitioning import partition
 from meshfuse.distributed.world import World, from_first

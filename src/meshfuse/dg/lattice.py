@@ -13,7 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from meshfuse.dg.mesh import Doubles, Integers, require_box
+from meshfuse.arrays import Doubles, Integers
+from meshfuse.dg.mesh import require_box
 from meshfuse.dg.topology import Division
 
 _HASHED_AT_ONCE = 1 << 20

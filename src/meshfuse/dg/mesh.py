@@ -8,12 +8,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from meshfuse.arrays import Doubles, Integers
 from meshfuse.dg.errors import InputError, place
-
-Integers = NDArray[np.int64]
-Doubles = NDArray[np.float64]
 
 MAX_ELEMENTS = 20_000_000
 _FLATTEST = 1e-12  # an element's volume, over that of a cube on its longest edge

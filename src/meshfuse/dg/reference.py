@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import modepy
 import numpy as np
 
-from meshfuse.dg.mesh import Doubles, Integers
+from meshfuse.arrays import Doubles, Integers
 from meshfuse.dg.topology import twists
 
 MAX_ORDER = 5

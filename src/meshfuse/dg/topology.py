@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from meshfuse.dg.mesh import Doubles, Integers
+from meshfuse.arrays import Doubles, Integers
 
 
 def twists(dim: int) -> Integers:

@@ -6,13 +6,11 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
-from numpy.typing import NDArray
 from torch import Tensor
 
+from meshfuse.arrays import Integers
 from meshfuse.distributed.halo import Halo
 from meshfuse.extras import require_extra
-
-Integers = NDArray[np.int64]
 
 IMBALANCE = 0.05
 MAX_SIZE = 1 << 30  # nodes or edges: METIS may number both directions of an edge in 32 bits

@@ -7,7 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from meshfuse.graphcast.geometry.grid import Doubles, Grid
+from meshfuse.arrays import Doubles
+from meshfuse.graphcast.geometry.grid import Grid
 from meshfuse.graphcast.variables import CLOCK, SOLAR, Frame
 
 Times = NDArray[np.datetime64]  # [batch], UTC

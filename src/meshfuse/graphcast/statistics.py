@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import xarray as xr
 
+from meshfuse.arrays import Singles
 from meshfuse.files import PathLike, drafted
 from meshfuse.graphcast.data.opening import open_datasets
 from meshfuse.graphcast.errors import InputError, InputWarning, listed
-from meshfuse.graphcast.geometry.grid import Singles
 from meshfuse.graphcast.variables import Frame
 
 KINDS = ("mean", "stddev", "diffs_stddev")

@@ -27,7 +27,6 @@ CLOCK = ("year_progress_sin", "year_progress_cos", "day_progress_sin", "day_prog
 COMPUTED = (SOLAR, *CLOCK)
 STATIC = ("geopotential_at_surface", "land_sea_mask")
 
-LEVELS_13 = (50, 100, 150, 200, 250, 300, 400, 500, 600, 700, 850, 925, 1000)
 LEVELS_37 = (
     *(1, 2, 3, 5, 7, 10, 20, 30, 50, 70),
     *range(100, 251, 25),

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from meshfuse.arrays import Doubles, Singles
 from meshfuse.graphcast.data import conventions
 from meshfuse.graphcast.data.regridding import Resampling, native_grid
 from meshfuse.graphcast.errors import InputError, listed
-from meshfuse.graphcast.geometry.grid import Doubles, Grid, Singles
+from meshfuse.graphcast.geometry.grid import Grid
 
 _MAX_HPA = 1100  # levels without units that go beyond it are in Pa
 # ERA5 and its preliminary release in one file: at each time, one of them is NaN.

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from meshfuse.arrays import Doubles, Integers, Singles
 from meshfuse.graphcast.errors import InputError
-from meshfuse.graphcast.geometry.grid import TOLERANCE, Doubles, Grid, Singles
-from meshfuse.triangles import Integers
+from meshfuse.graphcast.geometry.grid import TOLERANCE, Grid
 
 
 def _rising(values: Doubles, periodic: bool) -> tuple[Doubles, Integers]:

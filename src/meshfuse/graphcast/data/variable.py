@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 import xarray as xr
 
+from meshfuse.arrays import Singles
 from meshfuse.graphcast.data import conventions
 from meshfuse.graphcast.data.piece import Piece, level_coordinate
 from meshfuse.graphcast.errors import InputError, InputWarning, listed
-from meshfuse.graphcast.geometry.grid import Grid, Singles
+from meshfuse.graphcast.geometry.grid import Grid
 from meshfuse.graphcast.variables import PRECIPITATION, STATIC, UPPER_AIR
 
 Source = tuple[str, xr.Dataset]  # with what to call it in messages

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from scipy.spatial import KDTree
 
+from meshfuse.arrays import Doubles, Integers
 from meshfuse.graphcast.errors import InputError
-from meshfuse.graphcast.geometry.grid import Doubles, Grid
+from meshfuse.graphcast.geometry.grid import Grid
 from meshfuse.graphcast.geometry.mesh import Mesh
-from meshfuse.triangles import Integers
 
 MAX_EDGES = 100_000_000
 _CANDIDATES = 8  # faces, by the distance of their centroids

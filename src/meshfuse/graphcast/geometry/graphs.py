@@ -9,14 +9,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from meshfuse.arrays import Integers, Singles
 from meshfuse.graphcast.archives import Arrays, read_archive, write_archive
 from meshfuse.graphcast.backbone import Edges, Graphs
 from meshfuse.graphcast.config import Architecture
 from meshfuse.graphcast.errors import InputError
 from meshfuse.graphcast.geometry.connectivity import grid_to_mesh, mesh_to_grid
-from meshfuse.graphcast.geometry.grid import Grid, Points, Singles
+from meshfuse.graphcast.geometry.grid import Grid, Points
 from meshfuse.graphcast.geometry.mesh import build_mesh
-from meshfuse.triangles import Integers
 
 CACHE_VERSION = 1  # raise it when the graphs or their file change
 _GRAPHS = ("grid2mesh", "mesh", "mesh2grid")

@@ -5,12 +5,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from meshfuse.arrays import Doubles, Singles
 from meshfuse.graphcast.errors import InputError
-
-Singles = NDArray[np.float32]
-Doubles = NDArray[np.float64]
 
 MAX_POINTS = 30_000_000  # a little finer than 0.05°
 TOLERANCE = 1e-3  # degrees; files round their coordinates

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from meshfuse.graphcast.geometry.grid import Singles
-from meshfuse.triangles import Integers, sides, subdivide
+from meshfuse.arrays import Integers, Singles
+from meshfuse.triangles import sides, subdivide
 
 # Anticlockwise from outside.
 _FACES = (
