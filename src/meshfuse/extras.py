@@ -17,4 +17,4 @@ def _install_line(extra: str) -> str:
 
 def require_extra(extra: str, *modules: str) -> None:
     if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
-        raise MissingExtraError(f"this needs {' and '.join(missing)}: {_install_line(extra)}")
+        raise MissingExtraError(f"this needs {', '.join(missing)}: {_install_line(extra)}")
