@@ -171,6 +171,7 @@ NEW_TOKENS = [
     "F.linear({t}, w1, b)",
     "F.linear({t}, w2, b)",
     "{t} @ w2 + b",
+    "F.silu(torch.addmm(b, {t}.reshape(-1, WIDTH), w2).view(2, NODES, WIDTH))",
     "F.gelu(F.linear({t}, w1, b), approximate='tanh') @ w2",
     "F.layer_norm({t} + {t}, (WIDTH,), b, b)",
     "F.rms_norm({t}, (WIDTH,), b)",

@@ -79,6 +79,7 @@ def test_geometrics_own_layers(layer):
 def test_transformers(head, settings):
     backend = run(libraries.transformer(head, 10, vocab_size=101, **settings))
     assert backend.applied["norm"] >= 3
+    assert backend.applied["affine"]
 
 
 @needs("torch_geometric")

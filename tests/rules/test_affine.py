@@ -234,3 +234,14 @@ def test_a_bias_before_a_residual_and_a_norm_joins_its_product():
 
     backend = check(fn, (rand(EDGES, WIDTH), weight(WIDTH, WIDTH), rand(WIDTH)), {})
     assert backend.applied == {"affine": 1, "norm": 1}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("lead", "fused"), [((2, 5), 1), ((5, 2), 0)])
+def test_a_linear_between_two_views(lead, fused, dynamic):
+    def fn(x, w, b):
+        shape = (*(x.shape[:2] if fused else lead), w.shape[1])
+        return F.gelu(torch.addmm(b, x.view(-1, x.size(-1)), w).view(shape))
+
+    backend = check(fn, (rand(2, 5, WIDTH), weight(WIDTH, 48), rand(48)), dynamic=dynamic)
+    assert backend.applied.get("affine", 0) == fused

@@ -1,10 +1,12 @@
 """Edits that change no value and let the rules see a program's data flow."""
 
+import torch
+import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from meshfuse import torch_internals
-from meshfuse.graph.calls import Call, as_call
-from meshfuse.graph.values import example, is_tensor, storages, tensor
+from meshfuse.graph.calls import Call, as_call, call_named
+from meshfuse.graph.values import example, is_row_major, is_tensor, same_shape, storages, tensor
 
 _CONVERSIONS = ("to", "type_as", "contiguous", "float", "half", "bfloat16", "double", "long", "int")
 
@@ -26,6 +28,35 @@ def _returns_its_input(call: Call) -> bool:
     )
 
 
+def _restore_linear(node: Node) -> None:
+    """`addmm(b, x.view(-1, n), w).view(..., m)`, as in GPT-2, is what `linear` does inside."""
+    product, rows = node.prev, node.prev.prev  # in a row, so no write or mode comes between
+    after, before = (call_named(each, "view", "reshape") for each in (node, rows))
+    if not (after and before and call_named(product, "addmm") and is_tensor(x := before.first)):
+        return
+    if after.first is not product or len(product.users) + len(rows.users) > 2 or product.kwargs:
+        return
+    bias, left, weight = product.args[:3]
+    if left is not rows or len(product.args) > 3 or not is_row_major(given := tensor(x)):
+        return
+    depth, width = tensor(weight).shape
+    lead, result = given.shape[:-1], tensor(node)
+    shapes = (given, [*lead, depth]), (tensor(bias), [width]), (result, [*lead, width])
+    if not lead or not all(same_shape(value.shape, shape) for value, shape in shapes):
+        return
+    if (given.dtype, result.dtype) != (tensor(rows).dtype, tensor(product).dtype):
+        return  # a view of the bits
+    with node.graph.inserting_before(node):
+        turned = node.graph.call_method("t", (weight,))
+        linear = node.graph.call_function(F.linear, (x, turned, bias))
+    columns = torch_internals.run_on_examples(torch.t, [tensor(weight)], given)
+    turned.meta = product.meta | {"example_value": columns}
+    linear.meta = product.meta | {"example_value": result}
+    node.replace_all_uses_with(linear)
+    for each in (node, product, rows):
+        node.graph.erase_node(each)
+
+
 def normalise(module: GraphModule) -> None:
     """Drop inactive dropout and idle conversions; after `x.add_(y)`, read its result, not x."""
     for node in list(module.graph.nodes):
@@ -37,6 +68,8 @@ def normalise(module: GraphModule) -> None:
             node.replace_all_uses_with(source, lambda user: user.op != "output")
             if not node.users:
                 module.graph.erase_node(node)
+        elif call_named(source, "addmm") and not call.in_place:
+            _restore_linear(node)
         elif call.in_place and source.op != "placeholder":
             for user in [user for user in source.users if user > node]:
                 user.replace_input_with(source, node)
