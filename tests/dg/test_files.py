@@ -132,8 +132,16 @@ def test_a_restart_of_version_one_opens(tmp_path):
     assert (state.time, state.step) == (0.25, 3)
     torch.testing.assert_close(state.values[:2], space.points)  # so the nodes keep their order
     (tmp_path / "cut.npz").write_bytes(path.read_bytes()[:500])
-    with pytest.raises(dg.InputError, match="no whole restart"):
+    with pytest.raises(dg.InputError, match="cannot read"):
         dg.read_restart(tmp_path / "cut.npz", space)
+
+
+def test_a_restart_with_a_damaged_header_is_refused(tmp_path):
+    space, path = dg.Discretisation(dg.box(8, 2), 2, dg.Wave()), tmp_path / "restart.npz"
+    dg.write_restart(path, space, dg.State(torch.cat([space.points[:1], space.points])))
+    path.write_bytes(path.read_bytes().replace(b"(3, 128, 6)", b"(3, 128, 6 "))
+    with pytest.raises(dg.InputError, match="cannot read"):
+        dg.read_restart(path, space)
 
 
 @pytest.mark.parametrize("dim", [2, 3])

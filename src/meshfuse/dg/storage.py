@@ -4,7 +4,6 @@ They hold the whole mesh in its own order, whatever the ranks. All ranks call, a
 """
 
 import os
-import zipfile
 from typing import Any
 
 import meshio
@@ -12,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from meshfuse.archives import read_arrays, write_archive
 from meshfuse.dg.discretisation import MAX_NODES, Discretisation
 from meshfuse.dg.errors import InputError
 from meshfuse.dg.reference import reference
@@ -69,25 +69,23 @@ def write_restart(path: PathLike, space: Discretisation, state: State, *, label:
     values = _whole(space, state.values)
     if space.world.rank:
         return
-    with drafted(path) as draft, draft.open("wb") as file:
-        when: dict[str, Any] = {"time": state.time, "step": state.step}
-        np.savez(file, version=RESTART_VERSION, values=values, **when, **_identity(space, label))
+    content = {"values": values, "time": state.time, "step": state.step}
+    write_archive(path, {"version": RESTART_VERSION, **content, **_identity(space, label)})
 
 
 def read_restart(path: PathLike, space: Discretisation, *, label: str = "") -> State:
     """The state that was saved for the same mesh, order, fields and label."""
     require_storable(space)
-    name = repr(os.fspath(path))
+    name, archive = repr(os.fspath(path)), read_arrays(path, InputError)
     try:
-        with open(path, "rb") as file, np.lib.npyio.NpzFile(file) as archive:
-            if (version := int(archive["version"])) > RESTART_VERSION:
-                raise InputError(f"{name} has version {version}, which needs a newer meshfuse")
-            for key, value in _identity(space, label).items():
-                if archive[key].item() != value:
-                    raise InputError(f"{name} does not fit this run: the {key} entry differs")
-            values = torch.from_numpy(archive["values"].take(space.elements, 1)).to(space.points)
-            return State(values, float(archive["time"]), int(archive["step"]))
+        if (version := int(archive["version"])) > RESTART_VERSION:
+            raise InputError(f"{name} has version {version}, which needs a newer meshfuse")
+        for key, value in _identity(space, label).items():
+            if archive[key].item() != value:
+                raise InputError(f"{name} does not fit this run: the {key} entry differs")
+        values = torch.from_numpy(archive["values"].take(space.elements, 1)).to(space.points)
+        return State(values, float(archive["time"]), int(archive["step"]))
     except InputError:
         raise
-    except (zipfile.BadZipFile, KeyError, ValueError, TypeError, IndexError, EOFError) as error:
+    except (KeyError, ValueError, TypeError, IndexError) as error:
         raise InputError(f"{name} is no whole restart file: {error}") from error
