@@ -45,10 +45,6 @@ class JoinedMesh:
             raise InputError(f"{other!r} is no translation of {name!r}: see the face at {where}")
         self._across[slots], self._twists[slots] = others[partners], gaps.argmin(1)
 
-    @property
-    def fingerprint(self) -> str:
-        return self._mesh.fingerprint
-
     def corners(self, elements: Integers) -> Doubles:
         return self._mesh.vertices[self._mesh.elements[elements]]
 

@@ -24,8 +24,7 @@ class Reference(NamedTuple):
     twisted: Integers  # [twists, face nodes]: where the other side of a face has each node
     lift: Doubles  # [faces * face nodes, nodes]
     cells: Integers  # the small simplices between the nodes, for drawing
-    points: Doubles  # [points, dim + 1]: a quadrature for errors
-    weights: Doubles
+    weights: Doubles  # [points]: a quadrature for errors
     to_points: Doubles  # [nodes, points]
 
 
@@ -74,4 +73,4 @@ def reference(dim: int, order: int) -> Reference:
     own = nodes[face_nodes[0], 1:]
     twisted = [abs(own[:, None] - own[:, twist]).sum(2).argmin(1) for twist in twists(dim)]
     faces = np.stack(face_nodes), np.stack(twisted), np.concatenate(lifts)
-    return Reference(nodes, mass, stiffness, *sampling, *faces, cells, points, weights, to_points)
+    return Reference(nodes, mass, stiffness, *sampling, *faces, cells, weights, to_points)

@@ -29,9 +29,6 @@ class Domain(Protocol):
     count: int
     named: dict[str, Integers]  # the slots of each boundary that is not periodic
 
-    @property
-    def fingerprint(self) -> str: ...
-
     def corners(self, elements: Integers) -> Doubles:
         """[elements, dim + 1, dim]"""
 
