@@ -3,11 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from meshfuse.archives import Arrays, read_arrays, write_archive
+from meshfuse.archives import Arrays, read_arrays
 from meshfuse.files import PathLike
 from meshfuse.graphcast.errors import InputError
-
-__all__ = ["Arrays", "prefixed", "read_archive", "section", "write_archive"]
 
 
 def read_archive(path: PathLike) -> Arrays:

@@ -13,8 +13,9 @@ from typing import Any
 import pandas as pd
 from numpy.typing import NDArray
 
+from meshfuse.archives import Arrays, write_archive
 from meshfuse.files import PathLike
-from meshfuse.graphcast.archives import Arrays, prefixed, read_archive, section, write_archive
+from meshfuse.graphcast.archives import prefixed, read_archive, section
 from meshfuse.graphcast.config import Architecture, Task, require_whole
 from meshfuse.graphcast.errors import InputError
 

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from meshfuse.graphcast.archives import Arrays
+from meshfuse.archives import Arrays
 from meshfuse.graphcast.backbone import Backbone, Block
 from meshfuse.graphcast.errors import InputError, listed
 

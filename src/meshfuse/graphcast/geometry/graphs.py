@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from meshfuse.archives import Arrays, write_archive
 from meshfuse.arrays import Integers, Singles
-from meshfuse.graphcast.archives import Arrays, read_archive, write_archive
+from meshfuse.graphcast.archives import read_archive
 from meshfuse.graphcast.backbone import Edges, Graphs
 from meshfuse.graphcast.config import Architecture
 from meshfuse.graphcast.errors import InputError

@@ -16,7 +16,8 @@ from typing import Any
 
 import torch
 
-from meshfuse.graphcast.archives import Arrays, prefixed, read_archive, section, write_archive
+from meshfuse.archives import Arrays, write_archive
+from meshfuse.graphcast.archives import prefixed, read_archive, section
 from meshfuse.graphcast.checkpoint import Checkpoint
 from meshfuse.graphcast.errors import InputError
 from meshfuse.graphcast.model import GraphCast

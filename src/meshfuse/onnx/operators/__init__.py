@@ -15,6 +15,4 @@ from meshfuse.onnx.operators import (  # noqa: F401
     resizing,
     shapes,
 )
-from meshfuse.onnx.operators.table import OPERATORS
-
-__all__ = ["OPERATORS"]
+from meshfuse.onnx.operators.table import OPERATORS as OPERATORS
