@@ -10,12 +10,13 @@ from meshfuse.graph.normalise import normalise
 from meshfuse.rules.affine import affine
 from meshfuse.rules.attention import unmask_attention
 from meshfuse.rules.batch import batch
+from meshfuse.rules.bounds import check_cpu_indices
 from meshfuse.rules.context import Context, Pass, Rule, Settings
 from meshfuse.rules.dedupe import Repeats, merge_constants
 from meshfuse.rules.fields import keep_fields
 from meshfuse.rules.matmul import matmul
 from meshfuse.rules.norm import norm
-from meshfuse.rules.plans import check_cpu_indices, hoist_plans, share_plans
+from meshfuse.rules.plans import hoist_plans, share_plans
 from meshfuse.rules.scatters import merge_scatters
 from meshfuse.rules.segment_sum import segment_sum
 from meshfuse.rules.siblings import merge_siblings

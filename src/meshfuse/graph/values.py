@@ -43,6 +43,11 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
+def is_integer(node: Node) -> bool:
+    """Whether its value holds no floating-point tensor."""
+    return not any(part.is_floating_point() for part in tensors_in(example(node)))
+
+
 def storages(node: Node) -> set[int]:
     if isinstance(value := example(node), Tensor):
         return torch_internals.storage_keys(value)

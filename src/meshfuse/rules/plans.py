@@ -8,20 +8,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
 from torch.fx import Node
 
 from meshfuse import torch_internals
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor, SizeSource, source_nodes
 from meshfuse.graph.effects import Effects, subgraphs
-from meshfuse.graph.spellings import Gather, as_gather, as_segment_sum
-from meshfuse.graph.values import elements, example, is_tensor, tensor, tensors_in
+from meshfuse.graph.values import is_integer, tensor
 from meshfuse.ops.plan import checked_index, index_plan
 from meshfuse.rules.dedupe import Repeats
-
-MAX_THIN_CHECK = 4096
-MIN_CHECKED_ROW_BYTES = 128
 
 
 @dataclass(frozen=True)
@@ -51,37 +46,6 @@ class PlanRequest:
         return editor.emit_items(anchor, plan)
 
 
-def _check_costs_too_much(index: Node, rows: Tensor) -> bool:
-    """For a long index into thin rows, the check would take as long as the work."""
-    count, moved = elements(tensor(index).shape) or 0, elements(rows.shape) or 0
-    return count > MAX_THIN_CHECK and moved * rows.element_size() < count * MIN_CHECKED_ROW_BYTES
-
-
-def check_cpu_indices(editor: Editor) -> None:
-    """Check the indices that are left to Inductor on a CPU, where a bad one would abort Python."""
-    for node in editor.nodes():
-        with suppress(Decline):  # a scatter that is no segment sum stays as it is
-            use = as_gather(node, editor.effects) or as_segment_sum(node, editor.effects)
-            if use is None or not tensor(node).is_cpu:
-                continue
-            rows = tensor(node if isinstance(use, Gather) else use.values)
-            if _check_costs_too_much(use.index, rows):
-                continue
-            indexed = tensor(use.table if isinstance(use, Gather) else node)
-            [size] = editor.emit_sizes(node, [editor.locate(indexed.shape[use.dim])])
-            checked = editor.emit(node, checked_index, use.index, size, use.wrap)
-            [operand] = (n for n in node.all_input_nodes if is_tensor(n) and _is_integer(n))
-            if operand is not use.index:
-                line = [-1 if axis == use.dim else 1 for axis in range(indexed.ndim)]
-                checked = editor.emit(node, "view", checked, line)
-                checked = editor.emit(node, "expand_as", checked, operand)
-            node.replace_input_with(operand, checked)
-
-
-def _is_integer(node: Node) -> bool:
-    return not any(part.is_floating_point() for part in tensors_in(example(node)))
-
-
 def _derivation(plan: Node, effects: Effects) -> list[Node] | None:
     """The calls that lead from a body's inputs to `plan`, if all are pure integer work."""
     steps, pending = set(), [plan]
@@ -89,7 +53,7 @@ def _derivation(plan: Node, effects: Effects) -> list[Node] | None:
         node = pending.pop()
         if node.op == "placeholder" or node in steps:
             continue
-        if not effects.is_removable(node) or effects.is_overwritten(node) or not _is_integer(node):
+        if not effects.is_removable(node) or effects.is_overwritten(node) or not is_integer(node):
             return None
         steps.add(node)
         pending += node.all_input_nodes
@@ -128,7 +92,7 @@ def share_plans(editor: Editor) -> None:
     for node in editor.nodes():
         with suppress(Decline):
             wrap = node.args[-1] if node.target in (index_plan, checked_index) else None
-            earlier = repeats.merge(node, editor) if _is_integer(node) else None
+            earlier = repeats.merge(node, editor) if is_integer(node) else None
             # If any use of an index refuses negative entries, the program does: all uses may.
             if earlier and wrap is False:
                 earlier.update_arg(len(earlier.args) - 1, False)
