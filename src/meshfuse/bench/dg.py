@@ -9,8 +9,7 @@ import torch
 
 from meshfuse.bench import boundaries
 from meshfuse.bench.cold import in_a_new_process
-from meshfuse.bench.message_passing import compared
-from meshfuse.bench.results import Result
+from meshfuse.bench.results import Result, compared
 from meshfuse.bench.timing import copy_bandwidth
 from meshfuse.compiler.compare import compare
 from meshfuse.compiler.explain import explain
@@ -80,8 +79,7 @@ def cold_compile(elements: int) -> Iterator[Result]:
             yield Result(f"cold compile, {variant}, {count}", cells, figures, None)
 
 
-def run(max_autotune: bool) -> Iterator[Result]:
-    options = {"max_autotune": True} if max_autotune else {}
+def run(options: dict[str, Any]) -> Iterator[Result]:
     yield graph_growth(ELEMENTS)
     for own in (options, options | {"triton.cudagraphs": True}):
         yield from (run_time(ELEMENTS, count, own) for count in NEIGHBOURS)

@@ -17,8 +17,7 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from meshfuse.bench.message_passing import compared
-from meshfuse.bench.results import Result, gibibytes
+from meshfuse.bench.results import Result, compared, gibibytes
 from meshfuse.bench.simulation import simulated
 from meshfuse.bench.weather import Weather, globe
 from meshfuse.compiler.compare import compare
@@ -252,20 +251,19 @@ def whole_command(setup: Setup) -> Result:
     return Result(name, cells, {"seconds": seconds, "bytes_written": size}, None)
 
 
-def plain_network(setup: Setup, max_autotune: bool = False) -> Result:
+def plain_network(setup: Setup, options: dict[str, Any]) -> Result:
     torch.manual_seed(0)
     model, layout, device = setup.architecture, Layout(setup.task, setup.domain), Runtime().device
     grid_nodes, mesh_nodes, graphs = globe(model.mesh_level, setup.resolution)
     inputs = layout.inputs + 3
     network = Weather(mesh_nodes, graphs, inputs, layout.outputs, model.width, model.depth)
     x = torch.randn(grid_nodes, inputs, device=device, dtype=DTYPE)
-    options = {"max_autotune": True} if max_autotune else {}
     with torch.no_grad():
         measured = compare(network.to(device, DTYPE), (x,), options=options)
     return compared("a plain network, inference", measured)
 
 
-def run(setup: Setup, max_autotune: bool) -> Iterator[Result]:
+def run(setup: Setup, options: dict[str, Any]) -> Iterator[Result]:
     for measure in (
         lambda: one_step(setup, None),
         lambda: one_step(setup, setup.small_memory),
@@ -273,7 +271,7 @@ def run(setup: Setup, max_autotune: bool) -> Iterator[Result]:
         lambda: one_of_four(setup),
         lambda: fine_tuning(setup),
         lambda: whole_command(setup),
-        lambda: plain_network(setup, max_autotune),
+        lambda: plain_network(setup, options),
     ):
         yield measure()
         torch.compiler.reset()

@@ -94,11 +94,11 @@ def measure(case: Case, device: torch.device, options: dict[str, Any]) -> Result
     )
 
 
-def run(max_autotune: bool) -> Iterator[Result]:
+def run(options: dict[str, Any]) -> Iterator[Result]:
     for case in CASES:
         if find_spec(case.needs) is None:
             yield Result(case.name, {"skipped": f"needs {case.needs}"}, {}, None)
             continue
-        yield measure(case, torch.device("cuda"), {"max_autotune": True} if max_autotune else {})
+        yield measure(case, torch.device("cuda"), options)
         torch.compiler.reset()
         torch.cuda.empty_cache()

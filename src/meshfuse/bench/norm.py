@@ -121,9 +121,9 @@ def uncompiled_call(device: torch.device, rows: int, calls: int = 200) -> Result
     )
 
 
-def run(max_autotune: bool) -> Iterator[Result]:
+def run(options: dict[str, Any]) -> Iterator[Result]:
     device = torch.device("cuda")
-    bandwidth, options = copy_bandwidth(device), {"max_autotune": True} if max_autotune else {}
+    bandwidth = copy_bandwidth(device)
     yield Result("copy", {"TB/s": f"{bandwidth / 1e12:.2f}"}, {"bytes_a_second": bandwidth}, None)
     for name, shapes, dtype in GROUPS:
         results = []

@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from meshfuse.bench.message_passing import compared
 from meshfuse.bench.onnx_encoder import Sizes, encoder
-from meshfuse.bench.results import Result
+from meshfuse.bench.results import Result, compared
 from meshfuse.compiler.compare import compare
 from meshfuse.compiler.measure import Step, median_milliseconds
 from meshfuse.extras import MissingExtraError, require_extra
@@ -100,8 +99,7 @@ def fetch_minilm() -> Path:
     return Path(hf_hub_download(*MINILM))
 
 
-def run(max_autotune: bool) -> Iterator[Result]:
-    options = {"max_autotune": True} if max_autotune else {}
+def run(options: dict[str, Any]) -> Iterator[Result]:
     if torch.cuda.is_available():
         yield beside_stock(BERT, 64, 128, "cuda", options)
     try:

@@ -29,10 +29,6 @@ PERMUTES = [
 MIXTURE = (16, 7840, 2048)
 
 
-def _options(max_autotune: bool) -> dict[str, Any]:
-    return {"max_autotune": True} if max_autotune else {}
-
-
 def layer(
     shape: tuple[int, int, int],
     activation: str,
@@ -54,8 +50,7 @@ def layer(
     return contest(name, function, operands, options, None if training else lambda: left @ right)
 
 
-def affine(max_autotune: bool) -> Iterator[Result]:
-    options = _options(max_autotune)
+def affine(options: dict[str, Any]) -> Iterator[Result]:
     for training, activations in ((False, ("relu", "silu", "gelu")), (True, ("relu", "silu"))):
         for activation in activations:
             results = []
@@ -93,8 +88,8 @@ def mixture(shape: tuple[int, int, int], device: str, options: dict[str, Any]) -
     return contest("a short einsum, training", loss, [*trained, target], options)
 
 
-def matmul(max_autotune: bool) -> Iterator[Result]:
+def matmul(options: dict[str, Any]) -> Iterator[Result]:
     for training in (False, True):
         for orders in PERMUTES:
-            yield scores(HEADS, orders, training, "cuda", _options(max_autotune))
-    yield mixture(MIXTURE, "cuda", _options(max_autotune))
+            yield scores(HEADS, orders, training, "cuda", options)
+    yield mixture(MIXTURE, "cuda", options)

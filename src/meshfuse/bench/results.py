@@ -1,7 +1,9 @@
 """What a suite yields for each of its cases."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
+
+from meshfuse.compiler.compare import Comparison
 
 
 @dataclass(frozen=True)
@@ -14,3 +16,15 @@ class Result:
 
 def gibibytes(size: float) -> str:
     return f"{size / 2**30:.2f}"
+
+
+def compared(name: str, measured: Comparison, layers: int | None = None) -> Result:
+    """With `layers`, the table's times are for one."""
+    variants = {"eager": measured.eager, "stock": measured.stock, "ours": measured.meshfuse}
+    cells = {f"{n} ms": f"{v.milliseconds / (layers or 1):.2f}" for n, v in variants.items()}
+    cells["speed"] = f"{measured.speedup:.2f}x"
+    cells |= {f"{n} GiB": gibibytes(variants[n].peak_bytes) for n in ("stock", "ours")}
+    errors = {n: variants[n].error for n in ("eager", "ours")}
+    cells |= {f"{n} error": "-" if e is None else f"{e:.1e}" for n, e in errors.items()}
+    figures = {"layers": layers, "speedup": measured.speedup, **asdict(measured)}
+    return Result(name, cells, figures, measured.accurate)

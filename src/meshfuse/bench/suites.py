@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -14,7 +15,7 @@ from meshfuse.extras import MissingExtraError, require_extra
 @dataclass(frozen=True)
 class Suite:
     about: str
-    run: Callable[[bool], Iterator[Result]]  # takes whether Inductor may autotune
+    run: Callable[[dict[str, Any]], Iterator[Result]]  # takes Inductor's options
     needs_gpu: bool = True
     extra: tuple[str, ...] = ()  # its name, and the modules that are needed of it
 
@@ -29,19 +30,19 @@ class Suite:
         return None
 
 
-def _graphcast(max_autotune: bool) -> Iterator[Result]:
+def _graphcast(options: dict[str, Any]) -> Iterator[Result]:
     from meshfuse.bench import graphcast
 
-    return graphcast.run(graphcast.PUBLISHED, max_autotune)
+    return graphcast.run(graphcast.PUBLISHED, options)
 
 
-def _onnx(max_autotune: bool) -> Iterator[Result]:
+def _onnx(options: dict[str, Any]) -> Iterator[Result]:
     from meshfuse.bench import onnx
 
-    return onnx.run(max_autotune)
+    return onnx.run(options)
 
 
-def _scaling(_max_autotune: bool) -> Iterator[Result]:
+def _scaling(_options: dict[str, Any]) -> Iterator[Result]:
     from meshfuse.bench import scaling
 
     return scaling.run()

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from meshfuse.bench.message_passing import compared
-from meshfuse.bench.results import Result
+from meshfuse.bench.results import Result, compared
 from meshfuse.compiler.compare import compare
 from meshfuse.compiler.measure import median_milliseconds
 
@@ -99,8 +98,7 @@ def training(settings: dict[str, Any], batch: int, device: str, options: dict[st
     return compared(f"BERT, training, {batch} x 128", measured)
 
 
-def run(max_autotune: bool) -> Iterator[Result]:
-    options = {"max_autotune": True} if max_autotune else {}
+def run(options: dict[str, Any]) -> Iterator[Result]:
     in_graphs = options | {"triton.cudagraphs": True}
     yield forward(MARIAN, 256, "cuda", in_graphs)
     yield training({}, 64, "cuda", options)

@@ -61,11 +61,12 @@ def bench(
     require_compiler()
     facts = machine.describe()
     typer.echo("; ".join(f"{name} {facts[name]}" for name in ("PyTorch", "Triton", "CPU", "GPU")))
+    options = {"max_autotune": True} if max_autotune else {}
     entries = []
     for name in suites:
         typer.secho(f"\n{name}: {SUITES[name].about}", bold=True)
         previous = None
-        for result in SUITES[name].run(max_autotune):
+        for result in SUITES[name].run(options):
             _print(result, previous)
             previous = result
             entries.append(
