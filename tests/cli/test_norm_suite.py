@@ -14,7 +14,7 @@ def test_a_shape_is_measured_checked_summed_up_and_drawn(tmp_path):
     assert result.accurate
     assert result.figures["fused"]
     times = result.figures["milliseconds"]
-    speed = norm.summary("one", [result]).figures["speed"]
+    speed = norm.summary("one", [result]).figures["speedup"]
     assert speed == pytest.approx(times["stock"] / times["ours"])
     norm_plot.draw([{"suite": "norm", **result.figures}], tmp_path / "plot.svg")
     assert "meshfuse, float32" in (tmp_path / "plot.svg").read_text()

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from meshfuse.bench.models import mlp
+
 
 class Model(NamedTuple):
     module: nn.Module
@@ -92,18 +94,13 @@ def anemoi_processor(width: int, layers: int) -> Model:
     return Model(_Called(net, call), _graph(width, 4))
 
 
-def _mlp(inputs: int, width: int) -> nn.Module:
-    layers = nn.Linear(inputs, width), nn.SiLU(), nn.Linear(width, width), nn.LayerNorm(width)
-    return nn.Sequential(*layers)
-
-
 def message_passing(width: int) -> Model:
     """An interaction layer as PyTorch Geometric's users write one."""
 
     class Interaction(import_module("torch_geometric.nn").MessagePassing):  # type: ignore[misc]
         def __init__(self) -> None:
             super().__init__(aggr="sum")
-            self.edge_mlp, self.node_mlp = _mlp(3 * width, width), _mlp(2 * width, width)
+            self.edge_mlp, self.node_mlp = mlp(3 * width, width), mlp(2 * width, width)
 
         def forward(self, x: Tensor, edge_index: Tensor, edge_attr: Tensor) -> Tensor:
             incoming = self.propagate(edge_index, x=x, edge_attr=edge_attr)
@@ -116,12 +113,12 @@ def message_passing(width: int) -> Model:
 
 
 def edge_conv(width: int) -> Model:
-    layer = import_module("torch_geometric.nn").EdgeConv(_mlp(2 * width, width))
+    layer = import_module("torch_geometric.nn").EdgeConv(mlp(2 * width, width))
     return Model(layer, lambda nodes: _graph(width, 0)(nodes)[:2])
 
 
 def gine_conv(width: int) -> Model:
-    layer = import_module("torch_geometric.nn").GINEConv(_mlp(width, width))
+    layer = import_module("torch_geometric.nn").GINEConv(mlp(width, width))
     return Model(layer, _graph(width, width))
 
 

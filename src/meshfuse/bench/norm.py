@@ -92,7 +92,7 @@ def summary(name: str, results: list[Result]) -> Result:
     figures = {
         f"{variant}_over_floor": ratio(variant, "floor") for variant in ("eager", "stock", "ours")
     }
-    figures["speed"] = ratio("stock", "ours")
+    figures["speedup"] = ratio("stock", "ours")
     figures["worst_of_the_best"] = min(min(t["eager"], t["stock"]) / t["ours"] for t in times)
     cells = {key.replace("_", " "): f"{value:.2f}" for key, value in figures.items()}
     return Result(f"{name}, {results[0].figures['dtype']}", cells, figures, None)

@@ -8,7 +8,7 @@ from meshfuse.graphcast.backbone import Backbone, Edges, Graphs
 from meshfuse.graphcast.checkpoint import Checkpoint
 from meshfuse.graphcast.config import Architecture, Task
 from meshfuse.graphcast.data.reader import Data
-from meshfuse.graphcast.errors import InputError
+from meshfuse.graphcast.errors import InputError, InputWarning
 from meshfuse.graphcast.geometry.graphs import build_graphs
 from meshfuse.graphcast.geometry.grid import Grid
 from meshfuse.graphcast.layout import Domain
@@ -27,6 +27,7 @@ __all__ = [
     "Graphs",
     "Grid",
     "InputError",
+    "InputWarning",
     "Schedule",
     "Scheduled",
     "Statistics",

@@ -50,7 +50,7 @@ class Context:
     def require_large(self, node: Node, least: int) -> None:
         value = tensor(node)
         size = (elements(value.shape) or 0) * value.element_size()
-        least = MIN_BYTES if self.settings.cuda_graphs else least
+        least = min(least, MIN_BYTES) if self.settings.cuda_graphs else least
         self.require_gain(
             size >= least or value.is_cpu,
             f"{size / 2**20:.1f} MiB is too small to repay the launches (from {least >> 20} MiB)",
