@@ -4,12 +4,13 @@ import os
 import pickle
 import sys
 import types
+from collections import Counter
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from traces import DEVICE, Compiled, assert_equal
+from traces import DEVICE, Compiled, assert_equal, ours
 
 from meshfuse.arraycontext import functions
 from meshfuse.arraycontext.array import TorchArray
@@ -23,7 +24,7 @@ MPI = types.SimpleNamespace(Request=object, SUM="+", MIN="<", MAX=">", PROD="*",
 class FileComm:
     def __init__(self, path, rank=0, size=1):
         self.rank, self.size, self.calls = rank, size, 0
-        self.store = dist.FileStore(str(path), size)
+        self.store, self.posted = dist.FileStore(str(path), size), Counter()
 
     def Get_rank(self):
         return self.rank
@@ -36,9 +37,35 @@ class FileComm:
         self.store.set(f"{self.calls}/{self.rank}", pickle.dumps(value))
         return [pickle.loads(self.store.get(f"{self.calls}/{rank}")) for rank in range(self.size)]
 
+    def allreduce(self, value, op):
+        return {MPI.SUM: sum, MPI.MAX: max}[op](self.allgather(value))
+
+    def _key(self, side, *envelope):
+        self.posted[side, envelope] += 1
+        return f"{envelope}/{self.posted[side, envelope]}"
+
+    def Isend(self, buffer, peer, tag):
+        self.store.set(self._key("to", self.rank, peer, tag), pickle.dumps(buffer.ravel()))
+        return types.SimpleNamespace(Wait=lambda: None)
+
+    def Irecv(self, buffer, peer, tag):
+        key = self._key("from", peer, self.rank, tag)
+
+        def wait():
+            data = pickle.loads(self.store.get(key))
+            buffer.flat[: data.size] = data
+
+        return types.SimpleNamespace(Wait=wait)
+
 
 def on_host(array):
-    return HostArray(array.shape, array.dtype, array.value)
+    is_constant = isinstance(array.value, torch.Tensor)
+    return array.to_numpy() if is_constant else HostArray(array.shape, array.dtype, array.value)
+
+
+def on_device(comm, buffer):
+    value = comm.received(buffer)
+    return ours(buffer) if value is None else TorchArray(value)
 
 
 def swap(comm, outgoing, tag):
@@ -48,7 +75,7 @@ def swap(comm, outgoing, tag):
         comm.Isend(sent := on_host(array), peer, tag=tag)
         buffers[peer] = np.empty_like(sent)
         comm.Irecv(buffers[peer], peer, tag=tag)
-    return {peer: TorchArray(comm.received(buffer)) for peer, buffer in buffers.items()}
+    return {peer: on_device(comm, buffer) for peer, buffer in buffers.items()}
 
 
 def three_ranks(path, backend):
@@ -75,6 +102,25 @@ def three_ranks(path, backend):
         assert_equal(greatest, np.max(held))
         for peer, received in zip(others, ring, strict=True):
             assert_equal(received, held[peer][: rank + peer])
+
+    def partly_constant(x):
+        """As on ranks that have no faces of a boundary."""
+        own = ours(data[rank])
+        mixed = swap(comm, dict.fromkeys(others, x if rank == 1 else own), 6)
+        constants = swap(comm, dict.fromkeys(others, own), 6)
+        assert all(isinstance(array.value, torch.Tensor) for array in constants.values())
+        assert comm.allreduce(rank) == 3
+        total = comm.allreduce(on_host(functions.total(x)) if rank == 1 else np.array(rank))
+        return [total.on_device(), *[mixed[peer] + constants[peer] for peer in others]]
+
+    compiled = Compiled(partly_constant, data[rank], comm=comm, backend=backend)
+    for scale in (0.5, 3):
+        total, *sums = compiled(scale * data[rank])
+        assert_equal(total, 2 + scale * data[1].sum())
+        for peer, result in zip(others, sums, strict=True):
+            assert_equal(result, (1 + scale if peer == 1 else 2) * data[peer])
+    with pytest.raises(TracingError, match="rank 0 is at its end; rank 1 is at a reduction"):
+        Compiled(lambda x: [rank and comm.allreduce(on_host(x))], data[rank], comm=comm)
 
     def uneven(x):
         return list(swap(comm, dict.fromkeys(others, x[: 1 + rank]), 7).values())

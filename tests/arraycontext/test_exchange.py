@@ -4,7 +4,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-from messages import MPI, FileComm, on_host, three_ranks
+from messages import MPI, FileComm, on_device, on_host, three_ranks
 from ranks import on_ranks
 from traces import DEVICE, Compiled, assert_equal
 
@@ -39,6 +39,18 @@ def test_messages_match_by_tag_and_then_in_order(comm):
     expected = X, 3 * X.reshape(2, 3), 2 * X[:4]
     for result, array in zip(Compiled(function, X, comm=comm)(X), expected, strict=True):
         assert_equal(result, array)
+
+
+def test_a_receive_may_come_before_its_send(comm):
+    def function(x, view=lambda buffer: buffer):
+        request = comm.Irecv(buffer := np.empty(6), 0, tag=1)
+        comm.Isend(on_host(2 * x), 0, tag=1)
+        request.Wait()
+        return [on_device(comm, view(buffer))]
+
+    assert_equal(*Compiled(function, X, comm=comm)(X + 1), 2 * X + 2)
+    with pytest.raises(TracingError, match="must go to from_numpy as it is"):
+        Compiled(lambda x: function(x, lambda buffer: buffer[:3]), X, comm=comm)
 
 
 def test_real_buffers_go_to_mpi(monkeypatch):

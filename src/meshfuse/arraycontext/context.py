@@ -59,7 +59,8 @@ class TorchArrayContext(ArrayContext):  # type: ignore[misc]
 
     def from_numpy(self, array: Any) -> Any:
         def convert(leaf: Any) -> TorchArray:
-            if self.mpi_communicator and (value := self.mpi_communicator.received(leaf)):
+            comm = self.mpi_communicator
+            if comm and (value := comm.received(leaf)) is not None:
                 return TorchArray(value)
             if isinstance(leaf, HostArray):
                 return leaf.on_device()
