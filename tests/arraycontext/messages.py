@@ -15,6 +15,7 @@ from traces import DEVICE, Compiled, assert_equal, ours
 from meshfuse.arraycontext import functions
 from meshfuse.arraycontext.array import TorchArray
 from meshfuse.arraycontext.exchange import Communicator, HostArray
+from meshfuse.arraycontext.program import Program
 from meshfuse.arraycontext.tracing import TracingError
 from meshfuse.distributed import LaunchError
 
@@ -121,6 +122,11 @@ def three_ranks(path, backend):
             assert_equal(result, (1 + scale if peer == 1 else 2) * data[peer])
     with pytest.raises(TracingError, match="rank 0 is at its end; rank 1 is at a reduction"):
         Compiled(lambda x: [rank and comm.allreduce(on_host(x))], data[rank], comm=comm)
+
+    assert not compiled.program.is_local
+    assert Compiled(lambda x: [-x], data[rank], comm=comm).program.is_local
+    if rank == 1:  # which waits for no other
+        Program(lambda given: given, [1.0], DEVICE, backend, comm, is_local=True)
 
     def uneven(x):
         return list(swap(comm, dict.fromkeys(others, x[: 1 + rank]), 7).values())

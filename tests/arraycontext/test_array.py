@@ -37,6 +37,15 @@ def test_functions_of_integers_are_in_double_precision():
         assert_like_numpy(function, INTEGERS)
 
 
+def test_a_short_integer_is_compared_with_any_number():
+    assert_like_numpy(operator.lt, INTEGERS.astype(np.int8), 256)
+    assert_like_numpy(operator.eq, INTEGERS.astype(np.uint8), -2)
+
+
+def test_truth_values_are_their_own_magnitude():
+    assert_like_numpy(lambda x: np.floor(abs(x > 0)), FLOATS, reference=lambda x: x > 0)
+
+
 def test_the_sign_of_zero_by_division_is_one():
     """Only where both sides are the same array."""
     signs = np.array([-1, -1, 1, 1, 1, 1, np.nan, np.nan])
@@ -61,6 +70,9 @@ KEYS = [
     np.array([True, False, True, True]),
     (BLOCK[..., 0] > 0, slice(None, None, -1)),
     np.zeros(0, int),
+    [],
+    (0, True),
+    (np.array(1), ..., [1]),
 ]
 
 
@@ -159,6 +171,12 @@ def test_no_memory_is_shared_with_numpy_or_with_a_copy():
     array += 1
     assert alias.to_numpy().tolist() == [2, 2, 2]
     assert copy.to_numpy().tolist() == [1, 1, 1]
+
+
+def test_a_reduction_gives_a_number():
+    first = total = functions.total(ours(INTEGERS))
+    total /= 8
+    assert (first.item(), total.item(), range(20)[first]) == (12, 1.5, 12)
 
 
 @pytest.mark.parametrize(

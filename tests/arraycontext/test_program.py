@@ -1,3 +1,5 @@
+import dataclasses
+import enum
 import gc
 import logging
 import sys
@@ -9,7 +11,8 @@ import pytest
 from traces import DEVICE, Compiled, assert_equal, assert_like_numpy, ours
 
 from meshfuse.arraycontext import functions
-from meshfuse.arraycontext.program import compile_trace, signature
+from meshfuse.arraycontext.program import Program, compile_trace, shrink, signature
+from meshfuse.arraycontext.settings import is_input, key_of
 from meshfuse.arraycontext.tracing import TracingError
 
 RANDOM = np.random.default_rng(0)
@@ -40,6 +43,71 @@ def test_a_number_is_an_input():
 
 def test_a_python_number_keeps_single_precision():
     assert_like_numpy(lambda t, x: (2 * t + 1) * x, 0.1, X.astype(np.float32))
+
+
+def filled_with(t, x):
+    (x := x.copy()).fill(t)
+    return x
+
+
+@pytest.mark.parametrize(
+    ("function", "number"),
+    [
+        (lambda n, x: x * 2**-n * n**-2, 3),
+        (lambda t, x: x * ((t > 0) + (t > 1) - (t > 2) * (t > 3)), 1.5),
+        (lambda t, x: x * (np.array([1.0, 2.0]) * (t * 1j).imag)[1], 0.5),
+        (filled_with, 0.5),
+    ],
+)
+def test_a_number_acts_as_in_python(function, number):
+    assert_equal(*Compiled(lambda *a: [function(*a)], number, X)(number, X), function(number, X))
+
+
+def test_a_choice_between_numbers_is_a_number():
+    def function(t, x):
+        ramp = functions.where(t < 1, t, 1.0, device=DEVICE)
+        return list(np.arange(4.0) * ramp * x)
+
+    assert_equal(np.array(Compiled(function, 0.5, X)(0.5, X)), [at / 2 * X for at in range(4)])
+
+
+def test_a_number_comes_back_as_one():
+    for t in (0.5, np.float32(0.5), 1, np.array(0.5)):
+        program = Program(lambda given: [given[0] + 1, given[0] > 0], [t], DEVICE, shrink)
+        assert [(type(each), each) for each in program([t])] == [
+            (type(each), each) for each in (t + 1, t > 0)
+        ]
+
+
+def test_choices_are_settings():
+    assert not any(map(is_input, [True, np.True_, enum.IntEnum("Flux", "upwind").upwind, "a", X]))
+    assert all(map(is_input, [1, 0.5, np.float32(1), np.array(0.5), ours(X)]))
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    value: object
+
+
+def test_settings_share_a_key_only_if_they_act_alike():
+    def keys():
+        values = [0.0, -0.0, float("nan"), 1, 1.0, True, None, (1,), [1], {"a": 1}, X[0], X[1]]
+        return [key_of(Setting(value)) for value in values]
+
+    assert keys() == keys()
+    assert len(set(keys())) == len(keys())
+
+
+def test_a_setting_that_has_changed_has_another_key():
+    model = type("Model", (), {})()
+    model.itself, model.source, model.gas = model, ours(X), types.SimpleNamespace(gamma=1.4)
+    keys = [key_of(model)]
+    model._cache = 1
+    assert key_of(model) == keys[0]
+    model.gas.gamma = 1.3
+    keys.append(key_of(model))
+    model.source += 1
+    assert len({*keys, key_of(model)}) == 3
 
 
 def test_the_signature_tells_apart_what_one_program_cannot_take():
@@ -101,6 +169,7 @@ def add_in_place(x):
         (lambda x: x if x[0, 0] > 0 else -x, "a branch needs the data"),
         (lambda x: x * float(x[0, 0]), "conversion to a Python number"),
         (lambda x: x[x > 0], "Boolean mask"),
+        (lambda x: x[: x[0, 0].astype(int)], "a count or an index"),
         (add_in_place, "changed an argument"),
     ],
 )

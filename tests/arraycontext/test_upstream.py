@@ -18,7 +18,9 @@ import arraycontext
 import operators
 from grudge import op
 from grudge.array_context import MPIBasedArrayContext, NumpyArrayContext
+from grudge.dof_desc import BoundaryDomainTag, as_dofdesc
 from grudge.dt_utils import characteristic_lengthscales
+from grudge.trace_pair import TracePair
 from messages import three_ranks
 from mirgecom import boundary
 from mirgecom.navierstokes import ns_operator
@@ -103,6 +105,20 @@ def test_a_function_is_traced_once_for_each_structure(actx):
     assert calls == ["t", "one"]
     with pytest.raises(TypeError, match=r"actx\.from_numpy"):
         scale(np.ones(3), replace(state))
+
+
+def test_a_containers_other_fields_are_settings(actx):
+    x = actx.from_numpy(np.ones(2))
+    side = actx.compile(lambda pair: pair.dd)
+    for name in ("inlet", "outlet"):
+        dd = as_dofdesc(BoundaryDomainTag(name))
+        assert side(TracePair(dd, interior=x, exterior=x)) == dd
+
+
+def test_a_setting_that_keeps_changing_is_named(actx):
+    echo = actx.compile(lambda name: name)
+    with pytest.warns(UserWarning, match="yet again"):
+        assert [echo(str(at)) for at in range(20)][-1] == "19"
 
 
 def test_a_slip_wall_along_the_axes_is_finite(actx):

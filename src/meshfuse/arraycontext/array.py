@@ -26,7 +26,7 @@ def _arithmetic(ufunc: np.ufunc) -> tuple[Callable[["TorchArray", Any], Any], ..
     def augmented(self: "TorchArray", other: Any) -> Any:
         # `DOFArray` discards the result, so this object has to change. Its old tensor does not.
         result = apply(ufunc, self, other)
-        if isinstance(self, TracedNumber) or not isinstance(result, TorchArray):
+        if not self.ndim or not isinstance(result, TorchArray):  # NumPy would have a number here
             return result
         if result.shape != self.shape or not np.can_cast(result.dtype, self.dtype, "same_kind"):
             raise ValueError(f"cannot store {result!r} in {self!r}")
@@ -78,13 +78,13 @@ class TorchArray:
 
     @property
     def real(self) -> "TorchArray":
-        return TorchArray(call(torch.real, self.value) if self.dtype.kind == "c" else self.value)
+        part = call(torch.real, self.value) if self.dtype.kind == "c" else self.value
+        return as_number(TorchArray(part), [self])
 
     @property
     def imag(self) -> "TorchArray":
-        return TorchArray(
-            call(torch.imag if self.dtype.kind == "c" else torch.zeros_like, self.value)
-        )
+        part = call(torch.imag if self.dtype.kind == "c" else torch.zeros_like, self.value)
+        return as_number(TorchArray(part), [self])
 
     @property
     def T(self) -> "TorchArray":
@@ -108,7 +108,7 @@ class TorchArray:
         return self.reshape(self.size, order="C" if order in ("A", "K") else order)
 
     def astype(self, dtype: Any) -> "TorchArray":
-        return TorchArray(elementwise.cast(self.value, np.dtype(dtype)))
+        return type(self)(elementwise.cast(self.value, np.dtype(dtype)))
 
     def copy(self) -> "TorchArray":
         return type(self)(self.value, self.kind)
@@ -119,7 +119,10 @@ class TorchArray:
     conjugate = conj
 
     def fill(self, number: Any) -> None:
-        self.value = elementwise.filled(self.shape, number, self.dtype, self.device)
+        if isinstance(number, TorchArray):
+            self.value = call("expand", number.reshape(()).astype(self.dtype).value, self.shape)
+        else:
+            self.value = elementwise.filled(self.shape, number, self.dtype, self.device)
         self.magnitude_of = None
 
     def item(self) -> Any:
@@ -132,6 +135,11 @@ class TorchArray:
 
     def __int__(self) -> int:
         return int(self.item())
+
+    def __index__(self) -> int:
+        if self.ndim or self.dtype.kind not in "iu":
+            raise TypeError(f"{self!r} is not an integer")
+        return int(concrete(self.value, "a count or an index"))
 
     def __float__(self) -> float:
         return float(self.item())
@@ -148,13 +156,14 @@ class TorchArray:
         return (self[at] for at in range(len(self)))
 
     def __getitem__(self, key: Any) -> "TorchArray":
-        entries = [
-            TorchArray.from_numpy(each, self.device)
-            if isinstance(each, list | np.ndarray)
-            else each
-            for each in (key if isinstance(key, tuple) else (key,))
-        ]
-        return TorchArray(index(self.value, list(map(unwrap, entries))))
+        def converted(entry: Any) -> Any:
+            if isinstance(entry, bool | np.bool_ | list | np.ndarray):
+                is_empty_list = isinstance(entry, list) and not entry
+                entry = TorchArray.from_numpy(np.arange(0) if is_empty_list else entry, self.device)
+            return unwrap(entry)
+
+        entries = key if isinstance(key, tuple) else (key,)
+        return TorchArray(index(self.value, list(map(converted, entries))))
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise TypeError("parts of an array cannot be assigned to; use actx.np.where")
@@ -252,19 +261,24 @@ def apply(ufunc: np.ufunc, *operands: Any) -> Any:
         return _each_entry(ufunc, operands)  # so `t * velocity` is a vector of numbers, as in eager
     if not all(isinstance(each, (TorchArray, np.ndarray, *NUMBERS)) for each in operands):
         return NotImplemented
-    if hosted:
-        device = arrays[0].device
-        operands = tuple(
-            TorchArray.from_numpy(each, device) if isinstance(each, np.ndarray) else each
-            for each in operands
+    values = [
+        unwrap(
+            TorchArray.from_numpy(each, arrays[0].device) if isinstance(each, np.ndarray) else each
         )
-    kinds = list(map(kind_of, operands))
-    result = TorchArray(elementwise.apply(ufunc, list(map(unwrap, operands)), kinds))
+        for each in operands
+    ]
+    result = TorchArray(elementwise.apply(ufunc, values, list(map(kind_of, operands))))
     if ufunc is np.absolute:
         result.magnitude_of = arrays[0].value
     elif ufunc is np.divide and len(arrays) == 2 and arrays[1].magnitude_of is arrays[0].value:
         result = _one_at_zero(result, arrays[0])
-    if not are_numbers:
+    return as_number(result, operands)
+
+
+def as_number(result: TorchArray, operands: Sequence[Any]) -> TorchArray:
+    """What comes from numbers alone is a number, so that it broadcasts as one."""
+    arrays = [each for each in operands if isinstance(each, TorchArray)]
+    if result.ndim or not all(isinstance(each, TracedNumber) for each in arrays):
         return result
-    is_weak = all(isinstance(kind, type) for kind in kinds) and result.dtype.kind != "b"
+    is_weak = all(isinstance(kind_of(each), type) for each in operands)
     return TracedNumber(result.value, type(result.dtype.type().item()) if is_weak else result.dtype)

@@ -2,7 +2,9 @@
 
 import functools
 import importlib
+import itertools
 import os
+import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -16,12 +18,14 @@ from arraycontext import (
 )
 
 from meshfuse.arraycontext import containers, functions
-from meshfuse.arraycontext.array import NUMBERS, TorchArray
+from meshfuse.arraycontext.array import NUMBERS, TorchArray, TracedNumber
 from meshfuse.arraycontext.exchange import Communicator, HostArray
 from meshfuse.arraycontext.group import choose_device
 from meshfuse.arraycontext.namespace import Namespace
 from meshfuse.arraycontext.program import Backend, Program, compile_trace, signature
 from meshfuse.arraycontext.tracing import concrete, current_trace
+
+MANY_PROGRAMS = 16
 
 
 class TorchArrayContext(ArrayContext):  # type: ignore[misc]
@@ -64,6 +68,8 @@ class TorchArrayContext(ArrayContext):  # type: ignore[misc]
                 return TorchArray(value)
             if isinstance(leaf, HostArray):
                 return leaf.on_device()
+            if isinstance(leaf, TracedNumber):
+                return TorchArray(leaf.value)
             if not isinstance(leaf, (np.ndarray, *NUMBERS)):
                 raise TypeError(f"from_numpy takes NumPy arrays and numbers, got {type(leaf)}")
             return TorchArray.from_numpy(leaf, self.device)
@@ -121,9 +127,11 @@ class TorchArrayContext(ArrayContext):  # type: ignore[misc]
 
     def compile(self, f: Callable[..., Any]) -> Callable[..., Any]:
         """`f` is traced and compiled at its first call with each set of shapes and dtypes."""
-        programs: dict[Hashable, tuple[Program, Any]] = {}
+        # By the arguments' structure, and then by their shapes.
+        programs: dict[Hashable, dict[Hashable, tuple[Program, Any]]] = {}
+        built = itertools.count()
 
-        def build(arguments: Any, leaves: list[Any]) -> tuple[Program, Any]:
+        def build(arguments: Any, leaves: list[Any], is_local: bool) -> tuple[Program, Any]:
             results = []
 
             def on_leaves(stand_ins: list[TorchArray]) -> list[Any]:
@@ -131,7 +139,8 @@ class TorchArrayContext(ArrayContext):  # type: ignore[misc]
                 results.append(f(*args, **kwargs))
                 return containers.leaves_of(results)
 
-            program = Program(on_leaves, leaves, self.device, self._backend, self.mpi_communicator)
+            comm = self.mpi_communicator
+            program = Program(on_leaves, leaves, self.device, self._backend, comm, is_local)
             return program, results[0]
 
         @functools.wraps(f)
@@ -139,10 +148,20 @@ class TorchArrayContext(ArrayContext):  # type: ignore[misc]
             if current_trace() or os.environ.get("TORCH_COMPILE_DISABLE") == "1":
                 return f(*args, **kwargs)
             leaves: list[Any] = []
-            key = containers.flatten((args, kwargs), leaves), signature(leaves)
-            if key not in programs:
-                programs[key] = build((args, kwargs), leaves)
-            program, template = programs[key]
+            alike = programs.setdefault(containers.flatten((args, kwargs), leaves), {})
+            if (key := signature(leaves)) not in alike:
+                if next(built) == MANY_PROGRAMS:
+                    warnings.warn(
+                        f"compiling {getattr(f, '__name__', f)} yet again: each shape and each "
+                        "value of an argument that is no array or number needs its own program",
+                        stacklevel=2,
+                    )
+                # Two boundaries may have one shape on other ranks, which then trace only once.
+                is_local = any(program.is_local for program, _ in alike.values())
+                alike[key] = build((args, kwargs), leaves, is_local)
+                # Tracing may have filled a setting's cached properties.
+                programs.setdefault(containers.flatten((args, kwargs), []), alike)
+            program, template = alike[key]
             return containers.rebuild(template, iter(program(leaves)))
 
         return compiled

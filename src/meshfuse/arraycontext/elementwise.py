@@ -12,6 +12,7 @@ from meshfuse.arraycontext.tracing import Value, call, example
 
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()
 _NAMES += "float16 float32 float64 complex64 complex128".split()
+_SHORT = "int8 int16 int32 uint8 uint16 uint32".split()
 _TORCH_DTYPES = {np.dtype(name): getattr(torch, name) for name in _NAMES}
 NUMPY_DTYPES = {theirs: ours for ours, theirs in _TORCH_DTYPES.items()}
 _PYTHON_TYPES: dict[str, type] = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
@@ -118,13 +119,23 @@ def common_dtype(kinds: Sequence[Kind]) -> np.dtype[Any]:
 @functools.lru_cache(maxsize=None, typed=True)  # typed: NumPy takes `float` and float64 for equal
 def _operand_dtypes(ufunc: np.ufunc, *kinds: Kind) -> tuple[np.dtype[Any], ...]:
     if all(isinstance(kind, type) for kind in kinds):
-        kinds = tuple(map(np.dtype, kinds))
-    return ufunc.resolve_dtypes((*kinds, None))[:-1]
+        counts = ufunc in (np.add, np.subtract, np.negative)  # in Python, True + True is 2
+        kinds = tuple(np.dtype(int if counts and kind is bool else kind) for kind in kinds)
+    kinds = tuple(np.dtype(bool) if kind is bool else kind for kind in kinds)
+    *dtypes, result = ufunc.resolve_dtypes((*kinds, None))
+    if result.kind == "b" and any(kind is int for kind in kinds):  # which may not fit a short type
+        return tuple(np.dtype(int) if each.name in _SHORT else each for each in dtypes)
+    return tuple(dtypes)
 
 
 def apply(ufunc: np.ufunc, operands: Sequence[Any], kinds: Sequence[Kind]) -> Value:
     """`operands` are values and numbers, with at least one value."""
+    is_power = ufunc is np.power and all(kind is int for kind in kinds)
+    if is_power and (isinstance(operands[1], Value) or operands[1] < 0):
+        kinds = [float, float]  # in Python, 2 ** -1 is 0.5
     name, dtypes = ufunc.__name__, _operand_dtypes(ufunc, *kinds)
+    if name in ("absolute", "floor", "ceil", "trunc") and dtypes[0].kind == "b":
+        return operands[0]  # PyTorch refuses
     if name in _OPERATORS:
         pair = list(map(cast, operands, dtypes))
         for number, other in (pair, pair[::-1]):

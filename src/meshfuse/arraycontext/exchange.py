@@ -158,7 +158,7 @@ class Communicator:
             return self._comm.allreduce(sendobj, op=op)
         # A rank without faces of a boundary gives a constant, and its sum is an integer.
         is_traced = isinstance(sendobj, HostArray)
-        own = np.asarray(sendobj) if isinstance(sendobj, int | float | complex) else sendobj
+        own: Any = np.asarray(sendobj) if isinstance(sendobj, int | float | complex) else sendobj
         parts = self._agree("a reduction", (is_traced, getattr(own, "dtype", None)))
         are_traced, dtypes = zip(*parts, strict=True)
         if not any(are_traced):
@@ -187,8 +187,8 @@ class Communicator:
         return recording.delivered.get(id(buffer), (None, None))[1]
 
     @contextmanager
-    def recording(self, trace: Trace) -> Iterator[None]:
-        """All ranks must do this together."""
+    def recording(self, trace: Trace, is_local: bool = False) -> Iterator[None]:
+        """All ranks must do this together, unless it is known that none will communicate."""
         if self._group is None and self._comm.Get_size() > 1:
             self._group = group_of(self._comm, self._device)
         self._recording = recording = _Recording(trace)
@@ -198,9 +198,10 @@ class Communicator:
             self._exchange(recording)
         finally:
             self._recording = None
-        plans = self._agree("its end", [plan for _, plan in recording.started])
-        for position, dtype in idle_rounds(plans, self._comm.Get_rank()):
-            self._attend(recording, position, dtype)
+        if recording.started or not is_local:
+            plans = self._agree("its end", [plan for _, plan in recording.started])
+            for position, dtype in idle_rounds(plans, self._comm.Get_rank()):
+                self._attend(recording, position, dtype)
         for request in self._unfinished.pop():
             request.Wait()
         if recording.unread:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from meshfuse.arraycontext import einsum as contraction
-from meshfuse.arraycontext.array import TorchArray, kind_of, unwrap
+from meshfuse.arraycontext.array import TorchArray, as_number, kind_of, unwrap
 from meshfuse.arraycontext.elementwise import as_values, cast, common_dtype, filled
 from meshfuse.arraycontext.tracing import Value, call
 
@@ -27,7 +27,8 @@ def _promoted(operands: Sequence[Any], device: torch.device) -> list[Value]:
 def where(condition: Any, then: Any, otherwise: Any, *, device: torch.device) -> TorchArray:
     [mask] = _promoted([condition], device)
     branches = _promoted([then, otherwise], device)
-    return TorchArray(call(torch.where, cast(mask, np.dtype(bool)), *branches))
+    result = TorchArray(call(torch.where, cast(mask, np.dtype(bool)), *branches))
+    return as_number(result, [condition, then, otherwise])
 
 
 def stack(*arrays: Any, axis: int, device: torch.device) -> TorchArray:
@@ -91,7 +92,7 @@ def vdot(a: TorchArray, b: TorchArray) -> TorchArray:
 def _inexact(function: Callable[..., Any]) -> Callable[[TorchArray], TorchArray]:
     def apply(array: TorchArray) -> TorchArray:
         array = array if array.dtype.kind in "fc" else array.astype(np.float64)
-        return TorchArray(call(function, array.value))
+        return as_number(TorchArray(call(function, array.value)), [array])
 
     return apply
 
@@ -112,7 +113,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "angle": _inexact(torch.angle),
     "i0": _inexact(torch.i0),
     "sinc": _inexact(torch.sinc),
-    "nan_to_num": lambda array: TorchArray(call(torch.nan_to_num, array.value)),
+    "nan_to_num": lambda array: as_number(TorchArray(call(torch.nan_to_num, array.value)), [array]),
     "fix": np.trunc,
     "clip": _clip,
     "around": _around,

@@ -46,6 +46,8 @@ def _for_torch(table: Value, key: Sequence[Any]) -> tuple[Value, tuple[Any, ...]
             if example(entry).is_floating_point() or example(entry).is_complex():
                 raise IndexError(f"an index array must hold integers, got {example(entry).dtype}")
             entry = call("to", entry, torch.int64)
+            if has_arrays and not example(entry).ndim:
+                entry = call("reshape", entry, (1,))
         elif entry is not None and entry is not Ellipsis:
             entry = operator.index(entry)
             if not -shape[axis] <= entry < shape[axis]:

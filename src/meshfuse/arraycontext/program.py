@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
@@ -20,6 +21,7 @@ from meshfuse.graph.editor import Editor
 from meshfuse.graph.values import tensor
 from meshfuse.rules.batch import batch_twins
 from meshfuse.rules.context import Context, Settings
+from meshfuse.torch_internals import is_collective
 
 logger = logging.getLogger("meshfuse")
 
@@ -59,8 +61,12 @@ def signature(leaves: Sequence[Any]) -> tuple[Any, ...]:
     """Equal for the arguments that one program can take."""
     return tuple(
         (leaf.shape, leaf.dtype, leaf.device) if isinstance(leaf, TorchArray) else type(leaf)
-        for leaf in leaves
+        for leaf in map(_plain, leaves)
     )
+
+
+def _plain(leaf: Any) -> Any:
+    return leaf[()] if isinstance(leaf, np.ndarray) else leaf
 
 
 class Program:
@@ -75,7 +81,9 @@ class Program:
         device: torch.device,
         backend: Backend = compile_trace,
         comm: Communicator | None = None,
+        is_local: bool = False,
     ) -> None:
+        """`is_local` if `function` is known to communicate on no rank, as the attribute tells."""
         self._device = device
         trace = Trace()
         inputs = [trace.add_input(value) for value in self._tensors(leaves)]
@@ -83,19 +91,21 @@ class Program:
             TorchArray(node) if isinstance(leaf, TorchArray) else TracedNumber(node, kind_of(leaf))
             for node, leaf in zip(inputs, leaves, strict=True)
         ]
-        with trace.recording(), comm.recording(trace) if comm else nullcontext():
+        with trace.recording(), comm.recording(trace, is_local) if comm else nullcontext():
             results = list(function(stand_ins))
+        self.is_local = not any(is_collective(node.target) for node in trace.graph.nodes)
         if any(array.value is not node for array, node in zip(stand_ins, inputs, strict=True)):
             raise TracingError(
                 "a compiled function changed an argument; write x = x + y for x += y"
             )
         outputs: dict[Node, int] = {}
-        # For each result: its place among the graph's outputs, or else the result itself.
+        # For each result: its place among the graph's outputs and its type if it is a number, or
+        # else the result itself.
         self._results: list[tuple[int | None, Any]] = []
         for result in results:
             if isinstance(result, TorchArray) and isinstance(result.value, Node):
                 position = outputs.setdefault(trace.as_node(result.value), len(outputs))
-                self._results.append((position, None))
+                self._results.append((position, _number_type(result)))
             else:
                 self._results.append((None, _fresh(result)))
         output = trace.graph.output(tuple(outputs))
@@ -105,7 +115,7 @@ class Program:
 
     def _tensors(self, leaves: Sequence[Any]) -> list[Tensor]:
         values = []
-        for leaf in leaves:
+        for leaf in map(_plain, leaves):
             if not isinstance(leaf, TorchArray):
                 leaf = TorchArray(filled((), leaf, common_dtype([kind_of(leaf)]), self._device))
             if leaf.device != self._device:
@@ -117,10 +127,21 @@ class Program:
     def __call__(self, leaves: Sequence[Any]) -> list[Any]:
         outputs = self._run(*self._tensors(leaves), *self._constants)
         return [
-            _fresh(result) if position is None else TorchArray(outputs[position])
+            _fresh(result) if position is None else _computed(outputs[position], result)
             for position, result in self._results
         ]
 
 
+def _number_type(result: TorchArray) -> type | None:
+    if not isinstance(result, TracedNumber):
+        return None
+    return result.kind if isinstance(result.kind, type) else result.kind.type
+
+
+def _computed(value: Tensor, number_type: type | None) -> Any:
+    """The next time comes back as a number, and so needs no second program."""
+    return number_type(value.item()) if number_type else TorchArray(value)
+
+
 def _fresh(result: Any) -> Any:
-    return result.copy() if isinstance(result, TorchArray) else result
+    return result.copy() if isinstance(result, TorchArray | np.ndarray) else result

@@ -175,7 +175,7 @@ class Trace:
 def _escaped() -> TracingError:
     return TracingError(
         "this array was computed inside a compiled function and has no data; return it from the "
-        "function instead of storing it"
+        "function, in nothing but array containers, tuples, lists and plain dictionaries"
     )
 
 
