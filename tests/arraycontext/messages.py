@@ -128,6 +128,15 @@ def three_ranks(path, backend):
     if rank == 1:  # which waits for no other
         Program(lambda given: given, [1.0], DEVICE, backend, comm, is_local=True)
 
+    def other_dtype(x):
+        passed = swap(comm, {1 - rank: x}, 8)[1 - rank] if rank < 2 else x
+        return [passed, comm.allreduce(on_host(x)).on_device()]
+
+    for arrays in ([each * (1 + 2j) for each in data], [each.astype("i2") for each in data]):
+        passed, total = Compiled(other_dtype, arrays[rank], comm=comm)(arrays[rank])
+        assert_equal(passed, arrays[(1, 0, 2)[rank]])
+        assert_equal(total, sum(arrays))
+
     def uneven(x):
         return list(swap(comm, dict.fromkeys(others, x[: 1 + rank]), 7).values())
 

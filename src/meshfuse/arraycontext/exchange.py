@@ -29,6 +29,7 @@ from meshfuse.arraycontext.schedule import Collective, Messages, idle_rounds
 from meshfuse.arraycontext.tracing import Trace, TracingError, Value, call, example
 
 _REDUCTIONS = {"SUM": "sum", "MIN": "min", "MAX": "max", "PROD": "product"}
+_NOT_SENT = ("bool", "int16", "uint16", "uint32", "uint64")
 # A buffer that still starts with this has received a notice. The status goes to whoever waits.
 _UNWRITTEN = np.frombuffer(b"nothing arrived.", np.uint8)
 
@@ -80,10 +81,25 @@ def _head(buffer: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     return buffer.reshape(-1, order="A").view(np.uint8)[: len(_UNWRITTEN)]
 
 
+def _packed(array: TorchArray) -> TorchArray:
+    """In a dtype that Gloo and NCCL take. The parts of complex numbers get a last axis."""
+    if array.dtype.kind == "c":
+        return TorchArray(call(torch.stack, [array.real.value, array.imag.value], -1))
+    return array.astype(np.int64) if array.dtype.name in _NOT_SENT else array
+
+
+def _unpacked(value: Value, dtype: np.dtype[Any]) -> TorchArray:
+    array = TorchArray(value)
+    if dtype.kind == "c":
+        return TorchArray(call(torch.complex, array[..., 0].value, array[..., 1].value))
+    return array.astype(dtype)
+
+
 def _by_peer(messages: list[_Message]) -> Messages:
     found: Messages = {}
     for message in messages:
-        found.setdefault(message.peer, []).append((message.tag, message.serial, message.length))
+        size = message.length * message.buffer.dtype.itemsize
+        found.setdefault(message.peer, []).append((message.tag, message.serial, size))
     return found
 
 
@@ -168,12 +184,15 @@ class Communicator:
             raise TracingError(f"inside a compiled function, op must be in {list(_REDUCTIONS)}")
         array = own.on_device() if is_traced else TorchArray.from_numpy(own, self._device)
         array = array.astype(np.result_type(*dtypes))
-        value = array.value
+        if array.dtype.kind == "c" and name != "sum":
+            raise TracingError("inside a compiled function, op must be SUM for complex numbers")
         if self._group is not None:
-            plan = Collective(example(value).dtype, reduction=(name, array.shape))
-            arguments = call("contiguous", value), name
-            value = self._start(recording, "all_reduce", arguments, array.shape, plan)
-        return HostArray(array.shape, array.dtype, value)
+            packed = _packed(array)
+            plan = Collective(torch_dtype(packed.dtype), reduction=(name, packed.shape))
+            arguments = call("contiguous", packed.value), name
+            value = self._start(recording, "all_reduce", arguments, packed.shape, plan)
+            array = _unpacked(value, array.dtype)
+        return HostArray(array.shape, array.dtype, array.value)
 
     def received(self, buffer: Any) -> Value | None:
         """What a traced `Irecv` has put into `buffer`, if it was given to one."""
@@ -273,12 +292,17 @@ class Communicator:
         pieces = [message.buffer.ravel().value for message in sends]
         rows = call(torch.cat, pieces, 0) if pieces else filled((0,), 0, dtype, self._device)
         incoming, outgoing = self._counts(receives), self._counts(sends)
-        plan = Collective(torch_dtype(dtype), _by_peer(sends), _by_peer(receives))
+        packed = _packed(TorchArray(rows))
+        plan = Collective(torch_dtype(packed.dtype), _by_peer(sends), _by_peer(receives))
         if self._group is None:  # a lone rank receives what it sends
             idle_rounds([[plan]], 0)
         else:
-            arguments = rows, incoming, outgoing
-            rows = self._start(recording, "all_to_all_single", arguments, (sum(incoming),), plan)
+            arguments, shape = (
+                (packed.value, incoming, outgoing),
+                (sum(incoming), *packed.shape[1:]),
+            )
+            rows = self._start(recording, "all_to_all_single", arguments, shape, plan)
+            rows = _unpacked(rows, dtype).value
         offset = 0
         for message in receives:
             piece = TorchArray(rows)[offset : offset + message.length].reshape(message.buffer.shape)

@@ -12,7 +12,7 @@ import torch
 
 from meshfuse.arraycontext.tracing import TracingError
 
-Messages = dict[int, list[tuple[int, ...]]]  # for each peer: each one's tag, serial and length
+Messages = dict[int, list[tuple[int, ...]]]  # for each peer: each one's tag, serial and bytes
 
 
 @dataclass(frozen=True)
