@@ -71,7 +71,7 @@ KEYS = [
     (BLOCK[..., 0] > 0, slice(None, None, -1)),
     np.zeros(0, int),
     [],
-    (0, True),
+    (0, ..., True),
     (np.array(1), ..., [1]),
 ]
 

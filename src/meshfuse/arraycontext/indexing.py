@@ -29,7 +29,8 @@ def _for_torch(table: Value, key: Sequence[Any]) -> tuple[Value, tuple[Any, ...]
     skipped = len(shape) - sum(map(_axes_taken, key))
     if skipped < 0:
         raise IndexError(f"{len(shape) - skipped} indices for an array of shape {tuple(shape)}")
-    has_arrays = any(isinstance(entry, Value) and example(entry).ndim for entry in key)
+    arrays = [entry for entry in key if isinstance(entry, Value)]
+    has_arrays = any(example(entry).ndim or _is_mask(entry) for entry in arrays)
     entries, axis = [], 0
     for entry in key:
         if isinstance(entry, slice):
