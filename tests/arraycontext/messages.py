@@ -14,7 +14,8 @@ from traces import DEVICE, Compiled, assert_equal, ours
 
 from meshfuse.arraycontext import functions
 from meshfuse.arraycontext.array import TorchArray
-from meshfuse.arraycontext.exchange import Communicator, HostArray
+from meshfuse.arraycontext.buffers import HostArray
+from meshfuse.arraycontext.exchange import Communicator
 from meshfuse.arraycontext.program import Program
 from meshfuse.arraycontext.tracing import TracingError
 from meshfuse.distributed import LaunchError

@@ -19,7 +19,8 @@ from arraycontext import (
 
 from meshfuse.arraycontext import containers, functions
 from meshfuse.arraycontext.array import NUMBERS, TorchArray, TracedNumber
-from meshfuse.arraycontext.exchange import Communicator, HostArray
+from meshfuse.arraycontext.buffers import HostArray
+from meshfuse.arraycontext.exchange import Communicator
 from meshfuse.arraycontext.group import choose_device
 from meshfuse.arraycontext.namespace import Namespace
 from meshfuse.arraycontext.program import Backend, Program, compile_trace, signature

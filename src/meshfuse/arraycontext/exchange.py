@@ -15,7 +15,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -23,47 +23,19 @@ from torch.fx import Node
 
 from meshfuse import torch_internals
 from meshfuse.arraycontext.array import TorchArray
+from meshfuse.arraycontext.buffers import HostArray, pack, unpack
 from meshfuse.arraycontext.elementwise import filled, torch_dtype
 from meshfuse.arraycontext.group import group_of
 from meshfuse.arraycontext.schedule import Collective, Messages, idle_rounds
 from meshfuse.arraycontext.tracing import Trace, TracingError, Value, call, example
 
 _REDUCTIONS = {"SUM": "sum", "MIN": "min", "MAX": "max", "PROD": "product"}
-_NOT_SENT = ("bool", "int16", "uint16", "uint32", "uint64")
 # A buffer that still starts with this has received a notice. The status goes to whoever waits.
 _UNWRITTEN = np.frombuffer(b"nothing arrived.", np.uint8)
 
 
 def _mpi() -> Any:
     return importlib.import_module("mpi4py.MPI")
-
-
-class HostArray:
-    """What `to_numpy` gives for a traced array: it can be sent, and copied back."""
-
-    def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any], value: Value | None) -> None:
-        self.shape, self.dtype, self.value = shape, dtype, value
-
-    def on_device(self) -> TorchArray:
-        if self.value is None:
-            raise TracingError("this buffer came from empty_like, and nothing was received into it")
-        return TorchArray(self.value)
-
-    def __array_function__(self, function: Any, _types: Any, args: Any, kwargs: Any) -> "HostArray":
-        if function is not np.empty_like or len(args) > 1 or kwargs:
-            self._refuse()
-        return HostArray(self.shape, self.dtype, None)
-
-    def _refuse(self, *_arguments: Any, **_options: Any) -> NoReturn:
-        raise TracingError(
-            "inside a compiled function, the result of to_numpy can only go to Isend, allreduce or "
-            "from_numpy; use actx.np, or move this out of the function"
-        )
-
-    __array__ = __bool__ = __float__ = __int__ = __getitem__ = __reduce__ = item = _refuse
-    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = __neg__ = __abs__ = _refuse
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
-    __truediv__ = __rtruediv__ = __pow__ = any = all = _refuse
 
 
 class _Message(NamedTuple):
@@ -79,20 +51,6 @@ class _Message(NamedTuple):
 
 def _head(buffer: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     return buffer.reshape(-1, order="A").view(np.uint8)[: len(_UNWRITTEN)]
-
-
-def _packed(array: TorchArray) -> TorchArray:
-    """In a dtype that Gloo and NCCL take. The parts of complex numbers get a last axis."""
-    if array.dtype.kind == "c":
-        return TorchArray(call(torch.stack, [array.real.value, array.imag.value], -1))
-    return array.astype(np.int64) if array.dtype.name in _NOT_SENT else array
-
-
-def _unpacked(value: Value, dtype: np.dtype[Any]) -> TorchArray:
-    array = TorchArray(value)
-    if dtype.kind == "c":
-        return TorchArray(call(torch.complex, array[..., 0].value, array[..., 1].value))
-    return array.astype(dtype)
 
 
 def _by_peer(messages: list[_Message]) -> Messages:
@@ -187,11 +145,11 @@ class Communicator:
         if array.dtype.kind == "c" and name != "sum":
             raise TracingError("inside a compiled function, op must be SUM for complex numbers")
         if self._group is not None:
-            packed = _packed(array)
+            packed = pack(array)
             plan = Collective(torch_dtype(packed.dtype), reduction=(name, packed.shape))
             arguments = call("contiguous", packed.value), name
             value = self._start(recording, "all_reduce", arguments, packed.shape, plan)
-            array = _unpacked(value, array.dtype)
+            array = unpack(value, array.dtype)
         return HostArray(array.shape, array.dtype, array.value)
 
     def received(self, buffer: Any) -> Value | None:
@@ -292,7 +250,7 @@ class Communicator:
         pieces = [message.buffer.ravel().value for message in sends]
         rows = call(torch.cat, pieces, 0) if pieces else filled((0,), 0, dtype, self._device)
         incoming, outgoing = self._counts(receives), self._counts(sends)
-        packed = _packed(TorchArray(rows))
+        packed = pack(TorchArray(rows))
         plan = Collective(torch_dtype(packed.dtype), _by_peer(sends), _by_peer(receives))
         if self._group is None:  # a lone rank receives what it sends
             idle_rounds([[plan]], 0)
@@ -302,7 +260,7 @@ class Communicator:
                 (sum(incoming), *packed.shape[1:]),
             )
             rows = self._start(recording, "all_to_all_single", arguments, shape, plan)
-            rows = _unpacked(rows, dtype).value
+            rows = unpack(rows, dtype).value
         offset = 0
         for message in receives:
             piece = TorchArray(rows)[offset : offset + message.length].reshape(message.buffer.shape)
