@@ -15,10 +15,9 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.utils._pytree import tree_leaves
 
 from meshfuse.compiler.options import read_options
-from meshfuse.compiler.pipeline import rewrite
+from meshfuse.compiler.pipeline import after_autograd, rewrite
 from meshfuse.compiler.report import Report
 from meshfuse.graph.decisions import Record
-from meshfuse.rules.neighbours import absorb_neighbours
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FORCE = {"meshfuse.force": True}
@@ -62,7 +61,7 @@ class Traced:
 
     def __call__(self, module, inputs):
         def keep(graph, _inputs):
-            absorb_neighbours(graph)
+            after_autograd(graph)
             graph.graph.lint()
             self.graphs.append(graph)
             return make_boxed_func(graph.forward)

@@ -316,6 +316,11 @@ def writes_a_tensor(overload: Any) -> bool:
     )
 
 
+def returns_a_view(target: Any) -> bool:
+    is_operator = isinstance(target, torch._ops.OpOverload)
+    return is_operator and (target.is_view or target is torch.ops.aten._unsafe_view.default)
+
+
 def mode_switch(target: Any) -> str | None:
     """Which of the switches that come in pairs `target` is: "grad", "enter" or "exit"."""
     from torch.amp.autocast_mode import _enter_autocast, _exit_autocast

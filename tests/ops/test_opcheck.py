@@ -96,6 +96,7 @@ ARGUMENTS = {
     "copy_in_order": lambda: (nodes(True), 0, index(), edges(True)),
     "last_rows": lambda: (torch.arange(EDGES, device=DEVICE) % NODES, NODES),  # names every target
     "opaque_copy": lambda: (edges(), torch.half),
+    "strided_copy": lambda: (edges()[2:, None, ::2].expand(-1, 3, -1),),
     "snapshot": lambda: (edges(True), F32),
     "project": lambda: (nodes(True), square(True), vector(True)),
     "mlp": mlp,

@@ -11,13 +11,12 @@ from torch.fx import GraphModule
 
 from meshfuse import torch_internals
 from meshfuse.compiler.options import read_options
-from meshfuse.compiler.pipeline import rewrite
+from meshfuse.compiler.pipeline import after_autograd, rewrite
 from meshfuse.compiler.prologue import split_off_joins
 from meshfuse.compiler.report import Report
 from meshfuse.graph.decisions import Record
 from meshfuse.ops.library import KERNEL_OPERATORS
 from meshfuse.ops.pieces import cat_in_place
-from meshfuse.rules.neighbours import absorb_neighbours
 
 logger = logging.getLogger("meshfuse")
 torch_internals.call_directly(KERNEL_OPERATORS)
@@ -52,5 +51,5 @@ def compile_graph(
         config = torch_internals.OVERLAP | config
     prologue, module, inputs = split_off_joins(module, inputs)
     with torch_internals.tagged_caches(f"meshfuse-{_source_hash()}"):
-        compiled = torch_internals.compile_with_inductor(module, inputs, config, absorb_neighbours)
+        compiled = torch_internals.compile_with_inductor(module, inputs, config, after_autograd)
     return prologue.before(compiled)

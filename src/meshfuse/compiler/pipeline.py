@@ -15,7 +15,9 @@ from meshfuse.rules.context import Context, Pass, Rule, Settings
 from meshfuse.rules.dedupe import Repeats, merge_constants
 from meshfuse.rules.fields import keep_fields
 from meshfuse.rules.matmul import matmul
+from meshfuse.rules.neighbours import absorb_neighbours
 from meshfuse.rules.norm import norm
+from meshfuse.rules.overwritten import keep_overwritten
 from meshfuse.rules.plans import hoist_plans, share_plans
 from meshfuse.rules.scatters import merge_scatters
 from meshfuse.rules.segment_sum import segment_sum
@@ -94,3 +96,9 @@ def rewrite(module: GraphModule, settings: Settings, record: Record) -> None:
             _rewrite_graph(graph, graph is not module, settings, record)
     for graph in modules:
         sketch(graph.graph, record.after)
+
+
+def after_autograd(module: GraphModule) -> None:
+    """Edit a forward or backward graph on its way to Inductor."""
+    absorb_neighbours(module)
+    keep_overwritten(module)

@@ -24,6 +24,15 @@ def opaque_copy(copy: Tensor, x: Tensor, dtype: torch.dtype) -> None:
     copy.copy_(x)
 
 
+@kernel_operator(
+    "(Tensor x) -> Tensor", lambda x: x.new_empty_strided(x.shape, x.stride()), only_launches=False
+)
+def strided_copy(copy: Tensor, x: Tensor) -> None:
+    """With the strides of `x`, also where its elements overlap."""
+    span = [copy.untyped_storage().nbytes() // copy.itemsize]
+    copy.as_strided(span, [1]).copy_(x.as_strided(span, [1]))
+
+
 class _Snapshot(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dtype: torch.dtype) -> Any:
