@@ -98,7 +98,7 @@ class Traced:
 
 def _copy(value, wide):
     if isinstance(value, torch.nn.Module):
-        return copy.deepcopy(value).double() if wide else copy.deepcopy(value)
+        return copy.deepcopy(value).to(torch.float64) if wide else copy.deepcopy(value)
     if not isinstance(value, torch.Tensor):
         return value
     if wide and value.is_floating_point():
