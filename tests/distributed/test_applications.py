@@ -9,6 +9,7 @@ import programs
 import pytest
 import xarray as xr
 from ranks import Job, command, on_ranks
+from support import slow
 from typer.testing import CliRunner
 from weather import GOLDEN, TOLERANCE, deviation, forecast, forecast_arguments
 
@@ -91,7 +92,7 @@ def test_graphcasts_golden_predictions_loss_and_gradients(size, schedule):
     on_ranks(size, programs.golden_graphcast, schedule)
 
 
-@pytest.mark.gpu
+@slow
 def test_graphcast_compiled():
     on_ranks(2, programs.golden_graphcast, Schedule(), True)
 
