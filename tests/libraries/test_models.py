@@ -87,7 +87,9 @@ def test_the_suite_times_changing_meshes_and_judges_them(plain_cpu, monkeypatch)
     monkeypatch.setattr(torch, "compile", lambda model, **_: lambda *x: model(*x) * scale)
     monkeypatch.setattr(library_suite, "explain", lambda *_, **__: Traced().report)
     monkeypatch.setattr(library_suite, "SECONDS", 0)
-    case = library_suite.Case("small", "", lambda: libraries.message_passing(16), (90, 120))
+    model = libraries.message_passing(16)
+    next(model.module.parameters()).requires_grad_(False)  # as Marian's positions are
+    case = library_suite.Case("small", "", lambda: model, (90, 120))
     for scale in (1, 1.5):
         result = library_suite.measure(case, torch.device(DEVICE), {})
         assert result.accurate == (scale == 1)

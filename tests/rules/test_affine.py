@@ -98,6 +98,23 @@ def test_a_float32_island_in_autocast():
     assert backend.applied == {"affine": 1}
 
 
+@pytest.mark.parametrize(
+    ("between", "linears"),
+    [
+        (lambda hidden, dtype: hidden.to(dtype), 2),
+        (lambda hidden, dtype: hidden if dtype == torch.float64 else hidden.bfloat16(), 1),
+        (lambda hidden, dtype: hidden.to(dtype, copy=True).mul_(2), 1),
+    ],
+    ids=["as T5 does", "rounded", "written"],
+)
+def test_a_cast_that_autocast_undoes(between, linears):
+    def fn(x, w, b, v, c):
+        return F.linear(between(F.silu(F.linear(x, w, b)), v.dtype), v, c)
+
+    backend = check(fn, two_layers(), context=lambda: torch.autocast(DEVICE, torch.half), eps=1e-3)
+    assert f"fused {linears} linears" in str(backend.report)
+
+
 def test_a_weight_written_on_the_way_declines():
     def fn(x, w, b, v, c):
         pre = F.linear(x, w, b)

@@ -4,6 +4,7 @@ import torch.nn.functional as F
 from support import DEVICE, DTYPES, EDGES, WIDTH, Traced, check, rand, weight
 
 import meshfuse
+from meshfuse.compiler.pipeline import rewrite
 
 
 def three(dtype=torch.float32, width=48, depth=WIDTH):
@@ -84,6 +85,22 @@ def test_deep_linears_are_left_to_the_library():
     x, w, v = (torch.empty(n, 2048, device=DEVICE, dtype=torch.half) for n in (72, 8, 8))
     report = meshfuse.explain(lambda x, w, v: (F.linear(x, w), F.linear(x, v)), (x, w, v))
     assert "cuBLAS is faster" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("rows", "cuda_graphs", "merged"),
+    [(1024, True, True), (8192, False, True), (8192, True, False), (16384, False, False)],
+)
+def test_larger_linears_merge_only_to_spare_the_host(rows, cuda_graphs, merged):
+    x, w, v = (torch.empty(n, 768, device=DEVICE, dtype=torch.half) for n in (rows, 768, 768))
+    backend = Traced({"triton.cudagraphs": cuda_graphs})
+
+    def rewrite_only(module, _):
+        rewrite(module, backend.settings, backend.record)
+        return lambda *_: (x, x)
+
+    torch.compile(lambda: (F.linear(x, w), F.linear(x, v)), backend=rewrite_only)()
+    assert ("affine" in backend.applied) == merged
 
 
 def test_biases_that_are_added_afterwards():

@@ -54,7 +54,7 @@ def measure(case: Case, device: torch.device, options: dict[str, Any]) -> Result
     """Judged against float32, since float64 does not fit."""
     torch.manual_seed(0)
     model, inputs = case.build()
-    parameters = list(model.to(device).parameters())
+    parameters = [p for p in model.to(device).parameters() if p.requires_grad]
     batches = [tuple(value.to(device) for value in inputs(size)) for size in case.sizes]
     casting = partial(torch.autocast, device.type, torch.bfloat16, cache_enabled=False)
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from meshfuse.graph.activations import activation_of
@@ -26,6 +27,7 @@ from meshfuse.graph.spellings import (
     as_gather,
     as_linear,
     as_shift,
+    uncast,
 )
 from meshfuse.graph.values import elements, is_one, same_shape, same_size, tensor
 from meshfuse.ops.cublas import has_epilogue_for
@@ -132,15 +134,19 @@ def _layer_around(term: Node, effects: Effects, *, bias_only: bool = False) -> _
 
 
 def _next_layer(layer: _Layer, effects: Effects) -> _Layer | None:
-    user = sole_user(layer.result)
+    x, user = layer.result, sole_user(layer.result)
+    if user and uncast(user, effects) is x and tensor(user).dtype == torch.float32:
+        x, user = user, sole_user(user)  # autocast narrows it again, to the same bits
     linear = as_linear(user, effects) if user and layer.activation else None
-    if linear is None or linear.x is not layer.result or linear.weight is layer.result:
+    if linear is None or linear.x is not x or linear.weight is x:
         return None
     if tensor(linear.node).dtype != tensor(layer.result).dtype:
         return None
     if _layer_around(linear.node, effects).gathers:
         return None  # it gains more as the start of a run of its own
     following = _layer_around(linear.node, effects, bias_only=True)
+    if x is not layer.result:
+        following.members.insert(0, x)
     return following if effects.same_mode(layer.result, following.result) else None
 
 
