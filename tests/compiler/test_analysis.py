@@ -92,6 +92,28 @@ def test_a_hook_acts_on_the_earlier_readers_of_its_own_tensor_only():
     check(fn, arguments(), fullgraph=False)
 
 
+@pytest.mark.parametrize(
+    ("later", "writes"),
+    [
+        (lambda h, i, table: F.mse_loss(h, table[: len(h)]), False),
+        (lambda h, i, table: F.cross_entropy(h, i[: len(h)] % WIDTH) + table.sum(), False),
+        (lambda h, i, table: F.embedding(i % WIDTH, table), False),
+        (lambda h, i, table: F.embedding(i % WIDTH, table, max_norm=100.0), True),
+    ],
+    ids=["mse_loss", "cross_entropy", "embedding", "max_norm"],
+)
+def test_losses_and_embeddings_write_to_no_input(later, writes):
+    def fn(x, i, table, scale):
+        h = scale * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
+        return h, later(h, i, table)
+
+    x, i, table = arguments()
+    backend = Traced()
+    torch.compile(fn, backend=backend)(x, i, table.detach(), rand(WIDTH))
+    assert ("written later" in backend.reasons("norm")) == writes
+    assert ("norm" in backend.applied) != writes
+
+
 def test_augmented_matmul_makes_a_new_tensor():
     def fn(x, i, w):
         y = z = x * 2

@@ -18,6 +18,7 @@ from enum import Enum, auto
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from meshfuse import torch_internals
@@ -34,6 +35,14 @@ _PURE = frozenset(
 _CHECKS = re.compile(r"_check|_assert|sym_constrain_range|_log_api_usage")
 # These update running statistics without saying so in their schemas.
 _HIDDEN_WRITES = re.compile(r"batch_norm|instance_norm|fake_quant")
+# Written in Python, so they have no schema to say that they only read.
+_READ_ONLY = frozenset(
+    getattr(F, name)
+    for name in """
+        binary_cross_entropy binary_cross_entropy_with_logits cross_entropy huber_loss kl_div
+        l1_loss mse_loss nll_loss smooth_l1_loss interpolate max_pool1d max_pool2d max_pool3d
+    """.split()
+)
 # After these, the examples no longer tell how tensors alias or what their gradients are.
 _BEYOND_ANALYSIS = {
     re.compile(r"^(set_|resize_|resize_as_|_set_data|swap_tensors)$"): "swaps a tensor's memory",
@@ -92,8 +101,14 @@ def why_beyond_analysis(module: GraphModule) -> tuple[Node, str] | None:
     return None
 
 
+def _only_reads(node: Node) -> bool:
+    if node.target is F.embedding:  # with a largest norm, it rescales the table in place
+        return Call(node, "embedding", False).argument(3, "max_norm") is None
+    return node.target in _READ_ONLY
+
+
 def _kind(node: Node, call: Call | None) -> Kind:
-    if _CHECKS.match(_target_name(node)):
+    if _CHECKS.match(_target_name(node)) or _only_reads(node):
         return Kind.KEPT
     if node.target is torch.Size:  # a slice of a symbolic shape
         return Kind.PURE
