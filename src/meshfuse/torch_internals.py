@@ -113,6 +113,11 @@ def addmm_activation(
     torch._addmm_activation(bias, left, right, use_gelu=is_gelu, out=out)
 
 
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    """On a GPU, in one launch for dozens of dense tensors."""
+    torch._foreach_copy_(targets, sources)
+
+
 def allows_tf32() -> bool:
     """The older flags raise an error once a program has set this one."""
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")

@@ -24,7 +24,7 @@ def comm(tmp_path, monkeypatch):
 
 
 def test_three_ranks_exchange_in_their_graphs(tmp_path):
-    on_ranks(3, three_ranks, tmp_path / "store", shrink, CUDA_VISIBLE_DEVICES="")
+    on_ranks(3, three_ranks, tmp_path / "store", shrink)
 
 
 def test_messages_match_by_tag_and_then_in_order(comm):

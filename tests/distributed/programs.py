@@ -157,6 +157,7 @@ def fully_sharded():
             fully_shard(step, mesh=ranks)
         fully_shard(network, mesh=ranks)
         loss(meshes[world.rank]).backward()
-        ours = tuple(parameter.grad.full_tensor() for parameter in network.parameters())
-        torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-3)
+        ours = [parameter.grad.to_local() for parameter in network.parameters()]
+        shards = [grad.chunk(world.size)[world.rank] for grad in expected]
+        torch.testing.assert_close(ours, shards, rtol=1e-3, atol=1e-3)
         assert backend.applied["affine"]

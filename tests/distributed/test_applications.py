@@ -74,7 +74,7 @@ def test_a_killed_rank_leaves_a_whole_restart(tmp_path):
 
 def test_a_mistake_that_all_ranks_meet_is_one_line():
     flags = "dg run --case=wave --order=9 --box=4 --steps=1".split()
-    statuses, output = Job(3, command, *flags).finish()
+    statuses, output = Job(3, command, *flags, CUDA_VISIBLE_DEVICES="").finish()
     assert statuses == [1] * 3
     [line] = output.splitlines()
     assert line.endswith("the order must be from 1 to 5, got 9")

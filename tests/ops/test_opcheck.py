@@ -95,6 +95,7 @@ ARGUMENTS = {
     "stack_fields": lambda: ([edges(True), edges(True)], 0),
     "copy_in_order": lambda: (nodes(True), 0, index(), edges(True)),
     "last_rows": lambda: (torch.arange(EDGES, device=DEVICE) % NODES, NODES),  # names every target
+    "cast_each": lambda: ([square(), vector()], torch.half),
     "opaque_copy": lambda: (edges(), torch.half),
     "strided_copy": lambda: (edges()[2:, None, ::2].expand(-1, 3, -1),),
     "snapshot": lambda: (edges(True), F32),

@@ -11,6 +11,7 @@ from meshfuse.rules.affine import affine
 from meshfuse.rules.attention import unmask_attention
 from meshfuse.rules.batch import batch
 from meshfuse.rules.bounds import check_cpu_indices
+from meshfuse.rules.casts import merge_casts
 from meshfuse.rules.context import Context, Pass, Rule, Settings
 from meshfuse.rules.dedupe import Repeats, merge_constants
 from meshfuse.rules.fields import keep_fields
@@ -102,3 +103,4 @@ def after_autograd(module: GraphModule) -> None:
     """Edit a forward or backward graph on its way to Inductor."""
     absorb_neighbours(module)
     keep_overwritten(module)
+    merge_casts(module)

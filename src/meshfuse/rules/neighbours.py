@@ -17,17 +17,16 @@ from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_arg
 
 from meshfuse import torch_internals
-from meshfuse.graph.values import example, fixed_size, is_row_major, same_shape, tensor, tensors_in
+from meshfuse.graph.traced import CAST, emit, evaluate
+from meshfuse.graph.values import example, fixed_size, is_row_major, same_shape, tensor
 from meshfuse.kernels.limits import why_no_kernels
 from meshfuse.ops.cublas import library_product
 from meshfuse.ops.norm import norm_backward, norm_forward
 from meshfuse.ops.product import activation_backward, kernel_wins, product_backward, product_forward
 
 aten = torch.ops.aten
-_CAST = torch.ops.prims.convert_element_type.default
 _VIEWS = (aten.view.default, aten.reshape.default)
 _COLUMN_SUMS, _INCOMING_GRADIENTS = 5, (7, 8, 10)  # an output, and arguments, of `norm_backward`
 _ABSORBED = "meshfuse_absorbed"  # on a product made here: its inputs, weights and addends
@@ -39,25 +38,6 @@ _OPTIONAL_OUTPUTS: dict[Any, dict[int, tuple[int, Any]]] = {
     product_backward: {1: (4, False), 2: (5, False)},
     activation_backward: {1: (3, False)},
 }
-
-
-def _evaluate(node: Node) -> Node:
-    values = list(map_arg(node.args, example))
-    assert callable(node.target)
-    with torch.no_grad():
-        value = torch_internals.run_on_examples(node.target, values, next(tensors_in(values)))
-    node.meta["val"] = value
-    node.meta.pop("eager_input_vals", None)
-    return node
-
-
-def _emit(before: Node, target: Any, *arguments: Any) -> Node:
-    with before.graph.inserting_before(before):
-        node = before.graph.call_function(target, arguments)
-    node.meta.update(
-        {key: before.meta[key] for key in ("stack_trace", "custom") if key in before.meta}
-    )
-    return _evaluate(node)
 
 
 def _without_views(node: Node) -> Node:
@@ -76,14 +56,14 @@ def _output_of(node: Node) -> tuple[Node, int] | None:
 
 def _replace(old: Node, new: Node, shaped_like: Node) -> None:
     if shaped_like.target in _VIEWS:
-        new = _emit(old, aten.reshape.default, new, shaped_like.args[1])
+        new = emit(old, aten.reshape.default, new, shaped_like.args[1])
     old.replace_all_uses_with(new)
     pending = [old]
     while pending:  # only the few pure kinds of node that these edits leave behind
         node = pending.pop()
         kinds = (
             *_VIEWS,
-            _CAST,
+            CAST,
             aten.sum.dim_IntList,
             operator.getitem,
             library_product,
@@ -124,7 +104,7 @@ def _absorb_cast(cast: Node) -> None:
     elif position != 2 or not _is_exclusive(source):
         return
     call.update_arg(1 + position, dtype)
-    _replace(cast, _emit(cast, operator.getitem, _evaluate(call), position), source)
+    _replace(cast, emit(cast, operator.getitem, evaluate(call), position), source)
 
 
 def _is_plain_sum(node: Node) -> bool:
@@ -142,9 +122,9 @@ def _absorb_column_sum(total: Node) -> None:
     if call.args[1 + _COLUMN_SUMS] is not None:  # two results are two tensors
         return
     call.update_arg(1 + _COLUMN_SUMS, tensor(total).dtype)
-    sums = _emit(total, operator.getitem, _evaluate(call), _COLUMN_SUMS)
+    sums = emit(total, operator.getitem, evaluate(call), _COLUMN_SUMS)
     if len(total.args) > 2 and total.args[2]:  # keepdim
-        sums = _emit(total, aten.unsqueeze.default, sums, 0)
+        sums = emit(total, aten.unsqueeze.default, sums, 0)
     _replace(total, sums, total)
 
 
@@ -162,7 +142,7 @@ def _as_product(term: Node) -> tuple[list[Any], list[Any], list[Any]] | None:
 
 
 def _is_widening(node: Node) -> bool:
-    return node.target is _CAST and node.args[1] == torch.float32
+    return node.target is CAST and node.args[1] == torch.float32
 
 
 def _absorb_add(add: Node) -> None:
@@ -188,18 +168,16 @@ def _absorb_add(add: Node) -> None:
         return
     if any(fixed_size(tensor(weight).shape[1]) != width for weight in weights):
         return
-    addends += [
-        _emit(add, aten.reshape.default, t, [-1, width]) for t in terms if t not in products
-    ]
-    transposed = [_emit(add, aten.permute.default, weight, [1, 0]) for weight in weights]
-    call = _emit(
+    addends += [emit(add, aten.reshape.default, t, [-1, width]) for t in terms if t not in products]
+    transposed = [emit(add, aten.permute.default, weight, [1, 0]) for weight in weights]
+    call = emit(
         add, product_forward, inputs, transposed, None, addends, [], None, result.dtype, False
     )
     call.meta[_ABSORBED] = (inputs, weights, addends)
     view = next(iter(products))
     while _is_widening(view):
         view = view.all_input_nodes[0]
-    _replace(add, _emit(add, operator.getitem, call, 0), view)
+    _replace(add, emit(add, operator.getitem, call, 0), view)
 
 
 def _is_sum_of_one(node: Node) -> bool:
@@ -227,13 +205,13 @@ def _reuse_activation(call: Node) -> None:
     forward, position = _output_of(saved) or (call, 0)
     if forward.target is product_forward and position == 1:
         for hidden in [user for user in call.users if user.args[1] == 1]:
-            _replace(hidden, _emit(hidden, operator.getitem, forward, 0), hidden)
+            _replace(hidden, emit(hidden, operator.getitem, forward, 0), hidden)
 
 
 def _rename_product(call: Node) -> None:
     left, right, bias = call.args
     target, arguments = (aten.mm, ()) if bias is None else (aten.addmm, (bias,))
-    _replace(call, _emit(call, target.default, *arguments, left, right), call)
+    _replace(call, emit(call, target.default, *arguments, left, right), call)
 
 
 def _drop_unread_outputs(call: Node) -> None:
@@ -243,7 +221,7 @@ def _drop_unread_outputs(call: Node) -> None:
     for position, (argument, off) in _OPTIONAL_OUTPUTS[call.target].items():
         if position not in read:
             call.update_arg(argument, off)
-    _evaluate(call)
+    evaluate(call)
 
 
 def _calls(graph: Graph, *targets: Any) -> list[Node]:
@@ -254,7 +232,7 @@ def absorb_neighbours(module: GraphModule) -> None:
     graph = module.graph
     if not _calls(graph, library_product, *_OPTIONAL_OUTPUTS):
         return
-    for cast in _calls(graph, _CAST):
+    for cast in _calls(graph, CAST):
         _absorb_cast(cast)
     for total in _calls(graph, aten.sum.dim_IntList):
         _absorb_column_sum(total)

@@ -8,23 +8,16 @@ stock `torch.compile` this gradient is silently wrong. These graphs are function
 Near miss: an input that backward writes to as well, which is kept for that purpose.
 """
 
-import operator
-
 import torch
 from torch.fx import GraphModule, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from meshfuse import torch_internals
+from meshfuse.graph.traced import maker
 from meshfuse.graph.values import tensor
 from meshfuse.ops.projection import strided_copy
 
 aten = torch.ops.aten
-
-
-def _base(node: Node) -> Node:
-    while node.target is operator.getitem or torch_internals.returns_a_view(node.target):
-        node = node.all_input_nodes[0]
-    return node
 
 
 def _is_written_again(write: Node) -> bool:
@@ -38,7 +31,7 @@ def keep_overwritten(module: GraphModule) -> None:
     inputs = graph.find_nodes(op="placeholder")
     overwritten = {write.args[0] for write in writes if not _is_written_again(write)} & set(inputs)
     output = graph.output_node()
-    stale = [node for node in output.all_input_nodes if _base(node) in overwritten]
+    stale = [node for node in output.all_input_nodes if maker(node) in overwritten]
     for node in stale:
         with graph.inserting_after(max(node, inputs[-1])):
             copy = graph.call_function(strided_copy, (node,))

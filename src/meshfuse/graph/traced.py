@@ -1,0 +1,40 @@
+"""Adding calls to a graph that autograd has traced, whose nodes each hold a fake value."""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from meshfuse import torch_internals
+from meshfuse.graph.values import example, tensors_in
+
+CAST = torch.ops.prims.convert_element_type.default
+
+
+def evaluate(node: Node) -> Node:
+    """Give `node` the value that its arguments now lead to."""
+    values = list(map_arg(node.args, example))
+    assert callable(node.target)
+    with torch.no_grad():
+        value = torch_internals.run_on_examples(node.target, values, next(tensors_in(values)))
+    node.meta["val"] = value
+    node.meta.pop("eager_input_vals", None)
+    return node
+
+
+def emit(before: Node, target: Any, *arguments: Any) -> Node:
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(target, arguments)
+    node.meta.update(
+        {key: before.meta[key] for key in ("stack_trace", "custom") if key in before.meta}
+    )
+    return evaluate(node)
+
+
+def maker(node: Node) -> Node:
+    """The call or the input whose memory `node` is."""
+    while node.target is operator.getitem or torch_internals.returns_a_view(node.target):
+        node = node.all_input_nodes[0]
+    return node
