@@ -9,7 +9,7 @@ import pytest
 import torch
 import typer
 from networks import Network
-from support import graph, run_python, slow
+from support import Traced, graph, run_python, slow
 
 from meshfuse.cli.app import app
 
@@ -38,11 +38,16 @@ def test_the_code_for_many_ranks(monkeypatch):
 
 
 def test_a_foreign_norm_is_swapped_and_keeps_its_weights():
-    model = torch.nn.Sequential(type("FusedLayerNorm", (torch.nn.LayerNorm,), {})(4, 1e-3))
+    theirs, other = (
+        type("FusedLayerNorm", (torch.nn.LayerNorm,), {"__module__": package})
+        for package in ("apex.normalization", "torch_geometric.nn")
+    )
+    model = torch.nn.Sequential(theirs(4, 1e-3), other(4))
     weight = model[0].weight
     exec(blocks("docs/libraries.md", "python")[0], {"torch": torch, "model": model})
     assert (type(model[0]), model[0].eps) == (torch.nn.LayerNorm, 1e-3)
     assert model[0].weight is weight
+    assert type(model[1]) is other
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -65,6 +70,20 @@ def test_commands_parse_and_links_lead_somewhere(page):
 def test_the_chart_shows_todays_figures():
     drawn = runpy.run_path(str(ROOT / "docs/chart.py"))["draw"]()
     assert drawn == (ROOT / "docs/speed.svg").read_text(encoding="utf-8")
+
+
+def test_the_translation_example_on_a_tiny_model(tmp_path, monkeypatch, capsys, plain_cpu):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"d_model": 16, "d_ff": 32, "d_kv": 8, "num_layers": 1, "num_heads": 2}
+    config = transformers.T5Config(vocab_size=256, decoder_start_token_id=0, **sizes)
+    transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
+    transformers.ByT5Tokenizer().save_pretrained(tmp_path)
+    quick, real = Traced({}), torch.compile
+    monkeypatch.setattr(torch, "compile", lambda fn, **_: real(fn, backend=quick))
+    monkeypatch.setattr("sys.argv", ["translate.py", "--model", str(tmp_path)])
+    runpy.run_path(str(ROOT / "examples/translate.py"), run_name="__main__")
+    assert "tokens as eager" in capsys.readouterr().out
+    assert quick.graphs
 
 
 @slow

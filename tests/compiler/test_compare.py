@@ -27,6 +27,23 @@ def test_training_is_measured_against_float64():
     assert "against float64" in str(result)
 
 
+def test_a_graph_of_pytorch_geometric_is_widened_and_left_as_it_was(monkeypatch):
+    data = pytest.importorskip("torch_geometric.data").Data(x=rand(5, 4), name="mesh", num_nodes=5)
+    features = data.x
+
+    class Assigning(torch.nn.Linear):
+        def forward(self, data):
+            data.x = super().forward(data.x)
+            return data
+
+    model = Assigning(4, 4, device=DEVICE)
+    meshfuse.explain(model, (data,))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    result = meshfuse.compare(model, (), {"data": data})
+    assert (result.backward, result.accurate) == (True, True)
+    assert data.x is features
+
+
 def test_a_wrong_gradient_is_caught(monkeypatch):
     operator = torch.ops.meshfuse.sum_segments.default
     right = operator.directly

@@ -34,6 +34,15 @@ def test_marian():
     assert backend.calls("product_forward")[-1].meta["val"][0].shape == (18, 101)
 
 
+def test_marian_in_training():
+    config = transformers.MarianConfig(use_cache=False, **MARIAN, **LAYERS, **HEADS)
+    model = Logits(transformers.MarianMTModel(config), "input_ids", "decoder_input_ids")
+    for name, parameter in model.named_parameters():
+        if name.endswith("k_proj.bias"):  # its gradient is all rounding
+            parameter.requires_grad_(False)
+    assert check(model, tokens(), eps=2e-6).calls("product_backward")
+
+
 def test_bert_in_training():
     sizes = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 101}
     config = transformers.BertConfig(num_hidden_layers=1, num_attention_heads=2, **sizes)

@@ -70,6 +70,21 @@ def test_more_than_two_billion_elements():
     assert max(map(error, ours, alone)) < 5e-3
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_weight_that_spans_two_billion_elements(transposed):
+    memory = torch.empty(40 << 26, device="cuda", dtype=torch.half)
+    strides = (1, 1 << 26) if transposed else (1 << 26, 1)
+    w, v = (memory.as_strided((40, 40), strides, start).normal_() for start in (0, 64))
+    x, backend = torch.randn(2, 40).to(w), Traced()
+
+    def fn(x, w, v):
+        return F.linear(x, w), F.linear(x, v), F.linear(-x, w).relu()
+
+    ours = torch.compile(fn, backend=backend)(x, w, v)
+    assert backend.applied == {"affine": 2}
+    assert max(map(error, ours, fn(x.double(), w.double(), v.double()))) < 1e-3
+
+
 def test_one_huge_segment_is_not_slow():
     from triton.testing import do_bench
 

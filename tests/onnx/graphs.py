@@ -6,16 +6,12 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnxruntime
-import pytest
 import torch
 from onnx import numpy_helper, parser
 
 from meshfuse.onnx import load
 
 SAMPLES = Path(os.environ.get("MESHFUSE_ONNX_MODELS", Path(__file__).parents[3] / "shared/onnx"))
-slow = pytest.mark.skipif(
-    os.environ.get("MESHFUSE_SLOW") != "1", reason="takes minutes; set MESHFUSE_SLOW=1"
-)
 
 
 def parse(text, opset=17, **weights):

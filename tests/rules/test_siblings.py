@@ -88,11 +88,18 @@ def test_deep_linears_are_left_to_the_library():
 
 
 @pytest.mark.parametrize(
-    ("rows", "cuda_graphs", "merged"),
-    [(1024, True, True), (8192, False, True), (8192, True, False), (16384, False, False)],
+    ("rows", "depth", "cuda_graphs", "merged"),
+    [
+        (1024, 768, True, True),
+        (8192, 768, False, True),
+        (8192, 768, True, False),
+        (16384, 768, False, False),
+        (65536, 32, False, False),  # bound by memory
+        (64, 32768, False, False),
+    ],
 )
-def test_larger_linears_merge_only_to_spare_the_host(rows, cuda_graphs, merged):
-    x, w, v = (torch.empty(n, 768, device=DEVICE, dtype=torch.half) for n in (rows, 768, 768))
+def test_larger_linears_merge_only_to_spare_the_host(rows, depth, cuda_graphs, merged):
+    x, w, v = (torch.empty(n, depth, device=DEVICE, dtype=torch.half) for n in (rows, 768, 768))
     backend = Traced({"triton.cudagraphs": cuda_graphs})
 
     def rewrite_only(module, _):

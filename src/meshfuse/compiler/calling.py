@@ -1,5 +1,7 @@
 """Calling a user's function on their behalf, without leaving a trace on their state."""
 
+import copy
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -21,8 +23,41 @@ def check_call(fn: Any, args: Any, kwargs: Any) -> Callable[..., Any]:
     return torch_internals.uncompiled(fn)
 
 
+def _is_graph(value: Any) -> bool:
+    """Whether it is a `Data`, a `HeteroData` or a `Batch` of PyTorch Geometric."""
+    data = sys.modules.get("torch_geometric.data.data")
+    return data is not None and isinstance(value, data.BaseData)
+
+
 def tensors_of(value: Any) -> list[Tensor]:
-    return [leaf for leaf in torch_internals.tree_leaves(value) if isinstance(leaf, Tensor)]
+    tensors = []
+    for leaf in torch_internals.tree_leaves(value):
+        if isinstance(leaf, Tensor):
+            tensors.append(leaf)
+        elif _is_graph(leaf):
+            tensors += tensors_of([store.to_dict() for store in leaf.stores])
+    return tensors
+
+
+def copied(value: Any, function: Callable[[Tensor], Tensor] = lambda tensor: tensor) -> Any:
+    """`value` in containers of its own, which a call may assign to, with `function` applied."""
+
+    def convert(leaf: Any) -> Any:
+        if _is_graph(leaf):
+            return copy.copy(leaf).apply(
+                lambda item: function(item) if isinstance(item, Tensor) else item
+            )
+        return function(leaf) if isinstance(leaf, Tensor) else leaf
+
+    leaves, structure = torch_internals.flatten(value)
+    return torch_internals.unflatten([*map(convert, leaves)], structure)
+
+
+def caller(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Calls a function on these. Models assign to a graph's features, so each call gets its own."""
+    if not any(map(_is_graph, torch_internals.tree_leaves((args, kwargs)))):
+        return lambda function: function(*args, **kwargs)
+    return lambda function: function(*copied(args), **copied(kwargs))
 
 
 def owner_of(fn: Any) -> nn.Module | None:

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from meshfuse import torch_internals
-from meshfuse.compiler.calling import check_call, owner_of, tensors_of, undisturbed
+from meshfuse.compiler.calling import caller, check_call, copied, owner_of, tensors_of, undisturbed
 from meshfuse.compiler.measure import (
     extra_bytes,
     is_accurate,
@@ -92,7 +91,8 @@ class _Work:
         cotangents: Sequence[Tensor] | None = None,
     ) -> None:
         self.args, self.kwargs = args, kwargs
-        outputs = tensors_of(function(*args, **kwargs))
+        self._call = caller(args, kwargs)
+        outputs = tensors_of(self._call(function))
         self.flowing = [at for at, output in enumerate(outputs) if output.grad_fn]
         flowing = [outputs[at] for at in self.flowing]
         self.sources = _sources(flowing, tensors_of((args, kwargs)))
@@ -106,7 +106,7 @@ class _Work:
         self.output_count = len(outputs)
 
     def __call__(self, function: Callable[..., Any]) -> list[Tensor]:
-        outputs = tensors_of(function(*self.args, **self.kwargs))
+        outputs = tensors_of(self._call(function))
         grads: Sequence[Tensor] = ()
         if self.sources:
             flowing = [outputs[at] for at in self.flowing]
@@ -125,7 +125,7 @@ def _widened(function: Any, work: _Work, wide_dtype: torch.dtype) -> list[Tensor
 
     given = (work.args, work.kwargs)
     wide = {id(tensor): widen(tensor) for tensor in tensors_of(given)}  # one passed twice stays one
-    args, kwargs = torch_internals.map_tensors(lambda tensor: wide[id(tensor)], given)
+    args, kwargs = copied(given, lambda tensor: wide[id(tensor)])
     if (module := owner_of(function)) is not None:
         twin: nn.Module = copy.deepcopy(module).to(wide_dtype)
         function = twin if function is module else getattr(twin, function.__name__)

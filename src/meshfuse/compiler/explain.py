@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from meshfuse.compiler.calling import check_call, undisturbed
+from meshfuse.compiler.calling import caller, check_call, undisturbed
 from meshfuse.compiler.options import read_options
 from meshfuse.compiler.pipeline import rewrite
 from meshfuse.compiler.report import Report
@@ -58,7 +58,7 @@ def explain_with_graphs(
     torch.compiler.reset()
     try:
         with undisturbed(function, args, kwargs):
-            torch.compile(function, backend=backend)(*args, **(kwargs or {}))
+            caller(args, kwargs or {})(torch.compile(function, backend=backend))
     finally:
         torch.compiler.reset()
     return Report(record), graphs

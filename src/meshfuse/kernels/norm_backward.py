@@ -57,7 +57,7 @@ class Sweep(NamedTuple):
 
 
 @triton.jit
-def accumulate(sums: tl.tuple, terms: tl.tuple) -> tl.tuple:
+def add_each(sums: tl.tuple, terms: tl.tuple) -> tl.tuple:
     updated: tl.tuple = ()
     for tile in tl.static_range(len(sums)):
         updated += (sums[tile] + terms[tile],)
@@ -141,7 +141,7 @@ def norm_backward_kernel(
                 plain, along = grad * scale, products[tile] * scale
             else:
                 plain, along = plain + grad * scale, along + products[tile] * scale
-        weight_sums, bias_sums = accumulate(weight_sums, products), accumulate(bias_sums, grads)
+        weight_sums, bias_sums = add_each(weight_sums, products), add_each(bias_sums, grads)
 
         if wide is None:
             plain = tl.sum(plain, 1, keep_dims=True) / WIDTH
@@ -171,7 +171,7 @@ def norm_backward_kernel(
             if copy is not None:
                 tl.store(copy + down * WIDTH + across, grad, mask)
             results += (grad,)
-        x_sums = accumulate(x_sums, results)
+        x_sums = add_each(x_sums, results)
 
     share = program.to(tl.int64) * ((OF_WEIGHT + OF_BIAS + OF_X) * WIDTH)
     if OF_WEIGHT:

@@ -63,8 +63,11 @@ def accumulate(
     MASKED: tl.constexpr = STEP > 64
     live = (row < rows)[:, None]
     row = tl.minimum(row, rows - 1)
+    IS_HUGE: tl.constexpr = WIDTH * LAYOUTS[WHICH][2] + DEPTH * LAYOUTS[WHICH][3] >= 1 << 31
+    OFFSET: tl.constexpr = tl.int64 if IS_HUGE else tl.int32  # in the weight
+    column = column.to(OFFSET)
     for first in range(0, DEPTH, STEP):
-        k = first + tl.arange(0, STEP)
+        k = (first + tl.arange(0, STEP)).to(OFFSET)
         left = x + row[:, None] * spacing * LAYOUTS[WHICH][1] + k[None, :]
         right = weight + column[None, :] * LAYOUTS[WHICH][2] + k[:, None] * LAYOUTS[WHICH][3]
         if RAGGED or MASKED or DEPTH % STEP != 0:

@@ -31,6 +31,11 @@ DTYPES = {code: _BY_NAME[name] for code, name in _NAMES.items() if name in _BY_N
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 
+def widened(x: torch.Tensor) -> torch.Tensor:
+    """In float32 at least."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
 def code_name(code: int) -> str:
     return _NAMES.get(code, f"number {code}").lower()
 

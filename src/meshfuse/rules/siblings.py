@@ -20,10 +20,10 @@ from meshfuse.ops.product import MAX_DEPTH, kernel_wins
 from meshfuse.ops.siblings import MAX_SIBLINGS, siblings
 from meshfuse.rules.context import Context, require_kernels, require_regular
 
-# Multiplications of each. Up to the first, one launch is faster on the GPU too. Up to the second,
-# about 20 µs, the host takes as long to start a product as the GPU to compute it.
-MAX_MULTIPLIES_IN_CUDA_GRAPHS = 1 << 30
-MAX_MULTIPLIES = 6 * 10**9
+MAX_MULTIPLIES = 1 << 30  # of each
+# Past that the GPU loses a little and the host gains, which pays while starting a product takes as
+# long as computing it: about 20 µs, or this much work in half precision.
+MULTIPLIES_IN_A_LAUNCH, ELEMENTS_IN_A_LAUNCH = 6 * 10**9, 3 * 10**7
 FEW_ROWS = 64  # with which reading the weights is all the time, at any depth
 
 
@@ -70,9 +70,16 @@ def _require_gain(linear: Linear, context: Context) -> None:
     rows = elements(tensor(node).shape[:-1]) or 0
     depth, width = (elements(tensor(n).shape[-1:]) or 0 for n in (linear.x, node))
     counted = min(depth, MAX_DEPTH) if rows <= FEW_ROWS and depth % 8 == 0 else depth
-    most = MAX_MULTIPLIES_IN_CUDA_GRAPHS if context.settings.cuda_graphs else MAX_MULTIPLIES
+    is_brief = (
+        dtype.itemsize == 2
+        and depth <= MAX_DEPTH
+        and rows * depth * width <= MULTIPLIES_IN_A_LAUNCH
+        and rows * (depth + width) + depth * width <= ELEMENTS_IN_A_LAUNCH
+    )
+    spares_the_host = is_brief and not context.settings.cuda_graphs
     context.require_gain(
-        kernel_wins([counted], width, dtype) and rows * depth * width <= most,
+        kernel_wins([counted], width, dtype)
+        and (rows * depth * width <= MAX_MULTIPLIES or spares_the_host),
         f"cuBLAS is faster for sibling linears of {rows} x {depth} x {width} in {dtype}",
     )
 

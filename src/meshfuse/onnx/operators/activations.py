@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from meshfuse.onnx.dtypes import widened
 from meshfuse.onnx.host import axis_of
 from meshfuse.onnx.operators.table import Number, on_tensors
 
@@ -109,7 +110,7 @@ def _log_softmax(x: Tensor, axis: int) -> Tensor:
     """Through log1p, since PyTorch's rounds the logarithm of a near certainty to zero."""
     if x.shape[axis] == 0:
         return x
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = widened(x)
     largest, position = wide.max(axis, keepdim=True)
     shifted = wide - largest
     others = shifted.exp().scatter(axis, position, 0).sum(axis, keepdim=True)

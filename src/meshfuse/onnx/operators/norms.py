@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from meshfuse.onnx.dtypes import widened
 from meshfuse.onnx.host import Place, axis_of
 from meshfuse.onnx.operators.layout import pad_with
 from meshfuse.onnx.operators.table import TypeCode, on_tensors
@@ -67,7 +68,7 @@ def batch_norm(
 ) -> list[Tensor]:
     """Written out, since the rules have to take PyTorch's function for a write."""
     axes, running = [0, *range(2, x.ndim)], []
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = widened(x)
     if training_mode or outputs > 1:  # before opset 14, the outputs tell the mode
         new_variance, new_mean = torch.var_mean(wide, axes, correction=0)
         for old, new in ((mean, new_mean), (variance, new_variance)):
@@ -117,7 +118,7 @@ def local_response(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
     squares = pad_with(
-        x.to(torch.promote_types(x.dtype, torch.float32)).square().movedim(1, -1),
+        widened(x).square().movedim(1, -1),
         [(size - 1) // 2],
         [size // 2],
     )

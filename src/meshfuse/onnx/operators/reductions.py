@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from meshfuse.onnx.dtypes import widened
 from meshfuse.onnx.host import axis_of
 from meshfuse.onnx.operators.table import Number, Numbers, on_tensors
 from meshfuse.onnx.operators.unsigned import from_sortable, signed, sortable
@@ -29,9 +30,7 @@ def _highest(dtype: torch.dtype) -> float:
 
 def _wide(x: Tensor) -> Tensor:
     """For results that fit a dtype although their intermediates do not."""
-    return (
-        x.to(torch.promote_types(x.dtype, torch.float32)) if x.is_floating_point() else x.double()
-    )
+    return widened(x) if x.is_floating_point() else x.double()
 
 
 def _sum(x: Tensor, axes: list[int], keep: bool) -> Tensor:

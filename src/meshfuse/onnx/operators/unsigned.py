@@ -23,12 +23,16 @@ def from_sortable(x: Tensor, dtype: torch.dtype) -> Tensor:
     return (x ^ _TOP_BIT if dtype == torch.uint64 else x).to(dtype)
 
 
+def _halved(bits: Tensor) -> Tensor:
+    return (bits >> 1) & ~_TOP_BIT
+
+
 def shifted_right(bits: Tensor, by: Tensor) -> Tensor:
     """Of 64 bits, with zeros coming in."""
-    return torch.where(by == 0, bits, ((bits >> 1) & ~_TOP_BIT) >> (by - 1))
+    return torch.where(by == 0, bits, _halved(bits) >> (by - 1))
 
 
 def quotient(a: Tensor, b: Tensor) -> Tensor:
     """Of the bits that `signed` gives. Half of `a` is positive, and doubling loses at most one."""
-    estimate = torch.where(b < 0, 0, (((a >> 1) & ~_TOP_BIT) // b) << 1)
+    estimate = torch.where(b < 0, 0, (_halved(a) // b) << 1)
     return estimate + (((a - estimate * b) ^ _TOP_BIT) >= (b ^ _TOP_BIT))
