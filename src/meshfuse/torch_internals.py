@@ -48,6 +48,20 @@ def inductor_uses_cuda_graphs(config: Mapping[str, Any]) -> bool:
     return bool(config.get("triton.cudagraphs", defaults.triton.cudagraphs))
 
 
+def _operators_named_briefly() -> AbstractContextManager[Any]:
+    """For its log and its errors, Inductor prints a call's arguments, theirs, and so on.
+
+    A result with two readers is printed twice, so this takes exponential time in a chain of opaque
+    calls such as ours. PyTorch 2.11 does it for each operator that is new to it, even with no log.
+    """
+    from unittest.mock import patch
+
+    from torch._inductor.exc import OperatorIssue
+
+    brief = staticmethod(lambda target, _args, _kwargs: f"  target: {target}")
+    return patch.object(OperatorIssue, "operator_str", brief)
+
+
 def compile_with_inductor(
     module: fx.GraphModule, inputs: Sequence[Any], config: dict[str, Any], after_autograd: GraphPass
 ) -> Any:
@@ -56,7 +70,8 @@ def compile_with_inductor(
 
     def inner_compile(graph: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         after_autograd(graph)
-        return compile_fx_inner(graph, *args, **kwargs)
+        with _operators_named_briefly():
+            return compile_fx_inner(graph, *args, **kwargs)
 
     return compile_fx(module, inputs, inner_compile=inner_compile, config_patches=config)
 

@@ -126,6 +126,28 @@ def test_new_weights_and_new_edges_are_used():
         torch.testing.assert_close(after, network(*arguments)[0], rtol=1e-4, atol=1e-4)
 
 
+def test_inductor_does_not_print_the_whole_graph_behind_a_new_operator(caplog, monkeypatch):
+    """That takes exponential time: anemoi's processor would never finish compiling."""
+    from torch._inductor import graph as inductor
+
+    @torch.library.custom_op("meshfuse_tests::doubled", mutates_args=())
+    def doubled(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    def fn(x):
+        for _ in range(6):
+            x = x @ x
+        return doubled(x)
+
+    doubled.register_fake(torch.empty_like)
+    monkeypatch.setattr(inductor.log, "handlers", [caplog.handler])
+    caplog.set_level(logging.INFO, inductor.log.name)
+    with torch.compiler.config.patch(force_disable_caches=True):
+        compile_for_real(fn)(torch.eye(4, device=DEVICE))
+    [message] = {text for text in caplog.messages if "meshfuse_tests" in text}
+    assert len(message) < 200
+
+
 def test_reduce_overhead(monkeypatch):
     monkeypatch.setattr("meshfuse.rules.context.MIN_BYTES", 0)
     counters.clear()

@@ -7,10 +7,12 @@ taped. Later ones allocate the same buffers and start the same kernels on new po
 no tensor and no data, so it cannot go stale.
 """
 
+import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, is_dataclass
+from operator import itemgetter
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -20,12 +22,14 @@ from torch import Tensor
 from meshfuse import torch_internals
 
 MAX_TAPES = 256  # for each operator; a new mesh size each step must not grow without end
+MAX_DESCRIPTORS = 64  # for each operand on a tape; the allocator hands out the same addresses again
+_PLAIN = frozenset([type(None), bool, int, float, str, torch.dtype])  # faster told than a tensor
 
 
 class Launch(NamedTuple):
     kernel: Any  # compiled
     grid: tuple[int, int]
-    operands: Sequence[Any]  # tensors, None, tuples and descriptors; on a tape, their slots
+    operands: tuple[Any, ...]  # tensors, None, tuples and descriptors
     scalars: tuple[Any, ...]
 
 
@@ -61,82 +65,87 @@ def bind_context() -> None:
         _thread.is_bound = True
 
 
-class _Described(NamedTuple):
-    """A descriptor on a tape: its tensor's slot, and its other fields."""
+# Slots number a call's pointers: None, then the arguments', then the new buffers'. A finder takes
+# those pointers, and gives an operand or a tuple of operands.
+_Finder = Callable[[list[Any]], Any]
 
-    slot: int
-    fields: dict[str, Any]
 
-    def at(self, pointers: list[Any]) -> Any:
+def _descriptor_finder(slot: int, fields: dict[str, Any]) -> _Finder:
+    @functools.lru_cache(MAX_DESCRIPTORS)
+    def at(pointer: int) -> Any:
+        return SimpleNamespace(base=SimpleNamespace(data_ptr=pointer.__int__), **fields)
+
+    def find(pointers: list[Any]) -> Any:
         bind_context()
-        base = SimpleNamespace(data_ptr=pointers[self.slot].__int__)
-        return SimpleNamespace(base=base, **self.fields)
+        return at(pointers[slot])
+
+    return find
 
 
-def _resolve(slots: Any, pointers: list[Any]) -> Any:
-    return slots.at(pointers) if type(slots) is _Described else tuple([pointers[s] for s in slots])
+def _finder(operand: Any, slots: dict[Any, int]) -> _Finder:
+    def slot_of(tensor: Tensor | None) -> int:
+        return slots[None if tensor is None else tensor.data_ptr()]
+
+    if is_dataclass(operand):
+        fields = dict(vars(operand))
+        return _descriptor_finder(slot_of(fields.pop("base")), fields)
+    if not isinstance(operand, tuple):
+        return itemgetter(slot_of(operand))
+    if len(operand) > 1 and all(part is None or isinstance(part, Tensor) for part in operand):
+        return itemgetter(*map(slot_of, operand))
+    parts = [_finder(part, slots) for part in operand]
+    return lambda pointers: tuple([find(pointers) for find in parts])
 
 
 class _Tape(NamedTuple):
-    """Slots number a call's pointers: None, then the arguments', then the new buffers'."""
-
     buffers: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
-    launches: list[Launch]
-    outputs: list[int | None]  # positions among the buffers
+    launches: list[tuple[Any, int, int, _Finder, tuple[Any, ...]]]  # with the grid's two sides
+    outputs: Callable[[list[Any]], Any]  # picks them from None and the buffers
 
-    def play(self, pointers: list[Any], device: int) -> list[Tensor | None]:
-        allocate = torch_internals.empty_on_current_gpu
-        buffers = [allocate(*buffer) for buffer in self.buffers]
-        pointers += [buffer.data_ptr() for buffer in buffers]
+    def play(self, pointers: list[Any], device: int) -> Any:
+        made: list[Any] = [None]
+        for shape, strides, dtype in self.buffers:
+            made.append(buffer := torch_internals.empty_on_current_gpu(shape, strides, dtype))
+            pointers.append(buffer.data_ptr())
         stream = torch_internals.raw_stream(device)
-        for kernel, grid, slots, scalars in self.launches:
-            operands = [
-                pointers[slot] if type(slot) is int else _resolve(slot, pointers) for slot in slots
-            ]
-            handles = (stream, kernel.function, kernel.packed_metadata, None, None, None)
-            kernel.run(*grid, 1, *handles, *operands, *scalars)
-        return [None if position is None else buffers[position] for position in self.outputs]
+        for kernel, x, y, find, scalars in self.launches:
+            head = (x, y, 1, stream, kernel.function, kernel.packed_metadata, None, None, None)
+            kernel.run(*head + find(pointers) + scalars)
+        return self.outputs(made)
 
 
-def _make_tape(recording: _Recording, pointers: list[Any], outputs: Sequence[Any]) -> _Tape | None:
+def _make_tape(recording: _Recording, pointers: list[Any], result: Any) -> _Tape | None:
     """None if a pointer does not tell which tensor was meant, or belongs to none that is known."""
-    results = [output for output in outputs if output is not None]
-    buffers = results + recording.buffers
-    pointers = pointers + [buffer.data_ptr() for buffer in buffers]
-    slots = {pointer: slot for slot, pointer in enumerate(pointers)}
-    if len(slots) < len(pointers):
+    outputs = [result] if isinstance(result, Tensor) else result
+    buffers = [output for output in outputs if output is not None] + recording.buffers
+    own = [None, *(buffer.data_ptr() for buffer in buffers)]
+    slots = {pointer: slot for slot, pointer in enumerate(pointers + own[1:])}
+    if len(slots) < len(pointers) + len(buffers):
         return None
-
-    def slot_of(operand: Any) -> Any:
-        if isinstance(operand, tuple):
-            return tuple(map(slot_of, operand))
-        if is_dataclass(operand):
-            fields = dict(vars(operand))
-            return _Described(slot_of(fields.pop("base")), fields)
-        return slots[None if operand is None else operand.data_ptr()]
-
     try:
         launches = [
-            launch._replace(operands=slot_of(launch.operands)) for launch in recording.launches
+            (kernel, *grid, _finder(operands, slots), scalars)
+            for kernel, grid, operands, scalars in recording.launches
         ]
     except KeyError:  # such as the dense copy of a strided argument, which PyTorch made
         return None
-    positions = iter(range(len(results)))
     return _Tape(
         [(tuple(buffer.shape), buffer.stride(), buffer.dtype) for buffer in buffers],
         launches,
-        [None if output is None else next(positions) for output in outputs],
+        _finder(result, {pointer: position for position, pointer in enumerate(own)}),
     )
 
 
 def _read(arguments: Sequence[Any], signature: list[Hashable], pointers: list[Any]) -> None:
     for argument in arguments:
-        if isinstance(argument, Tensor):
-            pointers.append(pointer := argument.data_ptr())
-            signature += (argument.shape, argument.stride(), argument.dtype, pointer & 15)
-        elif type(argument) is list:
+        if (kind := type(argument)) in _PLAIN:
+            signature.append(argument)
+        elif kind is list:
             signature.append(len(argument))
             _read(argument, signature, pointers)
+        elif kind is Tensor or isinstance(argument, Tensor):
+            pointers.append(pointer := argument.data_ptr())
+            signature += (argument.shape, argument.stride(), argument.dtype, pointer & 15)
         else:
             signature.append(argument)
 
@@ -146,23 +155,21 @@ class Replayed:
 
     def __init__(self, run: Callable[..., Any]) -> None:
         self._run = run
-        self._tapes: dict[Hashable, tuple[_Tape, bool]] = {}
+        self._tapes: dict[Hashable, _Tape] = {}
 
     def __call__(self, device: int, arguments: Sequence[Any]) -> Any:
         signature: list[Hashable] = [device]
         pointers: list[Any] = [None]
         _read(arguments, signature, pointers)
-        if known := self._tapes.get(key := tuple(signature)):
-            outputs = known[0].play(pointers, device)
-            return outputs[0] if known[1] else tuple(outputs)
+        if tape := self._tapes.get(key := tuple(signature)):
+            return tape.play(pointers, device)
         token = _recording.set(recording := _Recording())
         try:
             result = self._run(*arguments)
         finally:
             _recording.reset(token)
-        is_single = isinstance(result, Tensor)
-        if tape := _make_tape(recording, pointers, [result] if is_single else result):
+        if tape := _make_tape(recording, pointers, result):
             if len(self._tapes) >= MAX_TAPES:
                 self._tapes.clear()
-            self._tapes[key] = (tape, is_single)
+            self._tapes[key] = tape
         return result
