@@ -96,6 +96,8 @@ ARGUMENTS = {
     "copy_in_order": lambda: (nodes(True), 0, index(), edges(True)),
     "last_rows": lambda: (torch.arange(EDGES, device=DEVICE) % NODES, NODES),  # names every target
     "cast_each": lambda: ([square(), vector()], torch.half),
+    "region_mark": lambda: (edges(),),
+    "region_result": lambda: (edges(True),),
     "opaque_copy": lambda: (edges(), torch.half),
     "strided_copy": lambda: (edges()[2:, None, ::2].expand(-1, 3, -1),),
     "snapshot": lambda: (edges(True), F32),

@@ -20,6 +20,7 @@ from meshfuse.rules.neighbours import absorb_neighbours
 from meshfuse.rules.norm import norm
 from meshfuse.rules.overwritten import keep_overwritten
 from meshfuse.rules.plans import hoist_plans, share_plans
+from meshfuse.rules.regions import mark_results, remove_marks
 from meshfuse.rules.scatters import merge_scatters
 from meshfuse.rules.segment_sum import segment_sum
 from meshfuse.rules.siblings import merge_siblings
@@ -78,6 +79,8 @@ def _rewrite_graph(
     check_cpu_indices(editor)
     hoist_plans(editor)
     share_plans(editor)
+    if checkpointed:
+        mark_results(editor)
     module.graph.lint()
     module.recompile()
 
@@ -101,6 +104,7 @@ def rewrite(module: GraphModule, settings: Settings, record: Record) -> None:
 
 def after_autograd(module: GraphModule) -> None:
     """Edit a forward or backward graph on its way to Inductor."""
+    remove_marks(module)
     absorb_neighbours(module)
     keep_overwritten(module)
     merge_casts(module)

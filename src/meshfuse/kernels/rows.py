@@ -110,7 +110,10 @@ def moments(
         # A GPU's division is off by an ulp or two.
         mean += tl.fma(mean, -1.0 * count, total) / count
         values = tl.where(inside, values - tl.expand_dims(mean, AXIS), 0.0)
-    variance = tl.sum(values * values, AXIS) / count
+    # With one element a thread, a plain square is fused into the sum: each thread would round that
+    # in its own way, and they would race to write the statistics.
+    squares = tl.fma(values, values, 0.0) if stored.shape[AXIS] <= 32 else values * values
+    variance = tl.sum(squares, AXIS) / count
     # Up to 2^13 equal halves add up exactly. Other sums round, and the deviations tell by how much.
     if CENTRE and (stored.dtype == tl.float32 or stored.shape[AXIS] > 8192):
         slip = tl.sum(values, AXIS) / count
