@@ -28,11 +28,12 @@ def test_training_is_measured_against_float64():
 
 
 def test_a_graph_of_pytorch_geometric_is_widened_and_left_as_it_was(monkeypatch):
-    data = pytest.importorskip("torch_geometric.data").Data(x=rand(5, 4), name="mesh", num_nodes=5)
+    data = pytest.importorskip("torch_geometric.data").Data(x=rand(5, 4), sides=(5, 4), num_nodes=5)
     features = data.x
 
     class Assigning(torch.nn.Linear):
         def forward(self, data):
+            assert data.sides == (5, 4)
             data.x = super().forward(data.x)
             return data
 
@@ -42,6 +43,12 @@ def test_a_graph_of_pytorch_geometric_is_widened_and_left_as_it_was(monkeypatch)
     result = meshfuse.compare(model, (), {"data": data})
     assert (result.backward, result.accurate) == (True, True)
     assert data.x is features
+
+
+def test_a_cache_of_transformers_is_refused():
+    cache = pytest.importorskip("transformers").DynamicCache()
+    with pytest.raises(TypeError, match="have fn make or copy it"):
+        meshfuse.compare(lambda cache: rand(3), (), {"cache": cache})
 
 
 def test_a_wrong_gradient_is_caught(monkeypatch):

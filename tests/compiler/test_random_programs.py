@@ -29,11 +29,15 @@ def test_a_random_program_matches_eager(kind, data, training, dynamic):
     scope = {"torch": torch, "F": F, "checkpoint": checkpoint, "__name__": __name__}
     scope |= grammars.SIZES
     exec(source, scope)
-    arguments = grammar.arguments(training)
+    arguments, program = grammar.arguments(training), scope["program"]
+    if training and data.draw(st.sampled_from([False, False, True]), "in a checkpoint"):
+
+        def program(*given):
+            return checkpoint(scope["program"], *given, use_reentrant=False)
 
     def run(backend=None):
         wrap = backend and (lambda fn: torch.compile(fn, backend=backend, dynamic=dynamic))
-        return evaluate(scope["program"], arguments, wrap)
+        return evaluate(program, arguments, wrap)
 
     def agree(ours, eager):
         torch.testing.assert_close(ours, eager, rtol=1e-3, atol=1e-3)

@@ -60,9 +60,20 @@ def test_results_that_share_memory_go_on_sharing_it():
     assert check(fn, arguments()).applied["affine"] == 1
 
 
-def test_equal_regions_return_tensors_of_their_own():
+@pytest.mark.parametrize("again", [layer, partial(checkpoint, layer, use_reentrant=False)])
+def test_equal_results_are_tensors_of_their_own(again):
     def fn(x, w):
-        return [checkpoint(layer, x, w, use_reentrant=False) for _ in range(2)]
+        return checkpoint(layer, x, w, use_reentrant=False), again(x, w)
 
     first, second = torch.compile(fn, backend=Traced())(*arguments())
     assert first.data_ptr() != second.data_ptr()
+
+
+@pytest.mark.parametrize("part", [0, (..., slice(4))], ids=["rows", "columns"])
+def test_a_write_to_the_result_inside_its_region(part):
+    def masked(x, w):
+        hidden = F.layer_norm(F.linear(x, w), (WIDTH,))
+        hidden[part] = 0
+        return hidden
+
+    assert check(lambda x, w: chain(x, w, masked), arguments()).applied["norm"] == 1

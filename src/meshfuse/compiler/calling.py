@@ -20,13 +20,20 @@ def check_call(fn: Any, args: Any, kwargs: Any) -> Callable[..., Any]:
         raise TypeError(f"args must be a tuple of arguments, as in (x,), got {type(args).__name__}")
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise TypeError(f"kwargs must be a dictionary, got {type(kwargs).__name__}")
+    leaves = torch_internals.tree_leaves((args, kwargs))
+    if any(_is_instance(leaf, "transformers.cache_utils", "Cache") for leaf in leaves):
+        raise TypeError("a Cache among the arguments would be changed: have fn make or copy it")
     return torch_internals.uncompiled(fn)
+
+
+def _is_instance(value: Any, module: str, name: str) -> bool:
+    """Without importing a library that the user does not use."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
 def _is_graph(value: Any) -> bool:
     """Whether it is a `Data`, a `HeteroData` or a `Batch` of PyTorch Geometric."""
-    data = sys.modules.get("torch_geometric.data.data")
-    return data is not None and isinstance(value, data.BaseData)
+    return _is_instance(value, "torch_geometric.data.data", "BaseData")
 
 
 def tensors_of(value: Any) -> list[Tensor]:
@@ -44,9 +51,9 @@ def copied(value: Any, function: Callable[[Tensor], Tensor] = lambda tensor: ten
 
     def convert(leaf: Any) -> Any:
         if _is_graph(leaf):
-            return copy.copy(leaf).apply(
-                lambda item: function(item) if isinstance(item, Tensor) else item
-            )
+            leaf = copy.copy(leaf)
+            for store in leaf.stores:
+                store.update(copied(store.to_dict(), function))
         return function(leaf) if isinstance(leaf, Tensor) else leaf
 
     leaves, structure = torch_internals.flatten(value)

@@ -31,16 +31,16 @@ def mark_results(editor: Editor) -> None:
         is_alone = all(key in ours and returned[key] == 1 for key in storages(node))
         if is_alone and tensor(node).requires_grad and is_row_major(tensor(node)):
             marked = editor.emit(node, region_result, node, like=tensor(node))
-            node.append(marked)
+            output.prepend(marked)  # after any write to it
             output.replace_input_with(node, marked)
 
 
-def _memory(node: Node) -> Node:
+def _memory(node: Node) -> object:
     """As `maker`, but a call's several results are told apart."""
     owner = maker(node)
     while node is not owner and (source := node.all_input_nodes[0]) is not owner:
         node = source
-    return node if node.target is operator.getitem else owner
+    return (owner, node.args[1]) if node.target is operator.getitem else owner
 
 
 def remove_marks(module: GraphModule) -> None:
