@@ -31,9 +31,8 @@ def test_a_random_program_matches_eager(kind, data, training, dynamic):
     exec(source, scope)
     arguments, program = grammar.arguments(training), scope["program"]
     if training and data.draw(st.sampled_from([False, False, True]), "in a checkpoint"):
-
-        def program(*given):
-            return checkpoint(scope["program"], *given, use_reentrant=False)
+        # In the same scope, where Dynamo looks for the globals of what it inlines.
+        program = eval("lambda *given: checkpoint(program, *given, use_reentrant=False)", scope)
 
     def run(backend=None):
         wrap = backend and (lambda fn: torch.compile(fn, backend=backend, dynamic=dynamic))
