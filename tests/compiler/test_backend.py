@@ -144,7 +144,7 @@ def test_inductor_does_not_print_the_whole_graph_behind_a_new_operator(caplog, m
     caplog.set_level(logging.INFO, inductor.log.name)
     with torch.compiler.config.patch(force_disable_caches=True):
         compile_for_real(fn)(torch.eye(4, device=DEVICE))
-    [message] = {text for text in caplog.messages if "meshfuse_tests" in text}
+    [message] = {text for text in caplog.messages if "implicit fallback" in text}
     assert len(message) < 200
 
 
