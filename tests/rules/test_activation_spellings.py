@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from support import check, rand, weight
+from support import Traced, check, rand, weight
 
 SLOPE = math.sqrt(2 / math.pi)
 
@@ -17,7 +17,7 @@ def through(activation, dtype=torch.float32):
 
 
 def fused_activations(backend):
-    calls = backend.rewritten[0].graph.nodes
+    calls = backend.rewritten[-1].graph.nodes
     return [name for node in calls if "mlp" in str(node.target) for name in node.args[3]]
 
 
@@ -33,6 +33,27 @@ def fused_activations(backend):
 )
 def test_spellings(activation, name):
     assert fused_activations(through(activation, torch.float16)) == [name]
+
+
+class Tunable(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.pi, self.cubic = torch.nn.Linear(32, 32), math.pi, 0.044715
+
+    def forward(self, x):
+        x = self.linear(x)
+        gate = torch.tanh(math.sqrt(2 / self.pi) * (x + self.cubic * x**3))
+        return 0.5 * x * (1 + gate) * self.cubic  # a second reader keeps it a variable
+
+
+def test_a_constant_that_is_a_variable_under_dynamic_shapes():
+    x, backend = rand(40, 32), Traced()
+    model = Tunable().to(x.device)
+    compiled = torch.compile(model, backend=backend, dynamic=True)
+    torch.testing.assert_close(compiled(x), model(x))
+    assert fused_activations(backend) == ["gelu_tanh"]
+    model.cubic = 0.5
+    torch.testing.assert_close(compiled(x), model(x))
 
 
 def test_constants_that_were_rounded_to_the_dtype():

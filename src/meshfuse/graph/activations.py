@@ -15,7 +15,7 @@ from torch.fx import Node
 from meshfuse.graph.calls import Call
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.spellings import as_activation, functional, is_float
-from meshfuse.graph.values import tensor
+from meshfuse.graph.values import example, tensor, traced_number
 
 Polynomial = dict[tuple[int, int], float]  # by the powers of x and of the gate
 
@@ -48,8 +48,8 @@ def _is_close(found: Polynomial, wanted: Polynomial, dtype: torch.dtype) -> bool
 
 def _arithmetic(call: Call, known: dict[Node, Polynomial]) -> Polynomial | None:
     def read(operand: Any) -> Polynomial | None:
-        if isinstance(operand, int | float):
-            return {(0, 0): operand}
+        if (number := traced_number(operand)) is not None:
+            return {(0, 0): number}
         return known.get(operand) if isinstance(operand, Node) else None
 
     other = call.argument(1, "other", "exponent")
@@ -62,7 +62,16 @@ def _arithmetic(call: Call, known: dict[Node, Polynomial]) -> Polynomial | None:
         return _times(a, b)
     if call.name == "pow":
         return _times(a, _times(a, a)) if other == 3 else None
-    return _times(a, {(0, 0): 1 / other}) if other and not isinstance(other, Node) else None
+    divisor = traced_number(other)
+    return _times(a, {(0, 0): 1 / divisor}) if divisor else None
+
+
+def _pin_numbers(calls: list[Node]) -> None:
+    """Guard the variables among the constants, such as `math.pi` under `dynamic=True`."""
+    for call in calls:
+        for operand in call.all_input_nodes:
+            if isinstance(number := example(operand), torch.SymFloat):
+                float(number)
 
 
 def activation_of(x: Node, effects: Effects) -> tuple[str, list[Node]] | None:
@@ -86,6 +95,7 @@ def activation_of(x: Node, effects: Effects) -> tuple[str, list[Node]] | None:
             return None
         known[node] = value
         if form and not pending and _is_close(value, form[2], dtype):
-            return form[0], list(known)[1:]
+            _pin_numbers(calls := list(known)[1:])
+            return form[0], calls
         pending.update(node.users)
     return None

@@ -12,11 +12,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from meshfuse import torch_internals
 from meshfuse.graph.calls import Call, call_named
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.spellings import as_add, functional, is_float, uncast
-from meshfuse.graph.values import example, same_shape, same_size, tensor, tensors_in
+from meshfuse.graph.values import example, same_shape, same_size, tensor, tensors_in, traced_number
 from meshfuse.ops.plain_norms import default_eps, plain_norm
 
 _STEPS_TO_NORMALISE = 3  # a cast, the subtraction of the mean, and the division
@@ -140,14 +139,6 @@ class _Reader:
         return self.power(node, -0.5, "rsqrt") if root is None else self.power(root, 0.5, "sqrt")
 
 
-def _is_number(value: Any) -> bool:
-    """And one that does not depend on data."""
-    number = example(value) if isinstance(value, Node) else value
-    if isinstance(number, torch.SymFloat):
-        return torch_internals.size_hint(number) is not None  # type: ignore[arg-type]
-    return isinstance(number, int | float)
-
-
 def _is_parameter(node: Any, norm: Norm) -> bool:
     x = tensor(norm.x)
     if not is_float(node) or tensor(node).device != x.device or tensor(node).ndim > x.ndim:
@@ -178,9 +169,9 @@ def _spelled_out(node: Node, effects: Effects) -> Norm | None:
             reader.under_inverse_root(spread) if is_inverse else reader.power(spread, 0.5, "sqrt")
         )
         variance, eps = reader.operands(shifted, "add")
-        variance, eps = (eps, variance) if _is_number(variance) else (variance, eps)
+        variance, eps = (variance, eps) if traced_number(variance) is None else (eps, variance)
         x, centre = reader.variance(variance)
-        if is_float(x) and _is_number(eps):
+        if is_float(x) and traced_number(eps) is not None:
             norm = Norm(node, x, None, None, eps, centre, reader.axes)
             if found := _with_scaled(norm, scaled, reader):
                 return found
@@ -209,7 +200,7 @@ def _one_call(node: Node, effects: Effects) -> Norm | None:
         return None
     if not isinstance(shape := example(shape) if isinstance(shape, Node) else shape, list | tuple):
         return None
-    if eps is not None and not _is_number(eps):
+    if eps is not None and traced_number(eps) is None:
         return None
     source, eps = reader.origin(x), default_eps(tensor(x).dtype) if eps is None else eps
     return Norm(node, source, weight, bias, eps, centre, len(shape), reader.besides(node))

@@ -76,6 +76,14 @@ def fixed_size(size: Size) -> int | None:
     return hint if hint is not None and torch_internals.known_true(size == hint) else None
 
 
+def traced_number(value: Any) -> float | None:
+    """A number, or what a float that `dynamic=True` made a variable was in the traced call."""
+    number = example(value) if isinstance(value, Node) else value
+    if isinstance(number, torch.SymFloat):
+        return torch_internals.size_hint(number)  # type: ignore[arg-type]
+    return number if isinstance(number, int | float) else None
+
+
 def is_one(size: Size) -> bool:
     return torch_internals.known_true(size == 1)
 
