@@ -109,6 +109,21 @@ def tagged_caches(tag: str) -> AbstractContextManager[None]:
     return patch
 
 
+def without_autograd_cache() -> AbstractContextManager[None]:
+    """AOTAutograd then traces again, and adds its guards again."""
+    from torch._functorch import config
+
+    flags = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
+    patch: AbstractContextManager[None] = config.patch(flags)
+    return patch
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost pair to pack and unpack. None also for graphs, which AOTAutograd takes in."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return None if not hooks or all(isinstance(hook, fx.GraphModule) for hook in hooks) else hooks
+
+
 def mark_varying(tensor: torch.Tensor, axis: int) -> None:
     """Have a graph that takes `tensor` compiled for any length of `axis`, from the first call."""
     from torch._dynamo import maybe_mark_dynamic
@@ -179,8 +194,10 @@ def storage_keys(tensor: torch.Tensor) -> set[int]:
 def run_on_examples(function: Callable[..., Any], arguments: Sequence[Any], near: Any) -> Any:
     """Call `function` on fake tensors, in the fake mode of the tensor `near`."""
     from torch._dispatch.python import enable_python_dispatcher
+    from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing as without_hooks
 
-    with near.fake_mode, enable_python_dispatcher(), without_autocast():
+    # The caller's hooks would see what it saves, and those of a `checkpoint` count them.
+    with near.fake_mode, enable_python_dispatcher(), without_autocast(), without_hooks():
         # Later writes may have left an example's autograd history unusable.
         leaves = map_tensors(lambda t: t.detach().requires_grad_(t.requires_grad), arguments)
         return function(*leaves)

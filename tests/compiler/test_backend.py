@@ -15,7 +15,6 @@ from support import (
     assert_same,
     check,
     compile_for_real,
-    evaluate,
     graph,
     index,
     rand,
@@ -165,18 +164,6 @@ def test_reduce_overhead(monkeypatch):
     if DEVICE == "cuda":
         assert not counters["inductor"]["cudagraph_skips"]
         assert torch._inductor.cudagraph_trees.get_manager(0, create_if_none_exists=False).roots
-
-
-def test_a_second_compilation_hits_the_cache_unless_our_source_changed(monkeypatch):
-    network, arguments = Network(), graph()
-    hits = []
-    for source in ("first", "first", f"edited {torch.seed()}"):
-        monkeypatch.setattr("meshfuse.compiler.backend._source_hash", lambda source=source: source)
-        torch.compiler.reset()
-        counters.clear()
-        evaluate(network, arguments, compile_for_real)
-        hits.append(counters["aot_autograd"]["autograd_cache_hit"])
-    assert hits[1:] == [1, 0]
 
 
 @pytest.mark.parametrize("kernels", [True, False], ids=["kernels", "plain"])

@@ -1,15 +1,14 @@
 """The `torch.compile` backend: rewrite Dynamo's graph, then hand it to Inductor."""
 
-import functools
-import hashlib
 import logging
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from torch.fx import GraphModule
 
 from meshfuse import torch_internals
+from meshfuse.compiler.caches import sound_caches
+from meshfuse.compiler.offloading import keep_saved_strides
 from meshfuse.compiler.options import read_options
 from meshfuse.compiler.pipeline import after_autograd, rewrite
 from meshfuse.compiler.prologue import split_off_joins
@@ -21,15 +20,6 @@ from meshfuse.ops.pieces import cat_in_place
 logger = logging.getLogger("meshfuse")
 torch_internals.call_directly(KERNEL_OPERATORS)
 torch_internals.lower_as_concatenation(cat_in_place)
-
-
-@functools.cache
-def _source_hash() -> str:
-    """PyTorch's caches know our operators by name only, and would keep an old backward."""
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()
 
 
 def _communicates(module: GraphModule) -> bool:
@@ -50,6 +40,6 @@ def compile_graph(
     if _communicates(module):
         config = torch_internals.OVERLAP | config
     prologue, module, inputs = split_off_joins(module, inputs)
-    with torch_internals.tagged_caches(f"meshfuse-{_source_hash()}"):
+    with sound_caches(module):
         compiled = torch_internals.compile_with_inductor(module, inputs, config, after_autograd)
-    return prologue.before(compiled)
+    return prologue.before(keep_saved_strides(module, compiled))

@@ -1,0 +1,56 @@
+"""PyTorch's disk caches are used wherever they are right."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from networks import Network
+from support import WIDTH, compile_for_real, evaluate, graph, rand
+from torch._dynamo.utils import counters
+
+
+def hits_of(run):
+    torch.compiler.reset()
+    counters.clear()
+    run()
+    return counters["aot_autograd"]["autograd_cache_hit"]
+
+
+def test_a_second_compilation_hits_the_cache_unless_our_source_changed(monkeypatch):
+    network, arguments = Network(), graph()
+    hits = []
+    for source in ("first", "first", f"edited {torch.seed()}"):
+        monkeypatch.setattr("meshfuse.compiler.caches._source_hash", lambda source=source: source)
+        hits.append(hits_of(lambda: evaluate(network, arguments, compile_for_real)))
+    assert hits[1:] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, eps: x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps),
+        lambda x, eps: F.layer_norm(x, [WIDTH], eps=eps),
+        F.leaky_relu,
+        torch.ops.aten.mul.Scalar,
+    ],
+    ids=["spelled-out norm", "norm", "no rule", "overload"],
+)
+def test_a_float_that_is_compiled_in_and_also_a_variable_does_not_go_stale(use):
+    def program(x, number):
+        return use(x, 2 * number) + x * number
+
+    compiled, x = compile_for_real(program), rand(8, WIDTH, grad=False)
+    for number in (0.1, 0.5, 2.0):
+        torch.testing.assert_close(compiled(x, number), program(x, number))
+
+
+def test_a_float_that_stays_a_variable_is_cached():
+    def program(x, number):
+        return (1 - number) * x + x / number
+
+    def run(number):
+        result = compile_for_real(program, dynamic=True)(x, number)
+        torch.testing.assert_close(result, program(x, number))
+
+    x = rand(8, WIDTH, grad=False)
+    run(0.1)
+    assert hits_of(lambda: run(0.7)) == 1
