@@ -119,9 +119,8 @@ def without_autograd_cache() -> AbstractContextManager[None]:
 
 
 def saved_tensor_hooks() -> Any:
-    """The innermost pair to pack and unpack. None also for graphs, which AOTAutograd takes in."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return None if not hooks or all(isinstance(hook, fx.GraphModule) for hook in hooks) else hooks
+    """The innermost pair of functions to pack and unpack, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def mark_varying(tensor: torch.Tensor, axis: int) -> None:
