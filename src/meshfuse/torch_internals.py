@@ -123,6 +123,14 @@ def saved_tensor_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def never_compiled_alone(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Unlike with `torch.compiler.disable`, a caller that is compiled may still take it in."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+    return function
+
+
 def mark_varying(tensor: torch.Tensor, axis: int) -> None:
     """Have a graph that takes `tensor` compiled for any length of `axis`, from the first call."""
     from torch._dynamo import maybe_mark_dynamic

@@ -223,3 +223,12 @@ def test_the_name_is_registered(installed):
     )
     finished = run_python("-c", program)
     assert finished.returncode == 0, finished.stderr
+
+
+def test_compiling_ahead_of_time():
+    def program(x):
+        return x.sin()
+
+    x = rand(5, 8)
+    compiled = compile_for_real(program, fullgraph=True).aot_compile(((x,), {}))
+    torch.testing.assert_close(torch.autograd.grad(compiled(x).sum(), x), (x.cos(),))

@@ -43,6 +43,15 @@ def test_a_float_that_is_compiled_in_and_also_a_variable_does_not_go_stale(use):
         torch.testing.assert_close(compiled(x, number), program(x, number))
 
 
+def test_a_float_times_a_ratio_of_sizes_does_not_go_stale():
+    def program(x, number):
+        return x * (number * (x.shape[0] / x.shape[1])) + x * number
+
+    compiled, x = compile_for_real(program, dynamic=True), rand(8, WIDTH, grad=False)
+    for number in (0.1, 0.5):
+        torch.testing.assert_close(compiled(x, number), program(x, number))
+
+
 def test_a_float_that_stays_a_variable_is_cached():
     def program(x, number):
         return (1 - number) * x + x / number

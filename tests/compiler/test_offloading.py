@@ -6,7 +6,8 @@ from functools import partial
 import pytest
 import torch
 from networks import Network
-from support import assert_same, compile_for_real, evaluate, graph, rand
+from support import Traced, assert_same, compile_for_real, evaluate, graph, rand
+from torch._dynamo import compiled_autograd
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
@@ -69,3 +70,22 @@ def test_hooks_that_are_graphs_apply_as_with_the_stock_compiler():
     ours = gradients(partial(compile_for_real, options=None), hooked)
     torch.testing.assert_close(ours, gradients(torch.compile, hooked))
     assert not torch.allclose(*ours, *gradients(None, nullcontext))
+
+
+def test_backward_may_be_called_from_a_compiled_function():
+    network, inputs = compile_for_real(Network()), graph()
+    with offloaded():
+        loss = sum(part.sum() for part in network(*inputs))
+    backend = Traced()
+    torch.compile(lambda loss: loss.backward(), backend=backend)(loss)
+    assert inputs[0].grad is not None
+    assert not backend.graphs
+
+
+def test_compiled_autograd_takes_the_hooks_in():
+    x = rand(5, 8)
+    with saved_tensors_hooks(torch.clone, torch.clone):
+        loss = compile_for_real(torch.sin)(x).sum()
+    with compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
+        loss.backward()
+    torch.testing.assert_close(x.grad, x.cos())

@@ -7,6 +7,7 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
+from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from meshfuse import torch_internals
@@ -23,12 +24,11 @@ def _source_hash() -> str:
     return digest.hexdigest()
 
 
-def _keeps_a_float_variable(reader: Node) -> bool:
-    """Whether PyTorch is sure to compute it on a tensor that holds the float."""
-    if torch_internals.operator_name(reader.target):  # the overloads for scalars stay as they are
+def _is_arithmetic(node: Node) -> bool:
+    """What PyTorch can compute on a tensor that holds the float. Scalar overloads it cannot."""
+    if torch_internals.operator_name(node.target) or len(node.args) != 2 or node.kwargs:
         return False
-    is_arithmetic = call_named(reader, "add", "sub", "mul", "div") is not None
-    return is_arithmetic and len(reader.args) == 2 and not reader.kwargs
+    return call_named(node, "add", "sub", "mul", "div") is not None
 
 
 def _may_fix_a_float(module: GraphModule) -> bool:
@@ -36,8 +36,17 @@ def _may_fix_a_float(module: GraphModule) -> bool:
 
     AOTAutograd's cache keeps neither that value nor the guard on it.
     """
-    floats = (node for node in module.graph.nodes if isinstance(example(node), torch.SymFloat))
-    return not all(_keeps_a_float_variable(reader) for node in floats for reader in node.users)
+    variables: set[Node] = set()
+    for node in module.graph.nodes:
+        operands, is_float = node.all_input_nodes, isinstance(example(node), torch.SymFloat)
+        if variables.isdisjoint(operands):
+            if is_float and all(isinstance(example(source), Tensor) for source in operands):
+                variables.add(node)  # an input; what follows from sizes is guarded with them
+        elif not _is_arithmetic(node) or (is_float and not variables.issuperset(operands)):
+            return True
+        elif is_float:
+            variables.add(node)
+    return False
 
 
 @contextmanager

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import GraphModule
@@ -21,7 +20,7 @@ def _pack(pack: Callable[[Tensor], Any], tensor: Tensor) -> tuple[Any, tuple[int
     return pack(tensor), tensor.stride()
 
 
-@torch.compiler.disable  # backward may be called from a compiled function
+@torch_internals.never_compiled_alone  # backward may be called from a compiled function
 def _unpack(unpack: Callable[[Any], Tensor], packed: tuple[Any, tuple[int, ...]]) -> Tensor:
     tensor, strides = unpack(packed[0]), packed[1]
     if tensor.stride() == strides:
@@ -41,6 +40,7 @@ def keep_saved_strides(module: GraphModule, compiled: Callable[..., Any]) -> Cal
         with saved_tensors_hooks(partial(_pack, hooks[0]), partial(_unpack, hooks[1])):
             return compiled(*given)
 
+    vars(call)["serialize"] = getattr(compiled, "serialize", None)  # for `aot_compile`
     results = (example(node) for node in module.graph.nodes if node.op.startswith("call"))
     has_backward = any(part.requires_grad for result in results for part in tensors_in(result))
     return call if has_backward else compiled
