@@ -42,10 +42,11 @@ def inductor_config(mode: str | None, options: Mapping[str, Any]) -> dict[str, A
     return dict(torch._TorchCompileInductorWrapper(mode, dict(options), None).config)
 
 
-def inductor_uses_cuda_graphs(config: Mapping[str, Any]) -> bool:
+def inductor_flag(config: Mapping[str, Any], name: str) -> bool:
+    """As `config` sets it, or else the program or its environment."""
     from torch._inductor import config as defaults
 
-    return bool(config.get("triton.cudagraphs", defaults.triton.cudagraphs))
+    return bool(config.get(name, getattr(defaults, name)))
 
 
 def _operators_named_briefly() -> AbstractContextManager[Any]:

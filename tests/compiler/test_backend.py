@@ -22,6 +22,7 @@ from support import (
 )
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
+from torch._inductor import config as inductor_config
 
 import meshfuse
 
@@ -206,6 +207,14 @@ def test_bad_options_are_named(options, named):
         torch.compile(torch.sin, backend="meshfuse", options=options)(rand(2))
     with pytest.raises((ValueError, TypeError, RuntimeError), match=named):
         meshfuse.explain(torch.sin, (rand(2),), options=options)
+
+
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_the_cpp_wrapper_gives_way_to_our_operators(everywhere, caplog):
+    options = FORCE if everywhere else FORCE | {"cpp_wrapper": True}
+    with inductor_config.patch(cpp_wrapper=everywhere):
+        assert_same(Network(), graph(), lambda network: compile_for_real(network, options=options))
+    assert "cpp_wrapper is off" in caplog.text
 
 
 def test_inductors_options_reach_it():

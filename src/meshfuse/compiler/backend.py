@@ -39,6 +39,10 @@ def compile_graph(
     logger.info("compiled a graph\n%s", Report(record))
     if _communicates(module):
         config = torch_internals.OVERLAP | config
+    calls_ours = any(call.is_ours for call in record.after)
+    if calls_ours and torch_internals.inductor_flag(config, "cpp_wrapper"):
+        logger.warning("cpp_wrapper is off for this graph: it cannot call meshfuse's operators")
+        config["cpp_wrapper"] = False  # it mixes up the results of one that leaves some out
     prologue, module, inputs = split_off_joins(module, inputs)
     with sound_caches(module):
         compiled = torch_internals.compile_with_inductor(module, inputs, config, after_autograd)

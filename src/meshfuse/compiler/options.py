@@ -36,5 +36,5 @@ def read_options(
     if not isinstance(force, bool):
         raise TypeError(f"{FORCE!r} takes True or False, got {force!r}")
     config = torch_internals.inductor_config(mode, theirs)
-    cuda_graphs = torch_internals.inductor_uses_cuda_graphs(config)
+    cuda_graphs = torch_internals.inductor_flag(config, "triton.cudagraphs")
     return Settings(frozenset(disabled), force, cuda_graphs), config
