@@ -6,12 +6,15 @@ import os
 import subprocess
 import sys
 from contextlib import nullcontext
+from functools import partial
+from itertools import combinations
 
 import pytest
 import torch
 from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch._dynamo.backends.common import aot_autograd
 from torch._inductor.decomposition import select_decomp_table
+from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch.utils._pytree import tree_leaves
 
 from meshfuse.compiler.options import read_options
@@ -60,8 +63,8 @@ class Traced:
         self.rewritten, self.graphs = [], []
 
     def __call__(self, module, inputs):
-        def keep(graph, _inputs):
-            after_autograd(graph)
+        def keep(graph, _inputs, is_backward=False):
+            after_autograd(graph, is_backward)
             graph.graph.lint()
             self.graphs.append(graph)
             return make_boxed_func(graph.forward)
@@ -72,6 +75,7 @@ class Traced:
         self.rewritten.append(module)
         compiled = aot_autograd(
             fw_compiler=keep,
+            bw_compiler=partial(keep, is_backward=True),
             decompositions=select_decomp_table(),
             partition_fn=min_cut_rematerialization_partition,
             keep_inference_input_mutations=True,
@@ -147,6 +151,20 @@ def assert_accurate(ours, eager, exact, eps):
         assert mine <= 2 * theirs + eps, pooled
 
 
+def shared_gradients(grads):
+    """The pairs that two leaves would both take as `.grad`: dense, overlapping and not one."""
+    spans = {
+        at: (grad.data_ptr(), grad.data_ptr() + grad.nbytes)
+        for at, grad in enumerate(grads)
+        if grad.numel() and is_dense(grad)
+    }
+    return {
+        (a, b)
+        for a, b in combinations(spans, 2)
+        if spans[a][0] < spans[b][1] and spans[b][0] < spans[a][1] and grads[a] is not grads[b]
+    }
+
+
 def assert_same(fn, args, wrap, *, context=nullcontext, eps=None):
     """`wrap(fn)` keeps the promise against eager `fn`: values, gradients, strides and writes."""
     exact = evaluate(fn, args, wide=True, context=context)
@@ -155,6 +173,7 @@ def assert_same(fn, args, wrap, *, context=nullcontext, eps=None):
     for mine, theirs in zip(ours[0], eager[0], strict=True):
         assert mine.requires_grad == theirs.requires_grad
         assert mine.stride() == theirs.stride() or mine.numel() <= max(mine.shape, default=1)
+    assert shared_gradients(ours[2]) <= shared_gradients(eager[2])
     if eps is None:
         floats = [t.dtype for t in tree_leaves(eager) if t.is_floating_point()]
         eps = max(1e-12, *(torch.finfo(dtype).eps for dtype in floats))

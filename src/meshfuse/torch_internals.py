@@ -12,7 +12,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree
 
-GraphPass = Callable[[fx.GraphModule], None]
+GraphPass = Callable[[fx.GraphModule, bool], None]  # a graph, and whether it is a backward
 
 # Inductor's settings that start each collective early and wait for it late.
 OVERLAP = {
@@ -69,9 +69,12 @@ def compile_with_inductor(
     """Compile `module`; `after_autograd` sees each forward and backward graph before Inductor."""
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
+    general: Any = torch.compiler.config
+    tag = general.cache_key_tag  # a backward may be compiled later, when it is first called
+
     def inner_compile(graph: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        after_autograd(graph)
-        with _operators_named_briefly():
+        after_autograd(graph, kwargs.get("is_backward", False))
+        with _operators_named_briefly(), general.patch(cache_key_tag=tag):
             return compile_fx_inner(graph, *args, **kwargs)
 
     return compile_fx(module, inputs, inner_compile=inner_compile, config_patches=config)
@@ -117,6 +120,13 @@ def without_autograd_cache() -> AbstractContextManager[None]:
     flags = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
     patch: AbstractContextManager[None] = config.patch(flags)
     return patch
+
+
+def is_precompiling() -> bool:
+    """Whether PyTorch stores Inductor's result, to call it later in the place of the backend's."""
+    from torch._functorch._aot_autograd.autograd_cache import should_bundle_autograd_cache
+
+    return should_bundle_autograd_cache()
 
 
 def saved_tensor_hooks() -> Any:

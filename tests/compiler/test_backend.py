@@ -234,6 +234,7 @@ def test_the_name_is_registered(installed):
     assert finished.returncode == 0, finished.stderr
 
 
+@torch._dynamo.config.patch(enable_aot_compile=True)
 def test_compiling_ahead_of_time():
     def program(x):
         return x.sin()

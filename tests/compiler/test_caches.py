@@ -1,5 +1,7 @@
 """PyTorch's disk caches are used wherever they are right."""
 
+import uuid
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -63,3 +65,11 @@ def test_a_float_that_stays_a_variable_is_cached():
     x = rand(8, WIDTH, grad=False)
     run(0.1)
     assert hits_of(lambda: run(0.7)) == 1
+
+
+def test_a_backward_that_is_compiled_later_is_keyed_by_our_source_too(monkeypatch):
+    x = rand(8, WIDTH)
+    for source in (uuid.uuid4(), uuid.uuid4()):
+        monkeypatch.setattr("meshfuse.compiler.caches._source_hash", lambda source=source: source)
+        hits_of(lambda: compile_for_real(lambda x: x.sin())(x).sum().backward())
+    assert counters["inductor"]["fxgraph_cache_miss"] == 2

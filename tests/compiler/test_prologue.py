@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import DEVICE, FORCE, assert_same, rand
+from support import DEVICE, FORCE, assert_same, compile_for_real, rand
 
 from meshfuse import batched, torch_internals
 from meshfuse.compiler.backend import compile_graph
@@ -55,3 +55,11 @@ def test_autocast_leaves_the_join_alone_and_dynamo_keeps_its_graph(counts):
         ours = torch.compile(fluxes, backend=backend)(*arguments)
         torch.testing.assert_close(ours, fluxes(*arguments), rtol=2e-3, atol=2e-3)
     assert counts == [3]
+
+
+@torch._dynamo.config.patch(enable_aot_compile=True)
+def test_a_graph_that_is_compiled_ahead_of_time_keeps_its_joins():
+    xs = [rand(rows, 3, grad=False) for rows in (4, 5, 6, 7)]
+    arguments = rand(3, grad=False), *xs
+    compiled = compile_for_real(fluxes, fullgraph=True).aot_compile((arguments, {}))
+    torch.testing.assert_close(compiled(*arguments), fluxes(*arguments))

@@ -1,7 +1,20 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, EDGES, NODES, WIDTH, Traced, check, graph, index, rand, weight
+from support import (
+    DEVICE,
+    EDGES,
+    FORCE,
+    NODES,
+    WIDTH,
+    Traced,
+    check,
+    compile_for_real,
+    graph,
+    index,
+    rand,
+    weight,
+)
 
 ALONE = {"meshfuse.force": True, "meshfuse.disable": ["affine", "segment_sum"]}
 PRODUCTS = {
@@ -117,3 +130,17 @@ def test_negative_indices_wrap_and_dtypes_promote():
     i = torch.tensor([-1, 0, -NODES, 3] * 10, device=DEVICE)
     arguments = rand(NODES, WIDTH, dtype=torch.float16), rand(EDGES, 8), i, weight(8, WIDTH + 8)
     assert check(fn, arguments).applied == {"split_linear": 1, "affine": 1}
+
+
+@pytest.mark.parametrize("options", [ALONE, FORCE], ids=["alone", "fused"])
+def test_a_step_of_the_weight_before_backward_is_an_error_as_in_eager(options):
+    layer = torch.nn.Linear(2 * WIDTH, WIDTH, device=DEVICE)
+
+    def fn(x, e, senders, _):
+        return layer(torch.cat([e, x[senders]], -1)).sin()
+
+    result = compile_for_real(fn, options=options)(*graph())
+    with torch.no_grad():
+        layer.weight.add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()

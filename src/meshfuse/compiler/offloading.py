@@ -1,7 +1,7 @@
 """Hooks on saved tensors, such as `save_on_cpu`, may hand back a copy with other strides.
 
-A compiled backward insists on the strides that forward saved, and ours saves blocks of a weight's
-columns where the program had the whole weight. So the strides are put back.
+A compiled backward insists on the strides that forward saved, and ours may save a view where the
+program had a whole tensor. So the strides are put back.
 """
 
 from collections.abc import Callable

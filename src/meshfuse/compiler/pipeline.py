@@ -15,6 +15,7 @@ from meshfuse.rules.casts import merge_casts
 from meshfuse.rules.context import Context, Pass, Rule, Settings
 from meshfuse.rules.dedupe import Repeats, merge_constants
 from meshfuse.rules.fields import keep_fields
+from meshfuse.rules.gradients import separate_gradients
 from meshfuse.rules.matmul import matmul
 from meshfuse.rules.neighbours import absorb_neighbours
 from meshfuse.rules.norm import norm
@@ -102,9 +103,11 @@ def rewrite(module: GraphModule, settings: Settings, record: Record) -> None:
         sketch(graph.graph, record.after)
 
 
-def after_autograd(module: GraphModule) -> None:
+def after_autograd(module: GraphModule, is_backward: bool) -> None:
     """Edit a forward or backward graph on its way to Inductor."""
     remove_marks(module)
     absorb_neighbours(module)
     keep_overwritten(module)
     merge_casts(module)
+    if is_backward:
+        separate_gradients(module)

@@ -50,7 +50,7 @@ def split_off_joins(
 ) -> tuple[Prologue, GraphModule, list[Any]]:
     """Make each join of inputs an input itself. Returns the new graph and its examples too."""
     found = _joins_of_inputs(module)
-    if not found or not Effects(module).never_written(*found):
+    if not found or torch_internals.is_precompiling() or not Effects(module).never_written(*found):
         return Prologue([], []), module, list(inputs)
     module = torch_internals.copy_captured(module)
     graph, found = module.graph, _joins_of_inputs(module)

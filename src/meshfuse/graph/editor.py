@@ -16,6 +16,7 @@ from meshfuse.graph.effects import Effects
 from meshfuse.graph.spellings import Linear
 from meshfuse.graph.values import Size, example, fixed_size, is_tensor, tensor, tensors_in
 from meshfuse.ops.projection import snapshot
+from meshfuse.ops.views import columns
 
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
 
@@ -130,7 +131,7 @@ class Editor:
         weight = self.emit(anchor, "t", linear.weight) if linear.transposed else linear.weight
         if len(widths) <= 1:
             return [weight]
-        return self.emit_items(anchor, self.emit(anchor, torch.split, weight, widths, 1))
+        return self.emit_items(anchor, self.emit(anchor, columns, weight, widths))
 
     def emit_kept(self, anchor: Node, piece: Node, linear: Linear) -> Node:
         """A `piece` of a linear's input, in its dtype, that backward may keep.

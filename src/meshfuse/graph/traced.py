@@ -38,3 +38,17 @@ def maker(node: Node) -> Node:
     while node.target is operator.getitem or torch_internals.returns_a_view(node.target):
         node = node.all_input_nodes[0]
     return node
+
+
+def viewed(node: Node) -> Node:
+    """As `maker`, but of a call with several results it is the one result."""
+    owner = maker(node)
+    while node is not owner and (source := node.all_input_nodes[0]) is not owner:
+        node = source
+    return node if node.target is operator.getitem else owner
+
+
+def memory(node: Node) -> object:
+    """Equal for two nodes if and only if one tensor is what both view."""
+    whole = viewed(node)
+    return whole.args if whole.target is operator.getitem else whole

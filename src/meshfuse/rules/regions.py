@@ -5,16 +5,16 @@ one. Ours mostly are, so backward would begin by recomputing all regions and hol
 A copy at the region's end is no view. It is removed after autograd, and so never runs.
 """
 
-import operator
 from collections import Counter
 
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from meshfuse import torch_internals
 from meshfuse.graph.editor import Editor
-from meshfuse.graph.traced import maker
+from meshfuse.graph.traced import memory
 from meshfuse.graph.values import is_row_major, is_tensor, storages, tensor
 from meshfuse.ops.regions import region_mark, region_result
+from meshfuse.ops.views import columns
 
 
 def mark_results(editor: Editor) -> None:
@@ -24,6 +24,7 @@ def mark_results(editor: Editor) -> None:
         key
         for node in editor.nodes()
         if (name := torch_internals.operator_name(node.target)) and name[0] == "meshfuse"
+        if node.target is not columns
         for key in storages(node)
     }
     returned = Counter(key for node in output.all_input_nodes for key in storages(node))
@@ -35,25 +36,17 @@ def mark_results(editor: Editor) -> None:
             output.replace_input_with(node, marked)
 
 
-def _memory(node: Node) -> object:
-    """As `maker`, but a call's several results are told apart."""
-    owner = maker(node)
-    while node is not owner and (source := node.all_input_nodes[0]) is not owner:
-        node = source
-    return (owner, node.args[1]) if node.target is operator.getitem else owner
-
-
 def remove_marks(module: GraphModule) -> None:
     """A copy stays if the graph returns its source too: PyTorch takes the two to be apart."""
     graph = module.graph
     marks = graph.find_nodes(op="call_function", target=region_mark)
-    returned = {_memory(node) for node in graph.output_node().all_input_nodes} if marks else set()
+    returned = {memory(node) for node in graph.output_node().all_input_nodes} if marks else set()
     for mark in marks:
         [source] = mark.all_input_nodes
         if mark in returned:
-            if _memory(source) in returned:
+            if memory(source) in returned:
                 continue
-            returned.add(_memory(source))
+            returned.add(memory(source))
         mark.replace_all_uses_with(source)
         graph.erase_node(mark)
     if marks:

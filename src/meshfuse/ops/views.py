@@ -1,0 +1,35 @@
+"""Views that autograd can keep track of. Those in Inductor's code are new, unrelated tensors."""
+
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from meshfuse.ops.library import fused_operator, opaque_operator
+
+
+@opaque_operator("(Tensor(a) view) -> Tensor(a)")
+def one_tensor(view: Tensor) -> Tensor:
+    """Has Inductor make `view` once, however often the result is returned."""
+    return view
+
+
+class _Columns(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, widths: list[int]) -> Any:
+        ends = zip(accumulate(widths), widths, strict=True)
+        return tuple(weight[:, end - width : end] for end, width in ends)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return torch.cat(grads, 1), None
+
+
+@fused_operator("(Tensor(a -> *) weight, int[] widths) -> Tensor(a)[]")
+def columns(weight: Tensor, widths: list[int]) -> list[Tensor]:
+    """`split`, by slices, which backward takes again from the weight itself.
+
+    It would keep the results of a `split`, and so not notice an optimiser's step before it.
+    """
+    return list(_Columns.apply(weight, widths))

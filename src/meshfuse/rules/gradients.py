@@ -1,0 +1,84 @@
+"""After autograd: no two gradients are different views of the same elements.
+
+    layer_norm(x + y)      backward returns one tensor, viewed in the shape of x, twice
+
+Autograd makes a dense gradient that nothing else refers to a leaf's `.grad`, without a copy. It
+counts references to the tensor and not to its memory, and Inductor makes a new tensor for each view
+that it returns. Two leaves would share a `.grad`, and accumulating or clipping would hit it twice.
+So equal views become one tensor, and a view that overlaps another in any other way is copied.
+Near miss: the pieces of a concatenation's gradient, which lie side by side.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Node
+
+from meshfuse.graph.traced import emit, memory, viewed
+from meshfuse.graph.values import is_tensor, tensor
+from meshfuse.ops.views import one_tensor
+from meshfuse.torch_internals import known_true, size_hints
+
+
+def _is_dense(value: Tensor) -> bool:
+    """Whether its elements fill a stretch of memory. Autograd copies any other gradient."""
+    filled = 1
+    for stride, size in sorted(zip(*map(size_hints, (value.stride(), value.shape)), strict=True)):
+        if size > 1:
+            if stride != filled:
+                return False
+            filled *= size
+    return not known_true(value.numel() == 0)
+
+
+def _is_same(a: Tensor, b: Tensor) -> bool:
+    """Of two views of one memory."""
+    if a.dtype != b.dtype or a.ndim != b.ndim:
+        return False
+    layouts = ((t.storage_offset(), *t.shape, *t.stride()) for t in (a, b))
+    return all(known_true(mine == theirs) for mine, theirs in zip(*layouts, strict=True))
+
+
+def _start(value: Tensor) -> Any:
+    return value.storage_offset() * value.itemsize
+
+
+def _ends_before(a: Tensor, b: Tensor) -> bool:
+    return known_true(_start(a) + a.numel() * a.itemsize <= _start(b))
+
+
+def _separate(gradients: list[Any], positions: list[int], output: Node) -> None:
+    """Edit `gradients` at `positions`, which are all those in one memory."""
+    equals: list[list[int]] = []  # each group lies after the one before
+    for at in sorted(positions, key=lambda at: size_hints([_start(tensor(gradients[at]))])):
+        value, last = tensor(gradients[at]), tensor(gradients[equals[-1][0]]) if equals else None
+        if last is None or _ends_before(last, value):
+            equals.append([at])
+        elif _is_same(last, value):
+            equals[-1].append(at)
+        else:
+            gradients[at] = emit(output, torch.ops.aten.clone.default, gradients[at])
+    for group in equals:
+        view = gradients[group[0]]
+        if _is_same(tensor(view), tensor(whole := viewed(view))):
+            view = whole  # also if it is alone: the caller may still hold an incoming gradient
+        elif len(group) > 1:
+            view = emit(output, one_tensor, view)
+        for at in group:
+            gradients[at] = view
+
+
+def separate_gradients(module: GraphModule) -> None:
+    output: Any = module.graph.output_node()
+    gradients = list(output.args[0])
+    sharing: dict[object, list[int]] = defaultdict(list)
+    for at, node in enumerate(gradients):
+        if is_tensor(node) and _is_dense(tensor(node)):
+            sharing[memory(node)].append(at)
+    for positions in sharing.values():
+        _separate(gradients, positions, output)
+    if gradients != list(output.args[0]):
+        output.args = (tuple(gradients),)
+        module.recompile()

@@ -1,0 +1,91 @@
+"""Autograd takes a gradient as a leaf's `.grad`, so no two may share their elements."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import EDGES, WIDTH, check, compile_for_real, index, rand, weight
+
+
+def batch(*leading):
+    return rand(*leading, 6, WIDTH)
+
+
+def many_parts(*flat):
+    parts = zip(flat[::3], flat[1::3], flat[2::3], strict=True)
+    return torch.cat([(x * (p + q)).sin().cos().tanh().exp() for x, p, q in parts])
+
+
+def part(rows):
+    return rand(rows, WIDTH), rand(WIDTH), rand(WIDTH)
+
+
+CASES = {
+    "a norm of a sum": lambda: (
+        lambda x, y: F.layer_norm(x + y, (WIDTH,)),
+        (batch(2), batch(2)),
+    ),
+    "two addends": lambda: (
+        lambda x, w, y, z: (F.linear(x, w) + y + z).relu(),
+        (batch(2), weight(WIDTH, WIDTH), batch(2), batch(2)),
+    ),
+    "a second bias": lambda: (
+        lambda x, w, b, c: (F.linear(x, w, b) + c).relu(),
+        (batch(), weight(WIDTH, WIDTH), rand(WIDTH), rand(1, WIDTH)),
+    ),
+    "a gathered sum": lambda: (
+        lambda x, y, w, i: F.linear((x + y)[:, i], w),
+        (batch(2), batch(2), weight(WIDTH, WIDTH), index(6, EDGES)),
+    ),
+    "a linear of a sum": lambda: (
+        lambda x, y, w: F.linear(x + y, w),
+        (batch(2), batch(2), weight(WIDTH, WIDTH)),
+    ),
+    "batched parts": lambda: (many_parts, [t for rows in (4, 4, 5, 6) for t in part(rows)]),
+    "a piece and the whole": lambda: (
+        lambda x, y, z: (torch.cat([x, y]) + z).sin(),
+        (batch(1), batch(2), batch(3)),
+    ),
+    "a residual": lambda: (
+        lambda x, y: F.layer_norm(x, (WIDTH,)) + y,
+        (batch(2), batch(2)),
+    ),
+}
+
+
+def accumulated(fn, arguments):
+    """Each `.grad` after three steps, and the gradient that was passed in."""
+    arguments = [a.detach().clone().requires_grad_(a.requires_grad) for a in arguments]
+    incoming = None
+    for _ in range(3):
+        result = fn(*arguments)
+        if incoming is None:
+            incoming = torch.linspace(-1, 1, result.numel()).view(result.shape).to(result)
+        result.backward(incoming)
+    return [a.grad for a in arguments], incoming
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_accumulated_gradients_are_eagers(name):
+    fn, arguments = CASES[name]()
+    ours, eager = (accumulated(f, arguments) for f in (compile_for_real(fn), fn))
+    torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_with_variable_sizes(name):
+    check(*CASES[name](), dynamic=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_equal_views_are_not_copied(dynamic):
+    backend = check(*CASES["a norm of a sum"](), dynamic=dynamic)
+    assert backend.calls("one_tensor")
+    assert not backend.calls("clone")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_the_pieces_of_a_concatenation_are_not_copied(axis, dynamic):
+    pieces = batch(2), batch(2), batch(2)
+    backend = check(lambda *pieces: torch.cat(pieces, axis).sin(), pieces, dynamic=dynamic)
+    assert not backend.calls("clone")
