@@ -32,6 +32,9 @@ DTYPES = [
 slow = pytest.mark.skipif(
     os.environ.get("MESHFUSE_SLOW") != "1", reason="takes minutes; set MESHFUSE_SLOW=1"
 )
+ahead_of_time = pytest.mark.skipif(
+    torch.__version__ < (2, 13), reason="older `aot_compile` takes no backend but PyTorch's own"
+)
 NODES, EDGES, WIDTH = 12, 40, 32
 
 

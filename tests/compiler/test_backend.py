@@ -12,6 +12,7 @@ from support import (
     DTYPES,
     FORCE,
     NODES,
+    ahead_of_time,
     assert_same,
     check,
     compile_for_real,
@@ -234,7 +235,7 @@ def test_the_name_is_registered(installed):
     assert finished.returncode == 0, finished.stderr
 
 
-@torch._dynamo.config.patch(enable_aot_compile=True)
+@ahead_of_time
 def test_compiling_ahead_of_time():
     def program(x):
         return x.sin()

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import DEVICE, FORCE, assert_same, compile_for_real, rand
+from support import DEVICE, FORCE, ahead_of_time, assert_same, compile_for_real, rand
 
 from meshfuse import batched, torch_internals
 from meshfuse.compiler.backend import compile_graph
@@ -57,7 +57,7 @@ def test_autocast_leaves_the_join_alone_and_dynamo_keeps_its_graph(counts):
     assert counts == [3]
 
 
-@torch._dynamo.config.patch(enable_aot_compile=True)
+@ahead_of_time
 def test_a_graph_that_is_compiled_ahead_of_time_keeps_its_joins():
     xs = [rand(rows, 3, grad=False) for rows in (4, 5, 6, 7)]
     arguments = rand(3, grad=False), *xs

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, assume, event, given, note, settings
 from hypothesis import strategies as st
-from support import Traced, evaluate
+from support import Traced, evaluate, shared_gradients
 from torch.utils.checkpoint import checkpoint
 
 
@@ -36,11 +36,16 @@ def test_a_random_program_matches_eager(kind, data, training, dynamic):
 
     def run(backend=None):
         wrap = backend and (lambda fn: torch.compile(fn, backend=backend, dynamic=dynamic))
-        return evaluate(program, arguments, wrap)
+        results = evaluate(program, arguments, wrap)
+        for output in results[0]:  # shows in whatever shares its memory
+            if output.is_floating_point() and 0 not in output.stride():
+                output.data.add_(1)
+        return results
 
     def agree(ours, eager):
         torch.testing.assert_close(ours, eager, rtol=1e-3, atol=1e-3)
         assert [t.requires_grad for t in ours[0]] == [t.requires_grad for t in eager[0]]
+        assert shared_gradients(ours[2]) <= shared_gradients(eager[2])
 
     try:
         eager = run()
