@@ -66,8 +66,8 @@ class Traced:
         self.rewritten, self.graphs = [], []
 
     def __call__(self, module, inputs):
-        def keep(graph, _inputs, is_backward=False):
-            after_autograd(graph, is_backward)
+        def keep(graph, _inputs, phase):
+            after_autograd(graph, phase)
             graph.graph.lint()
             self.graphs.append(graph)
             return make_boxed_func(graph.forward)
@@ -77,8 +77,9 @@ class Traced:
             rewrite(module, self.settings, record)
         self.rewritten.append(module)
         compiled = aot_autograd(
-            fw_compiler=keep,
-            bw_compiler=partial(keep, is_backward=True),
+            fw_compiler=partial(keep, phase="forward"),
+            bw_compiler=partial(keep, phase="backward"),
+            inference_compiler=partial(keep, phase="inference"),
             decompositions=select_decomp_table(),
             partition_fn=min_cut_rematerialization_partition,
             keep_inference_input_mutations=True,

@@ -6,13 +6,14 @@ Imports are inside the functions, because Dynamo and Inductor take seconds to lo
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import fx
 from torch.utils import _pytree
 
-GraphPass = Callable[[fx.GraphModule, bool], None]  # a graph, and whether it is a backward
+Phase = Literal["inference", "forward", "backward"]
+GraphPass = Callable[[fx.GraphModule, Phase], None]
 
 # Inductor's settings that start each collective early and wait for it late.
 OVERLAP = {
@@ -29,6 +30,7 @@ current_gpu: Any = getattr(torch._C, "_cuda_getDevice", None)
 raw_stream: Any = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 empty_on_current_gpu: Any = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 without_autocast: Any = torch._C._DisableAutocast
+shares_memory: Any = torch._C._is_alias_of  # type: ignore[attr-defined]
 
 
 def register_backend(name: str, backend: Callable[..., Any]) -> None:
@@ -73,18 +75,37 @@ def compile_with_inductor(
     tag = general.cache_key_tag  # a backward may be compiled later, when it is first called
 
     def inner_compile(graph: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        after_autograd(graph, kwargs.get("is_backward", False))
+        trained: Phase = "backward" if kwargs.get("is_backward") else "forward"
+        after_autograd(graph, "inference" if kwargs.get("is_inference") else trained)
         with _operators_named_briefly(), general.patch(cache_key_tag=tag):
             return compile_fx_inner(graph, *args, **kwargs)
 
     return compile_fx(module, inputs, inner_compile=inner_compile, config_patches=config)
 
 
-def call_directly(implementations: Mapping[Any, Callable[..., Any]]) -> None:
-    """Have Inductor's generated code call these operators' functions, skipping the dispatcher."""
+def result_positions(forward: fx.GraphModule) -> Sequence[int]:
+    """Which of its outputs the program gets. Backward gets the others."""
+    positions: Sequence[int] = forward.graph.output_node().meta.get("user_visible_output_idxs", ())
+    return positions
+
+
+def remove_no_ops(module: fx.GraphModule) -> None:
+    """The copies and casts that Inductor is about to remove."""
+    from torch._inductor.fx_passes.post_grad import remove_noop_ops
+
+    remove_noop_ops(module.graph)
+
+
+def call_directly(implementations: Mapping[Any, Callable[..., Any]], home: str) -> None:
+    """Have Inductor's generated code call these operators' functions, skipping the dispatcher.
+
+    That code imports the module `home`, for a process that loads it without having compiled.
+    """
     from torch._inductor.codegen import custom_extern_kernel_codegen as custom
+    from torch._inductor.virtualized import V
 
     def write_call(node: Any, write_line: Callable[[str], None]) -> None:
+        V.graph.wrapper_code.add_import_once(f"import {home}")
         arguments = ", ".join([*node.codegen_args(), *node.codegen_kwargs()])
         write_line(f"{node.get_name()} = {node.python_kernel_name}.directly({arguments})")
         for output in node.outputs:  # the fake implementation is the code that allocates them
@@ -197,6 +218,11 @@ def is_batched(tensor: torch.Tensor) -> bool:
     """Whether it stands for a batch, as the gradients of a vectorised Jacobian do."""
     functorch = torch._C._functorch
     return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
+
+
+def is_wrapper(value: Any) -> bool:
+    """Whether it is a tensor such as `DTensor`, of which a compiled graph sees the inner ones."""
+    return hasattr(value, "__tensor_flatten__")
 
 
 def storage_keys(tensor: torch.Tensor) -> set[int]:

@@ -243,3 +243,32 @@ def test_compiling_ahead_of_time():
     x = rand(5, 8)
     compiled = compile_for_real(program, fullgraph=True).aot_compile(((x,), {}))
     torch.testing.assert_close(torch.autograd.grad(compiled(x).sum(), x), (x.cos(),))
+
+
+STORED = """
+import sys, torch, meshfuse
+
+def program(x, rows):
+    return torch.nn.functional.layer_norm(x, (32,))[rows].sin()
+
+x, rows = torch.randn(2, 6, 32, device=sys.argv[3], requires_grad=True), torch.tensor([1, 0, 1])
+if sys.argv[1] == "save":
+    options = {"meshfuse.force": True}
+    compiled = torch.compile(program, backend="meshfuse", fullgraph=True, options=options)
+    compiled.aot_compile(((x, rows), {})).save_compiled_function(sys.argv[2])
+else:
+    with open(sys.argv[2], "rb") as file:
+        loaded = torch.compiler.load_compiled_function(file)
+    grads = (torch.autograd.grad(run(x, rows).sum(), x) for run in (loaded, program))
+    torch.testing.assert_close(*grads, rtol=1e-4, atol=1e-4)
+    assert hasattr(torch.ops.meshfuse, "norm_forward")
+"""
+
+
+@ahead_of_time
+def test_another_process_loads_what_was_compiled_ahead_of_time(tmp_path):
+    (script := tmp_path / "stored.py").write_text(STORED)
+    interpreter = {"TRITON_INTERPRET": "1"} if DEVICE == "cpu" else {}
+    for step in ("save", "load"):
+        done = run_python(script, step, tmp_path / "program.bin", DEVICE, **interpreter)
+        assert done.returncode == 0, done.stderr

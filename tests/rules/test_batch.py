@@ -239,6 +239,17 @@ def test_entangled_subgraphs(fn):
     check(fn, pieces(None, 3, lengths=(5, 7, 9)))
 
 
+def test_a_result_that_gives_only_its_shape_gets_no_gradient():
+    def fn(a, b, c):
+        return chain(a), chain(b), a[0].expand_as(chain(c))
+
+    arguments = pieces(None, 3, lengths=(5, 7, 9))
+    backend = Traced()
+    sum(y.sum() for y in torch.compile(fn, backend=backend)(*arguments)).backward()
+    assert backend.applied["batch"]
+    assert [x.grad is None for x in arguments] == [False, False, True]
+
+
 def test_results_keep_their_strides():
     backend = check(
         on_each(lambda x: chain(x.permute(2, 0, 1))), pieces(2, None, 3, lengths=(5, 7, 9))

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import EDGES, WIDTH, check, compile_for_real, index, rand, weight
+from torch.testing._internal.two_tensor import TwoTensor
 
 
 def batch(*leading):
@@ -39,6 +40,14 @@ CASES = {
     "a linear of a sum": lambda: (
         lambda x, y, w: F.linear(x + y, w),
         (batch(2), batch(2), weight(WIDTH, WIDTH)),
+    ),
+    "casts there and back": lambda: (
+        lambda x, y, w: F.linear(x.double().float() + y.double().float(), w.float()),
+        (batch(2), batch(2), weight(WIDTH, WIDTH)),
+    ),
+    "a norm after casts": lambda: (
+        lambda x, y: F.layer_norm((x + y).double().float(), (WIDTH,)),
+        (batch(2), batch(2)),
     ),
     "batched parts": lambda: (many_parts, [t for rows in (4, 4, 5, 6) for t in part(rows)]),
     "a piece and the whole": lambda: (
@@ -89,3 +98,37 @@ def test_the_pieces_of_a_concatenation_are_not_copied(axis, dynamic):
     pieces = batch(2), batch(2), batch(2)
     backend = check(lambda *pieces: torch.cat(pieces, axis).sin(), pieces, dynamic=dynamic)
     assert not backend.calls("clone")
+
+
+@pytest.mark.parametrize("fn", [lambda x, y: (x + y).sin(), torch.add], ids=["new", "passed on"])
+def test_gradients_in_wrappers(fn):
+    def accumulate(run):
+        torch.manual_seed(0)
+        x, y, incoming = (TwoTensor(batch().detach(), batch().detach()) for _ in range(3))
+        for _ in range(3):
+            run(x.requires_grad_(), y.requires_grad_()).backward(incoming)
+        return [(t.a, t.b) for t in (x.grad, y.grad, incoming)]
+
+    torch.testing.assert_close(accumulate(compile_for_real(fn)), accumulate(fn))
+
+
+@torch.library.custom_op("tests::nested", mutates_args=())
+def nested(x: torch.Tensor) -> tuple[list[torch.Tensor], torch.Tensor]:
+    return [x + 1, x + 2], x + 3
+
+
+nested.register_fake(lambda x: ([torch.empty_like(x), torch.empty_like(x)], torch.empty_like(x)))
+
+
+class Nesting(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, y):
+        return x + y
+
+    @staticmethod
+    def backward(ctx, grad):
+        return tuple(nested(grad)[0])
+
+
+def test_gradients_from_a_list_among_results():
+    assert not check(lambda x, y: Nesting.apply(x, y), (batch(), batch())).calls("clone")

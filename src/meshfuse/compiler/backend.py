@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch.fx import GraphModule
@@ -18,7 +19,7 @@ from meshfuse.ops.library import KERNEL_OPERATORS
 from meshfuse.ops.pieces import cat_in_place
 
 logger = logging.getLogger("meshfuse")
-torch_internals.call_directly(KERNEL_OPERATORS)
+torch_internals.call_directly(KERNEL_OPERATORS, home=__name__)
 torch_internals.lower_as_concatenation(cat_in_place)
 
 
@@ -44,6 +45,7 @@ def compile_graph(
         logger.warning("cpp_wrapper is off for this graph: it cannot call meshfuse's operators")
         config["cpp_wrapper"] = False  # it mixes up the results of one that leaves some out
     prologue, module, inputs = split_off_joins(module, inputs)
+    edit = partial(after_autograd, has_wrappers=any(map(torch_internals.is_wrapper, inputs)))
     with sound_caches(module):
-        compiled = torch_internals.compile_with_inductor(module, inputs, config, after_autograd)
+        compiled = torch_internals.compile_with_inductor(module, inputs, config, edit)
     return prologue.before(keep_saved_strides(module, compiled))

@@ -22,11 +22,14 @@ from meshfuse.rules.norm import norm
 from meshfuse.rules.overwritten import keep_overwritten
 from meshfuse.rules.plans import hoist_plans, share_plans
 from meshfuse.rules.regions import mark_results, remove_marks
+from meshfuse.rules.results import separate_results
+from meshfuse.rules.saved import track_saved_views
 from meshfuse.rules.scatters import merge_scatters
 from meshfuse.rules.segment_sum import segment_sum
 from meshfuse.rules.siblings import merge_siblings
 from meshfuse.rules.softmax import fuse_attention
 from meshfuse.rules.split_linear import split_linear
+from meshfuse.torch_internals import Phase
 
 
 def _each_call(name: str, rule: Rule) -> tuple[str, Pass]:
@@ -103,11 +106,15 @@ def rewrite(module: GraphModule, settings: Settings, record: Record) -> None:
         sketch(graph.graph, record.after)
 
 
-def after_autograd(module: GraphModule, is_backward: bool) -> None:
+def after_autograd(module: GraphModule, phase: Phase, has_wrappers: bool = False) -> None:
     """Edit a forward or backward graph on its way to Inductor."""
+    if phase == "forward":
+        separate_results(module)  # first: it reads the fake values as autograd left them
     remove_marks(module)
     absorb_neighbours(module)
     keep_overwritten(module)
     merge_casts(module)
-    if is_backward:
-        separate_gradients(module)
+    if phase == "forward":
+        track_saved_views(module)
+    elif phase == "backward":
+        separate_gradients(module, has_wrappers)

@@ -9,12 +9,13 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from meshfuse import torch_internals
-from meshfuse.graph.calls import Call, as_call
+from meshfuse.graph.calls import Call, as_call, call_named
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.rowwise import is_pointwise, operand_axes, operands_of, operation
 from meshfuse.graph.values import elements, example, fixed_size, is_tensor, tensor, tensors_in
 
 _LOOK_BACK = 2  # levels of operands in which the last calls of alike subgraphs must agree
+_LIKE_ANOTHER = ("expand_as", "view_as", "reshape_as", "type_as", "to")
 
 
 class Step(NamedTuple):
@@ -44,11 +45,17 @@ class Region:
         return (node for step in self.computed for node in step.nodes)
 
 
+def _reads_values(user: Node, node: Node) -> bool:
+    """`x.expand_as(node)` does not."""
+    return user.all_input_nodes[0] is node or not call_named(user, *_LIKE_ANOTHER)
+
+
 def _trained(nodes: Sequence[Node], effects: Effects) -> set[Node]:
     """Those that may get a gradient. Joined with them, others would get zeros in place of none."""
     found: set[Node] = set()
     for node in reversed(nodes):
-        is_read = any(user in found or not effects.is_removable(user) for user in node.users)
+        readers = (user for user in node.users if _reads_values(user, node))
+        is_read = any(user in found or not effects.is_removable(user) for user in readers)
         if is_read and any(value.requires_grad for value in tensors_in(example(node))):
             found.add(node)
     return found

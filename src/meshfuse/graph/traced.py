@@ -8,7 +8,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from meshfuse import torch_internals
-from meshfuse.graph.values import example, tensors_in
+from meshfuse.graph.values import example, is_tensor, tensors_in
 
 CAST = torch.ops.prims.convert_element_type.default
 
@@ -42,13 +42,17 @@ def maker(node: Node) -> Node:
 
 def viewed(node: Node) -> Node:
     """As `maker`, but of a call with several results it is the one result."""
-    owner = maker(node)
-    while node is not owner and (source := node.all_input_nodes[0]) is not owner:
-        node = source
-    return node if node.target is operator.getitem else owner
+    owner, chain = maker(node), [node]
+    while chain[-1] is not owner:
+        chain.append(chain[-1].all_input_nodes[0])
+    return next(filter(is_tensor, reversed(chain)), owner)
+
+
+def _place(node: Node) -> object:
+    is_item = node.target is operator.getitem
+    return (_place(node.all_input_nodes[0]), node.args[1]) if is_item else node
 
 
 def memory(node: Node) -> object:
     """Equal for two nodes if and only if one tensor is what both view."""
-    whole = viewed(node)
-    return whole.args if whole.target is operator.getitem else whole
+    return _place(viewed(node))

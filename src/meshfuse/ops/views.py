@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshfuse import torch_internals
 from meshfuse.ops.library import fused_operator, opaque_operator
 
 
@@ -13,6 +14,14 @@ from meshfuse.ops.library import fused_operator, opaque_operator
 def one_tensor(view: Tensor) -> Tensor:
     """Has Inductor make `view` once, however often the result is returned."""
     return view
+
+
+@opaque_operator("(Tensor(a) view, Tensor base) -> Tensor(a)")
+def tracked_view(view: Tensor, base: Tensor) -> Tensor:
+    """`view`, sharing the count of writes to `base`, unless Inductor has made it a copy."""
+    if not torch_internals.shares_memory(view, base):
+        return view
+    return base.as_strided(view.shape, view.stride(), view.storage_offset()).detach()
 
 
 class _Columns(torch.autograd.Function):
@@ -30,6 +39,6 @@ class _Columns(torch.autograd.Function):
 def columns(weight: Tensor, widths: list[int]) -> list[Tensor]:
     """`split`, by slices, which backward takes again from the weight itself.
 
-    It would keep the results of a `split`, and so not notice an optimiser's step before it.
+    It would keep the results of a `split`, and each would cost forward a `tracked_view`.
     """
     return list(_Columns.apply(weight, widths))

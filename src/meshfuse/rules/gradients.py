@@ -6,6 +6,7 @@ Autograd makes a dense gradient that nothing else refers to a leaf's `.grad`, wi
 counts references to the tensor and not to its memory, and Inductor makes a new tensor for each view
 that it returns. Two leaves would share a `.grad`, and accumulating or clipping would hit it twice.
 So equal views become one tensor, and a view that overlaps another in any other way is copied.
+A wrapper such as `DTensor` is made anew for each gradient, so with those, equal ones are copied.
 Near miss: the pieces of a concatenation's gradient, which lie side by side.
 """
 
@@ -19,7 +20,7 @@ from torch.fx import GraphModule, Node
 from meshfuse.graph.traced import emit, memory, viewed
 from meshfuse.graph.values import is_tensor, tensor
 from meshfuse.ops.views import one_tensor
-from meshfuse.torch_internals import known_true, size_hints
+from meshfuse.torch_internals import known_true, remove_no_ops, size_hints
 
 
 def _is_dense(value: Tensor) -> bool:
@@ -49,14 +50,15 @@ def _ends_before(a: Tensor, b: Tensor) -> bool:
     return known_true(_start(a) + a.numel() * a.itemsize <= _start(b))
 
 
-def _separate(gradients: list[Any], positions: list[int], output: Node) -> None:
+def _separate(gradients: list[Any], positions: list[int], output: Node, has_wrappers: bool) -> None:
     """Edit `gradients` at `positions`, which are all those in one memory."""
     equals: list[list[int]] = []  # each group lies after the one before
     for at in sorted(positions, key=lambda at: size_hints([_start(tensor(gradients[at]))])):
         value, last = tensor(gradients[at]), tensor(gradients[equals[-1][0]]) if equals else None
-        if last is None or _ends_before(last, value):
+        may_be_held = has_wrappers and viewed(gradients[at]).op == "placeholder"
+        if not may_be_held and (last is None or _ends_before(last, value)):
             equals.append([at])
-        elif _is_same(last, value):
+        elif last is not None and not has_wrappers and _is_same(last, value):
             equals[-1].append(at)
         else:
             gradients[at] = emit(output, torch.ops.aten.clone.default, gradients[at])
@@ -70,7 +72,8 @@ def _separate(gradients: list[Any], positions: list[int], output: Node) -> None:
             gradients[at] = view
 
 
-def separate_gradients(module: GraphModule) -> None:
+def separate_gradients(module: GraphModule, has_wrappers: bool) -> None:
+    remove_no_ops(module)  # which would pass for memory of their own
     output: Any = module.graph.output_node()
     gradients = list(output.args[0])
     sharing: dict[object, list[int]] = defaultdict(list)
@@ -78,7 +81,6 @@ def separate_gradients(module: GraphModule) -> None:
         if is_tensor(node) and _is_dense(tensor(node)):
             sharing[memory(node)].append(at)
     for positions in sharing.values():
-        _separate(gradients, positions, output)
-    if gradients != list(output.args[0]):
-        output.args = (tuple(gradients),)
-        module.recompile()
+        _separate(gradients, positions, output, has_wrappers)
+    output.args = (tuple(gradients),)
+    module.recompile()

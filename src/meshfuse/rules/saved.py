@@ -1,0 +1,33 @@
+"""After autograd: a write to an input is noticed even if backward keeps only a view of it.
+
+    y = linear(x, w);  x.add_(1);  y.backward()      with batch axes, `x` is kept as a matrix
+
+Autograd counts the writes to a tensor and its views. To autograd, a view in Inductor's code is an
+unrelated tensor, so backward would read the new values and give a wrong gradient.
+Near miss: an input that is kept as it is, like most parameters, which costs no call.
+"""
+
+from typing import Any
+
+from torch.fx import GraphModule
+
+from meshfuse import torch_internals
+from meshfuse.graph.traced import emit, maker
+from meshfuse.graph.values import is_tensor, tensor
+from meshfuse.ops.views import tracked_view
+
+
+def track_saved_views(module: GraphModule) -> None:
+    output: Any = module.graph.output_node()
+    returned = list(output.args[0])
+    results = torch_internals.result_positions(module)
+    for at, node in enumerate(returned):
+        if at in results or not is_tensor(node):
+            continue
+        base = maker(node)
+        views_an_input = base is not node and base.op == "placeholder"
+        if views_an_input and tensor(base).dtype == tensor(node).dtype:
+            returned[at] = emit(output, tracked_view, node, base)
+    if returned != list(output.args[0]):
+        output.args = (tuple(returned),)
+        module.recompile()
