@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import torch
 from torch import fx
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree
 
 Phase = Literal["inference", "forward", "backward"]
@@ -198,8 +199,6 @@ def is_capturing(tensor: torch.Tensor) -> bool:
 
 def is_plain_fake(value: Any) -> bool:
     """Whether `value` stands for a dense tensor, and no subclass or functorch wrapper."""
-    from torch._subclasses.fake_tensor import FakeTensor
-
     return (
         type(value) is FakeTensor
         and value.layout == torch.strided

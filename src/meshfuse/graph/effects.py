@@ -243,7 +243,7 @@ class Effects:
 
     def is_overwritten(self, node: Node) -> bool:
         """Whether anything in the graph, even privately, may write to the memory of `node`."""
-        return bool(storages(node) & self._overwritten)
+        return bool(self._overwritten and storages(node) & self._overwritten)
 
     def never_written(self, *nodes: Node) -> bool:
         """Whether these keep their values for the whole graph, even if its inputs alias."""
@@ -267,7 +267,7 @@ class Effects:
 
     def write_between(self, value: Node, after: Node, before: Node | None = None) -> Node | None:
         """A node that may change `value` between two others (by default, until the graph ends)."""
-        for key in self._aliases(value):
+        for key in self._aliases(value) if self._writes else ():
             for writer in self._writes.get(key, ()):
                 if after < writer and (before is None or writer < before):
                     return writer

@@ -54,10 +54,12 @@ def _trained(nodes: Sequence[Node], effects: Effects) -> set[Node]:
     """Those that may get a gradient. Joined with them, others would get zeros in place of none."""
     found: set[Node] = set()
     for node in reversed(nodes):
-        readers = (user for user in node.users if _reads_values(user, node))
-        is_read = any(user in found or not effects.is_removable(user) for user in readers)
-        if is_read and any(value.requires_grad for value in tensors_in(example(node))):
-            found.add(node)
+        if any(value.requires_grad for value in tensors_in(example(node))):
+            needed = (
+                user for user in node.users if user in found or not effects.is_removable(user)
+            )
+            if any(_reads_values(user, node) for user in needed):
+                found.add(node)
     return found
 
 
