@@ -5,7 +5,8 @@ Imports are inside the functions, because Dynamo and Inductor take seconds to lo
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -244,6 +245,15 @@ def run_on_examples(function: Callable[..., Any], arguments: Sequence[Any], near
         # Later writes may have left an example's autograd history unusable.
         leaves = map_tensors(lambda t: t.detach().requires_grad_(t.requires_grad), arguments)
         return function(*leaves)
+
+
+def view_again(target: Any, args: Any, kwargs: Any, near: Any) -> Any:
+    """On fake tensors, as Inductor will: it copies where the strides allow no `view`."""
+    aten, shapes = torch.ops.aten, near.fake_mode.shape_env
+    if target in (aten.view.default, aten._unsafe_view.default):
+        target = aten.reshape.default
+    with shapes.ignore_fresh_unbacked_symbols() if shapes else nullcontext(), torch.no_grad():
+        return run_on_examples(partial(target, **kwargs), args, near)
 
 
 def example_like(model: Any, shape: Sequence[int]) -> Any:

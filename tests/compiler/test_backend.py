@@ -218,6 +218,12 @@ def test_the_cpp_wrapper_gives_way_to_our_operators(everywhere, caplog):
     assert "cpp_wrapper is off" in caplog.text
 
 
+def test_the_fx_wrapper_is_switched_off(caplog):
+    options = FORCE | {"fx_wrapper": True}
+    assert_same(Network(), graph(), lambda network: compile_for_real(network, options=options))
+    assert "fx_wrapper is off" in caplog.text
+
+
 def test_inductors_options_reach_it():
     seen = []
     options = FORCE | {"post_grad_custom_post_pass": seen.append}

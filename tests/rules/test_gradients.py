@@ -54,6 +54,14 @@ CASES = {
         lambda x, y, z: (torch.cat([x, y]) + z).sin(),
         (batch(1), batch(2), batch(3)),
     ),
+    "pieces of removed copies": lambda: (
+        lambda x, y: torch.cat([t.flatten().double().float() for t in (x, y)]).sin(),
+        (batch(), batch()),
+    ),
+    "pieces padded with nothing": lambda: (
+        lambda x, y: torch.cat([F.pad(t.flatten(), (0, 0)) for t in (x, y)]).sin(),
+        (batch(), batch()),
+    ),
     "a residual": lambda: (
         lambda x, y: F.layer_norm(x, (WIDTH,)) + y,
         (batch(2), batch(2)),
@@ -110,6 +118,27 @@ def test_gradients_in_wrappers(fn):
         return [(t.a, t.b) for t in (x.grad, y.grad, incoming)]
 
     torch.testing.assert_close(accumulate(compile_for_real(fn)), accumulate(fn))
+
+
+def test_a_conjugated_gradient():
+    def fn(x):
+        return x.conj() * 2
+
+    x, incoming = (torch.randn(6, 8, dtype=torch.complex64, requires_grad=True) for _ in range(2))
+    ours, eager = (torch.autograd.grad(f(x), x, incoming) for f in (compile_for_real(fn), fn))
+    torch.testing.assert_close(ours, eager)
+
+
+def test_a_jagged_tensor_keeps_its_offsets():
+    def gradient(run):
+        x = torch.nested.nested_tensor_from_jagged(values, values.new_tensor([0, 4, 6]).long())
+        return torch.autograd.grad(run(x).values().sum(), values)
+
+    def fn(x):
+        return x.sin()
+
+    values = batch()
+    torch.testing.assert_close(gradient(compile_for_real(fn)), gradient(fn))
 
 
 @torch.library.custom_op("tests::nested", mutates_args=())

@@ -37,6 +37,14 @@ def test_a_write_to_a_result_leaves_what_backward_keeps(shape):
     torch.testing.assert_close(gradient(compile_for_real(fn)), gradient(fn))
 
 
+@pytest.mark.parametrize("grad", [False, True])
+def test_clones_of_equal_results(grad):
+    x = rand(2, 6, WIDTH, grad=grad)
+    first, second = compile_for_real(lambda x: (norm(x).clone(), norm(x).clone()))(x)
+    first.detach().zero_()
+    torch.testing.assert_close(second, norm(x))
+
+
 def test_a_result_and_its_view_are_not_copied():
     def fn(x):
         return (y := norm(x)), y.view(-1)

@@ -54,6 +54,29 @@ def test_an_input_that_starts_inside_its_memory():
     torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.parametrize("copy", [torch.clone, lambda x: torch.cat([x])], ids=["clone", "cat"])
+def test_the_programs_own_copy_protects_it(copy):
+    def fn(x, w):
+        return F.linear(copy(x), w)
+
+    def gradient(run):
+        result = run(given := x.clone(), w)
+        given.zero_()
+        return torch.autograd.grad(result.sin().sum(), w)
+
+    x, w = rand(2, 6, WIDTH, grad=False), weight(WIDTH, WIDTH)
+    torch.testing.assert_close(gradient(compile_for_real(fn)), gradient(fn), rtol=1e-4, atol=1e-4)
+
+
+def test_a_conjugate_that_is_kept():
+    def fn(x, w):
+        return x * w
+
+    pair = [torch.randn(6, 8, dtype=torch.complex64, requires_grad=True) for _ in range(2)]
+    ours, eager = (torch.autograd.grad(f(*pair), pair, pair[0]) for f in (compile_for_real(fn), fn))
+    torch.testing.assert_close(ours, eager)
+
+
 def test_inputs_that_are_kept_whole_cost_no_call():
     layer = torch.nn.Linear(WIDTH, WIDTH, device=DEVICE)
     assert not check(layer, (rand(6, WIDTH),)).calls("tracked_view")

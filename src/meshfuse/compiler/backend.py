@@ -44,6 +44,9 @@ def compile_graph(
     if calls_ours and torch_internals.inductor_flag(config, "cpp_wrapper"):
         logger.warning("cpp_wrapper is off for this graph: it cannot call meshfuse's operators")
         config["cpp_wrapper"] = False  # it mixes up the results of one that leaves some out
+    if torch_internals.inductor_flag(config, "fx_wrapper"):
+        logger.warning("fx_wrapper is off: it cannot call meshfuse's operators")
+        config["fx_wrapper"] = False  # which any graph may gain after autograd
     prologue, module, inputs = split_off_joins(module, inputs)
     edit = partial(after_autograd, has_wrappers=any(map(torch_internals.is_wrapper, inputs)))
     with sound_caches(module):

@@ -48,6 +48,20 @@ def viewed(node: Node) -> Node:
     return next(filter(is_tensor, reversed(chain)), owner)
 
 
+def replay(view: Node, known: dict[Node, Any]) -> Any:
+    """Its value, from that of `viewed(view)`. Its own may lie in a copy that has been removed."""
+    whole, pending = viewed(view), []
+    known.setdefault(whole, example(whole))
+    node = view
+    while node not in known:
+        pending.append(node)
+        node = node.all_input_nodes[0]
+    for node in reversed(pending):
+        arguments = map_arg((node.args, node.kwargs), lambda at: known.get(at, example(at)))
+        known[node] = torch_internals.view_again(node.target, *arguments, near=known[whole])
+    return known[view]
+
+
 def _place(node: Node) -> object:
     is_item = node.target is operator.getitem
     return (_place(node.all_input_nodes[0]), node.args[1]) if is_item else node

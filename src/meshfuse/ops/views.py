@@ -19,7 +19,7 @@ def one_tensor(view: Tensor) -> Tensor:
 @opaque_operator("(Tensor(a) view, Tensor base) -> Tensor(a)")
 def tracked_view(view: Tensor, base: Tensor) -> Tensor:
     """`view`, sharing the count of writes to `base`, unless Inductor has made it a copy."""
-    if not torch_internals.shares_memory(view, base):
+    if base.is_inference() or not torch_internals.shares_memory(view, base):
         return view
     return base.as_strided(view.shape, view.stride(), view.storage_offset()).detach()
 

@@ -12,11 +12,19 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from meshfuse.graph.calls import call_named
 from meshfuse.graph.decisions import Decline, source_line
 from meshfuse.graph.editor import Editor
+from meshfuse.graph.effects import Effects
 from meshfuse.graph.rowwise import frozen
-from meshfuse.graph.values import storages
+from meshfuse.graph.values import is_view, storages
 from meshfuse.rules.context import Context
+
+
+def _is_returned(node: Node, effects: Effects) -> bool:
+    """Also as a `clone`, which PyTorch may remove."""
+    same = (user for user in node.users if call_named(user, "clone") or is_view(user))
+    return effects.escapes(node) or any(_is_returned(user, effects) for user in same)
 
 
 class Repeats:
@@ -37,8 +45,8 @@ class Repeats:
         if earlier is None or not earlier.users:
             self._seen[key] = node
             return None
-        if effects.escapes(node) or effects.escapes(earlier):
-            self._seen[key] = earlier if effects.escapes(node) else node
+        if (is_returned := _is_returned(node, effects)) or _is_returned(earlier, effects):
+            self._seen[key] = earlier if is_returned else node
             raise Decline("the caller gets one of the results and may write to it")
         for value in node.all_input_nodes:
             if writer := effects.write_between(value, earlier, node):

@@ -17,10 +17,17 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from meshfuse.graph.traced import emit, memory, viewed
+from meshfuse.graph.traced import emit, memory, replay, viewed
 from meshfuse.graph.values import is_tensor, tensor
 from meshfuse.ops.views import one_tensor
-from meshfuse.torch_internals import known_true, remove_no_ops, size_hints
+from meshfuse.torch_internals import known_true, remove_no_ops, size_hints, storage_keys
+
+
+def _is_gradient(node: Any) -> bool:
+    """A jagged tensor's offsets are returned too, and PyTorch knows them by their identity."""
+    if not (is_tensor(node) and is_tensor(viewed(node))):
+        return False
+    return tensor(node).is_floating_point() or tensor(node).is_complex()
 
 
 def _is_dense(value: Tensor) -> bool:
@@ -35,8 +42,8 @@ def _is_dense(value: Tensor) -> bool:
 
 
 def _is_same(a: Tensor, b: Tensor) -> bool:
-    """Of two views of one memory."""
-    if a.dtype != b.dtype or a.ndim != b.ndim:
+    kinds = [(storage_keys(t), t.dtype, t.ndim, t.is_conj(), t.is_neg()) for t in (a, b)]
+    if kinds[0] != kinds[1]:
         return False
     layouts = ((t.storage_offset(), *t.shape, *t.stride()) for t in (a, b))
     return all(known_true(mine == theirs) for mine, theirs in zip(*layouts, strict=True))
@@ -50,11 +57,13 @@ def _ends_before(a: Tensor, b: Tensor) -> bool:
     return known_true(_start(a) + a.numel() * a.itemsize <= _start(b))
 
 
-def _separate(gradients: list[Any], positions: list[int], output: Node, has_wrappers: bool) -> None:
-    """Edit `gradients` at `positions`, which are all those in one memory."""
+def _separate(
+    gradients: list[Any], values: dict[int, Tensor], output: Node, has_wrappers: bool
+) -> None:
+    """Edit `gradients` at the positions of `values`, which are all those in one memory."""
     equals: list[list[int]] = []  # each group lies after the one before
-    for at in sorted(positions, key=lambda at: size_hints([_start(tensor(gradients[at]))])):
-        value, last = tensor(gradients[at]), tensor(gradients[equals[-1][0]]) if equals else None
+    for at in sorted(values, key=lambda at: size_hints([_start(values[at])])):
+        value, last = values[at], values[equals[-1][0]] if equals else None
         may_be_held = has_wrappers and viewed(gradients[at]).op == "placeholder"
         if not may_be_held and (last is None or _ends_before(last, value)):
             equals.append([at])
@@ -64,7 +73,7 @@ def _separate(gradients: list[Any], positions: list[int], output: Node, has_wrap
             gradients[at] = emit(output, torch.ops.aten.clone.default, gradients[at])
     for group in equals:
         view = gradients[group[0]]
-        if _is_same(tensor(view), tensor(whole := viewed(view))):
+        if _is_same(values[group[0]], tensor(whole := viewed(view))):
             view = whole  # also if it is alone: the caller may still hold an incoming gradient
         elif len(group) > 1:
             view = emit(output, one_tensor, view)
@@ -76,11 +85,12 @@ def separate_gradients(module: GraphModule, has_wrappers: bool) -> None:
     remove_no_ops(module)  # which would pass for memory of their own
     output: Any = module.graph.output_node()
     gradients = list(output.args[0])
-    sharing: dict[object, list[int]] = defaultdict(list)
+    sharing: dict[object, dict[int, Tensor]] = defaultdict(dict)
+    known: dict[Node, Any] = {}
     for at, node in enumerate(gradients):
-        if is_tensor(node) and _is_dense(tensor(node)):
-            sharing[memory(node)].append(at)
-    for positions in sharing.values():
-        _separate(gradients, positions, output, has_wrappers)
+        if _is_gradient(node) and _is_dense(value := replay(node, known)):
+            sharing[memory(node)][at] = value
+    for values in sharing.values():
+        _separate(gradients, values, output, has_wrappers)
     output.args = (tuple(gradients),)
     module.recompile()
