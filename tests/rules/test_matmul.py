@@ -154,6 +154,24 @@ def test_a_later_write_to_an_operand_declines():
     assert "may be written" in check(fn, (rand(2, 10, LONG), rand(LONG, 9))).reasons("matmul")
 
 
+@pytest.mark.parametrize("is_returned", [False, True], ids=["in the graph", "by the caller"])
+def test_a_later_write_to_a_short_operand_of_which_eager_keeps_a_copy(is_returned):
+    def fn(x):
+        heads = x.sin().transpose(1, 2)
+        scores = heads @ heads.mT
+        return scores, heads if is_returned else heads.zero_().clone()
+
+    def gradient(run):
+        scores, heads = run(x)
+        heads.detach().zero_()
+        return torch.autograd.grad(scores.sum(), x)
+
+    x = rand(2, 5, 2, 4)
+    ours = gradient(torch.compile(fn, backend=(backend := Traced())))
+    torch.testing.assert_close(ours, gradient(fn))
+    assert "may be written" in backend.reasons("matmul")
+
+
 def test_a_write_to_an_input_before_backward_is_an_error():
     x, w = rand(2, 10, 2 * LONG, grad=False), rand(2, 2, LONG, 9)
     out = compile_for_real(lambda x, w: x.view(2, 10, 2, LONG).transpose(1, 2) @ w)(x, w)

@@ -9,7 +9,7 @@ Near miss: the two products of attention, which PyTorch turns into one flash ker
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, permutations
 
 from torch.fx import Node
 
@@ -185,18 +185,22 @@ def _require_saving(
     )
 
 
+def _kept_inputs(operand: Node, other: Node, anchor: Node, editor: Editor) -> list[Node]:
+    """The graph inputs that backward reads through `operand`, of which eager may keep a copy."""
+    if not (tensor(anchor).requires_grad and tensor(other).requires_grad):
+        return []
+    inputs = editor.graph.find_nodes(op="placeholder")
+    roots = [node for node in inputs if is_tensor(node) and storages(node) & storages(operand)]
+    is_returned = not roots and editor.effects.escapes(operand)
+    if is_returned or editor.effects.write_between(operand, anchor):
+        raise Decline("backward would read an operand that may be written after the product")
+    return roots
+
+
 def _roots(
     side: _Side, other: _Side, anchor: Node, was_copied: bool, context: Context
 ) -> list[Node]:
-    """The graph inputs that backward reads through `side`."""
-    editor = context.editor
-    if not (tensor(anchor).requires_grad and tensor(other.node).requires_grad):
-        return []
-    inputs = editor.graph.find_nodes(op="placeholder")
-    roots = [node for node in inputs if is_tensor(node) and storages(node) & storages(side.node)]
-    is_returned = not roots and editor.effects.escapes(side.node)
-    if is_returned or editor.effects.write_between(side.node, anchor):
-        raise Decline("backward would read an operand that may be written after the product")
+    roots = _kept_inputs(side.node, other.node, anchor, context.editor)
     context.require_gain(
         not was_copied or all(tensor(root).requires_grad for root in roots),
         "backward needs the copy of an input that the caller may refill",
@@ -219,6 +223,8 @@ def _shorten(product: Product, context: Context) -> str | None:
         return None
     if _is_attention(node):
         raise Decline("it is part of attention, which PyTorch turns into one kernel")
+    for operand, other in permutations(product.operands):
+        _kept_inputs(operand, other, node, editor)  # to decline; `rules.saved` tracks the inputs
     how = equation, order_of(tensor(node), product.result), tensor(node).dtype
     editor.replace(
         (node, editor.emit(node, short_contraction, *product.operands, *how, like=tensor(node)))
