@@ -100,6 +100,9 @@ ARGUMENTS = {
     "region_result": lambda: (edges(True),),
     "opaque_copy": lambda: (edges(), torch.half),
     "strided_copy": lambda: (edges()[2:, None, ::2].expand(-1, 3, -1),),
+    "one_tensor": lambda: (edges()[2:],),
+    "tracked_view": lambda: ((base := edges())[2:], base),
+    "columns": lambda: (square(True), [WIDTH - 5, 5]),
     "snapshot": lambda: (edges(True), F32),
     "project": lambda: (nodes(True), square(True), vector(True)),
     "mlp": mlp,
@@ -108,6 +111,8 @@ ARGUMENTS = {
     "norm": norm,
     "plain_norm": lambda: (edges(True), [WIDTH], vector(True), vector(True), 1e-5, True),
 }
+# Only ever added to graphs that autograd has traced. It refuses to trace a view that is not ATen's.
+LATE_VIEWS = ("one_tensor", "tracked_view")
 REGISTERED = sorted(
     name.removeprefix("meshfuse::")
     for name in torch._C._dispatch_get_all_op_names()
@@ -117,5 +122,6 @@ REGISTERED = sorted(
 
 @pytest.mark.parametrize("name", REGISTERED)
 def test_opcheck(name):
-    outcomes = torch.library.opcheck(getattr(ops, name).default, ARGUMENTS[name]())
+    checks = {"test_utils": ("test_schema", "test_faketensor")} if name in LATE_VIEWS else {}
+    outcomes = torch.library.opcheck(getattr(ops, name).default, ARGUMENTS[name](), **checks)
     assert set(outcomes.values()) == {"SUCCESS"}

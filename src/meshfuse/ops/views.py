@@ -13,14 +13,14 @@ from meshfuse.ops.library import fused_operator, opaque_operator
 @opaque_operator("(Tensor(a) view) -> Tensor(a)")
 def one_tensor(view: Tensor) -> Tensor:
     """Has Inductor make `view` once, however often the result is returned."""
-    return view
+    return view.detach()  # an operator may not return its own argument
 
 
 @opaque_operator("(Tensor(a) view, Tensor base) -> Tensor(a)")
 def tracked_view(view: Tensor, base: Tensor) -> Tensor:
     """`view`, sharing the count of writes to `base`, unless Inductor has made it a copy."""
     if base.is_inference() or not torch_internals.shares_memory(view, base):
-        return view
+        return view.detach()
     return base.as_strided(view.shape, view.stride(), view.storage_offset()).detach()
 
 
