@@ -9,7 +9,8 @@ demo: $(VENV)/.core
 	$(BIN)/meshfuse demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 -m "not timed"
+	$(BIN)/pytest -m timed
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -324,6 +324,7 @@ def chains(groups, copies, calls, mixes_every=1000):
     return Context(editor, Settings(force=True), Record())
 
 
+@pytest.mark.timed
 @pytest.mark.parametrize(
     ("shape", "batches"), [((1, 1000, 100), 1), ((1, 2, 10_000, 10), 1000), ((500, 2, 10), 500)]
 )

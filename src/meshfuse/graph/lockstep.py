@@ -103,6 +103,9 @@ class Structure:
     def _family(self, node: Node) -> Hashable:
         return self._outlines[node][-1], self._facts[node].waits, node in self._trained
 
+    def _is_tensor(self, node: Node) -> bool:
+        return node in self._facts or is_tensor(node)
+
     def shape(self, node: Node) -> tuple[Hashable, ...]:
         """Equal only where the sizes are equal in every call."""
         if node not in self._shapes:
@@ -134,7 +137,7 @@ class Structure:
         call = self._facts[node].call
         operands = operands_of(call)
         if is_pointwise(call.name):  # a single row is not taken for a broadcast
-            shapes = [self.shape(each) if is_tensor(each) else () for each in operands]
+            shapes = [self.shape(each) if self._is_tensor(each) else () for each in operands]
             have = [len(own) == len(shape) and own[0] == shape[0] for own in shapes]
         else:
             axes = operand_axes(call, operands, 0, self._effects) or []
@@ -157,9 +160,11 @@ class Structure:
         """Whether `nodes` have these `lengths` along `axis`, and are otherwise alike."""
         types = set()
         for node, length in zip(nodes, lengths, strict=True):
-            if not is_tensor(node) or self.shape(node)[axis : axis + 1] != (length,):
+            if not self._is_tensor(node):
                 return False
             value, shape = tensor(node), self.shape(node)
+            if shape[axis : axis + 1] != (length,):
+                return False
             others = shape[:axis] + shape[axis + 1 :]
             types.add((others, value.dtype, value.requires_grad, value.device))
         return len(types) == 1
