@@ -154,3 +154,15 @@ def test_a_slice_of_a_symbolic_shape_switches_no_mode():
         return first + x.sin() * x.shape[:-1].numel()
 
     assert check(fn, (rand(3, 4, 5),), dynamic=True).applied == {"dedupe": 1}
+
+
+def test_a_long_chain_of_writes_behind_a_repeat():
+    def fn(x):
+        total = x.sin().clone()
+        for _ in range(600):
+            total += 1
+        return total + x.sin()
+
+    x = torch.randn(4)
+    torch.testing.assert_close(torch.compile(fn, backend=(backend := Traced()))(x), fn(x))
+    assert backend.applied == {"dedupe": 1}

@@ -8,7 +8,7 @@ from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
 
 
-def _closure(
+def closure(
     start: Iterable[Node],
     neighbours: Callable[[Node], Iterable[Node]],
     keep: Callable[[Node], bool],
@@ -37,9 +37,9 @@ def _gather_at(
     inputs: Collection[Node],
     results: Collection[Node],
 ) -> Node:
-    late = _closure(inputs, lambda node: node.all_input_nodes, lambda node: node >= anchor)
+    late = closure(inputs, lambda node: node.all_input_nodes, lambda node: node >= anchor)
     readers = [user for result in results for user in result.users]
-    early = _closure(readers, lambda node: node.users, lambda node: node <= anchor)
+    early = closure(readers, lambda node: node.users, lambda node: node <= anchor)
     needed = {*inputs, *(source for node in late for source in node.all_input_nodes)}
     if anchor in early or not needed.isdisjoint([*results, *early]):
         raise Decline("one of the subgraphs needs the result of another")

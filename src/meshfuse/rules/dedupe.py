@@ -10,21 +10,24 @@ from collections.abc import Collection, Hashable
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from meshfuse.graph.calls import call_named
 from meshfuse.graph.decisions import Decline, source_line
 from meshfuse.graph.editor import Editor
-from meshfuse.graph.effects import Effects
+from meshfuse.graph.motion import closure
 from meshfuse.graph.rowwise import frozen
 from meshfuse.graph.values import is_view, storages
 from meshfuse.rules.context import Context
 
 
-def _is_returned(node: Node, effects: Effects) -> bool:
-    """Also as a `clone`, which PyTorch may remove."""
-    same = (user for user in node.users if call_named(user, "clone") or is_view(user))
-    return effects.escapes(node) or any(_is_returned(user, effects) for user in same)
+def _behind_outputs(graph: Graph) -> set[Node]:
+    """What is returned as it is, as a view, or as a `clone`, which PyTorch may remove."""
+
+    def sources(node: Node) -> list[Node]:
+        return node.all_input_nodes if call_named(node, "clone") or is_view(node) else []
+
+    return set(closure(graph.output_node().all_input_nodes, sources, lambda _: True))
 
 
 class Repeats:
@@ -33,6 +36,7 @@ class Repeats:
     def __init__(self, ignore_last_argument_of: Collection[Any] = ()) -> None:
         self._lenient = ignore_last_argument_of
         self._seen: dict[Hashable, Node] = {}
+        self._returned: set[Node] | None = None
 
     def merge(self, node: Node, editor: Editor) -> Node | None:
         """The earlier node that took the place of `node`, if any."""
@@ -45,7 +49,10 @@ class Repeats:
         if earlier is None or not earlier.users:
             self._seen[key] = node
             return None
-        if (is_returned := _is_returned(node, effects)) or _is_returned(earlier, effects):
+        if self._returned is None:  # stays true, since none of them is merged
+            self._returned = _behind_outputs(node.graph)
+        is_returned = node in self._returned or effects.escapes(node)
+        if is_returned or earlier in self._returned or effects.escapes(earlier):
             self._seen[key] = earlier if is_returned else node
             raise Decline("the caller gets one of the results and may write to it")
         for value in node.all_input_nodes:
