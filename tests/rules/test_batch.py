@@ -304,7 +304,7 @@ def test_constants_that_were_captured_separately_are_merged():
     assert "5 subgraphs" in str(meshfuse.explain(fn, xs))
 
 
-def chains(groups, copies, calls, mixes_every=1000):
+def chains(groups, copies, calls, mixes_every=1000, ends=1):
     """A context for `groups` different chains of `calls` nodes, each in several `copies`."""
     graph, results = torch.fx.Graph(), []
     with torch._subclasses.FakeTensorMode():
@@ -318,7 +318,8 @@ def chains(groups, copies, calls, mixes_every=1000):
             add = torch.add, (node, at // copies * calls + step)
             node = graph.call_function(*(add if step % mixes_every else (torch.cumsum, (node, 0))))
             node.meta["val"] = values[step % 2]
-        results.append(node)
+            if step >= calls - ends:
+                results.append(node)
     graph.output(results)
     editor = Editor(torch.fx.GraphModule({}, graph), checkpointed=False)
     return Context(editor, Settings(force=True), Record())
@@ -338,8 +339,13 @@ def test_the_rules_time_is_short(shape, batches):
 
 @pytest.mark.parametrize(
     "shape",
-    [lambda n: (1, 2 * n, 5), lambda n: (n, 2, 5), lambda n: (1, 2, 5 * n, 5)],
-    ids=["copies", "pairs", "long"],
+    [
+        lambda n: (1, 2 * n, 5),
+        lambda n: (n, 2, 5),
+        lambda n: (1, 2, 5 * n, 5),
+        lambda n: (1, 2 * n, 8, 1000, 5),
+    ],
+    ids=["copies", "pairs", "long", "twins"],
 )
 def test_the_rules_work_is_linear(shape):
     def function_calls(size):

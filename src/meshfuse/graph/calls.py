@@ -7,8 +7,7 @@ in-place "relu".
 import functools
 import inspect
 import operator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -35,8 +34,7 @@ _PYTHON_FUNCTIONS = frozenset(
 )
 
 
-@dataclass(frozen=True)
-class Call:
+class Call(NamedTuple):
     node: Node
     name: str
     in_place: bool  # writes to its first argument and returns it
@@ -57,6 +55,7 @@ def _inplace_position(function: Any) -> int | None:
     return parameters.index("inplace") if "inplace" in parameters else None
 
 
+@functools.lru_cache(maxsize=1024)  # asked for each node by each rule
 def _function_name(target: Any) -> str | None:
     if registered := torch_internals.operator_name(target):
         return registered[1] if registered[0] == "aten" else None

@@ -234,6 +234,11 @@ class Effects:
         self._removable.discard(node)
 
     @property
+    def has_writes(self) -> bool:
+        """Other than private ones."""
+        return bool(self._writes)
+
+    @property
     def writes_to_inputs(self) -> bool:
         return _ANY_INPUT in self._writes
 

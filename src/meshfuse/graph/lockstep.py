@@ -1,11 +1,13 @@
 """Finding subgraphs that do the same to different numbers of rows, by walking back through all of
 them in step."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from torch import Tensor
 from torch.fx import Node
 
 from meshfuse import torch_internals
@@ -25,16 +27,33 @@ class Step(NamedTuple):
     axis: int
 
 
-class _Facts(NamedTuple):
+@dataclass(slots=True)
+class _Facts:
     call: Call
     kind: int  # the operation, the result's type and the mode
     waits: int
+    outlines: tuple[int, ...]  # with 0, 1, ... levels of operands
+    operands: list[Node]  # before any edit of the graph
+
+
+class _Value(NamedTuple):
+    shape: tuple[Hashable, ...]  # equal only where the sizes are equal in every call
+    type: Hashable
+
+
+def _value(node: Node) -> _Value | None:
+    if not is_tensor(node):
+        return None
+    value = tensor(node)
+    shape = [size if type(size) is int else fixed_size(size) or str(size) for size in value.shape]
+    return _Value(tuple(shape), (value.dtype, value.device, value.requires_grad))
 
 
 @dataclass
 class Region:
     root: Step
     lead: int  # which subgraph stands for all: one with more than one row
+    lengths: list[Hashable]  # of the subgraphs, the same at every step
     # What is computed, operands first. An operand is a step, or a node that all subgraphs share.
     computed: dict[Step, list[Step | Node]] = field(default_factory=dict)
     inputs: list[Step] = field(default_factory=list)
@@ -50,11 +69,17 @@ def _reads_values(user: Node, node: Node) -> bool:
     return user.all_input_nodes[0] is node or not call_named(user, *_LIKE_ANOTHER)
 
 
+def _requires_grad(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.requires_grad
+    return any(part.requires_grad for part in tensors_in(value))
+
+
 def _trained(nodes: Sequence[Node], effects: Effects) -> set[Node]:
     """Those that may get a gradient. Joined with them, others would get zeros in place of none."""
     found: set[Node] = set()
     for node in reversed(nodes):
-        if any(value.requires_grad for value in tensors_in(example(node))):
+        if _requires_grad(example(node)):
             needed = (
                 user for user in node.users if user in found or not effects.is_removable(user)
             )
@@ -69,51 +94,47 @@ class Structure:
     def __init__(self, nodes: Sequence[Node], effects: Effects) -> None:
         self._effects = effects
         self._numbers: dict[Hashable, int] = {}
-        self._shapes: dict[Node, tuple[Hashable, ...]] = {}
+        self._value = functools.cache(_value)
         self._facts: dict[Node, _Facts] = {}
-        self._outlines: dict[Node, tuple[int, ...]] = {}  # with 0, 1, ... levels of operands
+        self._outlines: dict[Hashable, tuple[int, ...]] = {}  # by kind and operands' outlines
         self._alike: dict[Hashable, list[Node]] = defaultdict(list)
-        waits: dict[Node, int] = {}  # collectives on the longest path to each node
         self._depths: dict[Node, int] = {}
         self._trained = _trained(nodes, effects)
+        depths = self._depths
+        waited: dict[Node, int] = {}  # collectives on the longest path to each node
+        is_collective = functools.cache(torch_internals.is_collective)
         for node in nodes:
-            sources = node.all_input_nodes
-            self._depths[node] = 1 + max([self._depths[source] for source in sources], default=0)
-            before = max([waits[source] for source in sources], default=0)
-            waits[node] = before + torch_internals.is_collective(node.target)
-            call = as_call(node) if effects.is_removable(node) and is_tensor(node) else None
+            depth = waits = 0
+            for source in node.all_input_nodes:
+                depth, waits = max(depth, depths[source]), max(waits, waited[source])
+            depths[node], waited[node] = depth + 1, waits + is_collective(node.target)
+            call = as_call(node) if effects.is_removable(node) else None
             if call and not call.in_place and not effects.is_overwritten(node):
-                self._add(call, waits[node])
+                self._add(call, waited[node])
 
     def _number(self, key: Hashable) -> int:
         return self._numbers.setdefault(key, len(self._numbers))
 
     def _add(self, call: Call, waits: int) -> None:
-        node, value = call.node, tensor(call.node)
-        result = value.dtype, value.device, value.ndim, value.requires_grad
+        node = call.node
+        if (value := self._value(node)) is None:
+            return
+        result, operands = (value.type, len(value.shape)), operands_of(call)
         kind = self._number((operation(call), result, self._effects.mode(node)))
-        self._facts[node] = _Facts(call, kind, waits)
-        known = [self._outlines.get(operand) for operand in operands_of(call)]
-        outlines = [kind]
-        for level in range(_LOOK_BACK):
-            outlines.append(self._number((kind, *[each and each[level] for each in known])))
-        self._outlines[node] = tuple(outlines)
+        known = [facts and facts.outlines for facts in map(self._facts.get, operands)]
+        if (outlines := self._outlines.get(key := (kind, *known))) is None:
+            levels = [[each and each[level] for each in known] for level in range(_LOOK_BACK)]
+            outlines = self._outlines[key] = kind, *[self._number((kind, *at)) for at in levels]
+        self._facts[node] = _Facts(call, kind, waits, outlines, operands)
         self._alike[self._family(node)].append(node)
 
     def _family(self, node: Node) -> Hashable:
-        return self._outlines[node][-1], self._facts[node].waits, node in self._trained
-
-    def _is_tensor(self, node: Node) -> bool:
-        return node in self._facts or is_tensor(node)
+        facts = self._facts[node]
+        return facts.outlines[-1], facts.waits, node in self._trained
 
     def shape(self, node: Node) -> tuple[Hashable, ...]:
-        """Equal only where the sizes are equal in every call."""
-        if node not in self._shapes:
-            self._shapes[node] = tuple(
-                size if type(size) is int else fixed_size(size) or str(size)
-                for size in tensor(node).shape
-            )
-        return self._shapes[node]
+        """Equal only where the sizes are equal in every call. Empty for what is no tensor."""
+        return value.shape if (value := self._value(node)) else ()
 
     def call(self, node: Node) -> Call:
         return self._facts[node].call
@@ -127,29 +148,27 @@ class Structure:
 
     def role(self, node: Node) -> Hashable:
         """What a call shares with its counterpart in a subgraph of another length."""
-        _, kind, waits = self._facts[node]
-        return kind, waits, self._depths[node], node in self._trained, self.shape(node)[1:]
+        facts, rest = self._facts[node], self.shape(node)[1:]
+        return facts.kind, facts.waits, self._depths[node], node in self._trained, rest
 
-    def along_first_axis(self, node: Node) -> list[tuple[Node, bool]] | None:
+    def along_first_axis(self, node: Node) -> list[tuple[Node, bool]]:
         """If the call keeps that axis apart and first: its operands, and which of them have it."""
         if node not in self._facts or not (shape := self.shape(node)):
-            return None
-        call = self._facts[node].call
-        operands = operands_of(call)
+            return []
+        call, operands = self._facts[node].call, self._facts[node].operands
         if is_pointwise(call.name):  # a single row is not taken for a broadcast
-            shapes = [self.shape(each) if self._is_tensor(each) else () for each in operands]
+            shapes = map(self.shape, operands)
             have = [len(own) == len(shape) and own[0] == shape[0] for own in shapes]
         else:
             axes = operand_axes(call, operands, 0, self._effects) or []
             have = [axis == 0 for axis in axes] if not any(axes) else []
-        return list(zip(operands, have, strict=True)) if any(have) else None
+        return list(zip(operands, have, strict=True)) if any(have) else []
 
     def passes_on(self, reader: Node, source: Node) -> bool:
         """Whether the first axis of `source` is an axis that `reader` keeps apart."""
         if reader not in self._facts:
             return False
-        call = self._facts[reader].call
-        operands = operands_of(call)
+        call, operands = self._facts[reader].call, self._facts[reader].operands
         return any(
             (source, 0) in zip(operands, axes, strict=True)
             for axis in range(tensor(reader).ndim)
@@ -158,16 +177,11 @@ class Structure:
 
     def _can_join(self, nodes: Sequence[Node], axis: int, lengths: Sequence[Hashable]) -> bool:
         """Whether `nodes` have these `lengths` along `axis`, and are otherwise alike."""
-        types = set()
-        for node, length in zip(nodes, lengths, strict=True):
-            if not self._is_tensor(node):
-                return False
-            value, shape = tensor(node), self.shape(node)
-            if shape[axis : axis + 1] != (length,):
-                return False
-            others = shape[:axis] + shape[axis + 1 :]
-            types.add((others, value.dtype, value.requires_grad, value.device))
-        return len(types) == 1
+        if (model := self._value(nodes[0])) is None or len(model.shape) <= axis:
+            return False
+        before, after = model.shape[:axis], model.shape[axis + 1 :]
+        wanted = [((*before, length, *after), model.type) for length in lengths]
+        return wanted == list(map(self._value, nodes))
 
     def _operands(self, step: Step, region: Region) -> list[Step | Node] | None:
         """None if the step cannot be computed for all subgraphs at once."""
@@ -182,13 +196,12 @@ class Structure:
             if len({fact.call.name for fact in facts}) == len(set(map(len, rows))) == 1:
                 region.disagreement = region.disagreement or step
             return None
-        lengths = [self.shape(node)[step.axis] for node in step.nodes]
         operands: list[Step | Node] = []
         for axis, nodes in zip(axes, zip(*rows, strict=True), strict=True):
             is_shared, model = len(set(nodes)) == 1, nodes[region.lead]
             if is_shared != (axis is None):
                 return None
-            if axis is not None and not self._can_join(nodes, axis, lengths):
+            if axis is not None and not self._can_join(nodes, axis, region.lengths):
                 return None
             operands.append(model if axis is None else Step(nodes, axis))
         return operands
@@ -200,7 +213,8 @@ class Structure:
         lengths = [elements([tensor(root).shape[axis]]) for root in roots]
         if None in lengths or (longest := max(length or 0 for length in lengths)) < 2:
             return None
-        region = Region(Step(tuple(roots), axis), lengths.index(longest))
+        exact = [self.shape(root)[axis] for root in roots]
+        region = Region(Step(tuple(roots), axis), lengths.index(longest), exact)
         seen: dict[Step, list[Step | Node] | None] = {}
         pending = [(region.root, False)]
         while pending:

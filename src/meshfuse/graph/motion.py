@@ -11,7 +11,7 @@ from meshfuse.graph.editor import Editor
 def closure(
     start: Iterable[Node],
     neighbours: Callable[[Node], Iterable[Node]],
-    keep: Callable[[Node], bool],
+    keep: Callable[[Node], bool] = lambda _: True,
 ) -> list[Node]:
     found: set[Node] = set()
     pending = list(start)
@@ -24,10 +24,13 @@ def closure(
 
 def _check(editor: Editor, nodes: Iterable[Node], place: Node) -> None:
     """Decline unless each of `nodes` computes the same at `place`."""
+    effects = editor.effects
+    has_writes, mode = effects.has_writes, effects.mode(place)
     for node in nodes:
-        if not editor.effects.is_removable(node):
+        if not effects.is_removable(node):
             raise Decline("a call that has to keep its place lies between the subgraphs")
-        editor.check_movable(min(node, place), max(node, place), [node, *node.all_input_nodes])
+        if has_writes or effects.mode(node) != mode:
+            editor.check_movable(min(node, place), max(node, place), [node, *node.all_input_nodes])
 
 
 def _gather_at(

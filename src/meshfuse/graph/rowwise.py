@@ -27,6 +27,7 @@ _ELEMENTWISE = frozenset(
 _REDUCTIONS = dict.fromkeys("sum mean amax amin prod logsumexp all any var std".split(), 1)
 _REDUCTIONS |= {"norm": 2, "linalg_norm": 2, "linalg_vector_norm": 2}
 _ALONG_ONE_AXIS = ("softmax", "_softmax", "log_softmax", "cumsum", "cumprod", "narrow", "slice")
+_ATOMS = frozenset([int, bool, str, type(None), torch.dtype])
 
 # For each operand: the axis that has the result's rows, or None if every row reads all of it.
 Axes = list[int | None]
@@ -42,6 +43,8 @@ def frozen(value: Any, of_node: Callable[[Node], Hashable] = lambda node: node) 
     """A call's arguments as a key."""
     if isinstance(value, Node):
         return of_node(value)
+    if type(value) in _ATOMS:
+        return type(value), value  # 1 == True
     if isinstance(value, tuple | list):  # x[[0, 1]] is not x[0, 1]
         return isinstance(value, list), *[frozen(item, of_node) for item in value]
     if isinstance(value, dict):
@@ -50,7 +53,7 @@ def frozen(value: Any, of_node: Callable[[Node], Hashable] = lambda node: node) 
         return "slice", frozen((value.start, value.stop, value.step), of_node)
     if isinstance(value, float | complex):
         return repr(value), type(value)  # 0.0 == -0.0
-    return type(value), value if isinstance(value, Hashable) else id(value)  # 1 == True
+    return type(value), value if isinstance(value, Hashable) else id(value)
 
 
 def unbound(node: Node) -> tuple[Node, int, int] | None:
@@ -70,6 +73,10 @@ def _only_changes_shape(call: Call) -> bool:
     return (call.name in RESHAPES or call.name in EXPANSIONS) and is_tensor(call.first)
 
 
+def _blank(operand: Node) -> None:
+    return None
+
+
 def operation(call: Call) -> Hashable:
     """Equal for calls that differ only in their operands and in how many rows those have."""
     node = call.node
@@ -77,7 +84,8 @@ def operation(call: Call) -> Hashable:
         return "select", *selection[1:]
     if _only_changes_shape(call):  # the shapes say the rest
         return call.name in RESHAPES
-    return node.target, *node.kwargs, frozen((*node.args, *node.kwargs.values()), lambda _: None)
+    arguments = (*node.args, *node.kwargs.values())
+    return node.target, tuple(node.kwargs), *[frozen(each, _blank) for each in arguments]
 
 
 def operands_of(call: Call) -> list[Node]:
@@ -85,7 +93,8 @@ def operands_of(call: Call) -> list[Node]:
         return [selection[0]]
     if _only_changes_shape(call):
         return [call.first]
-    return _nodes_in((call.node.args, call.node.kwargs))
+    node = call.node
+    return _nodes_in((node.args, node.kwargs) if node.kwargs else node.args)
 
 
 @functools.cache

@@ -5,20 +5,22 @@ work and look like each other. Searching back from one of them cannot tell which
 A *part* here is a set of calls that is connected by its rows, along the first axis.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from torch.fx import Node
 
 from meshfuse.graph.lockstep import Structure
+from meshfuse.graph.motion import closure
 from meshfuse.graph.values import is_view
 
 
 @dataclass
 class Part:
     # In the graph's order. For each call, its operands and whether they have the rows.
-    calls: dict[Node, list[tuple[Node, bool]]] = field(default_factory=dict)
+    calls: dict[Node, list[tuple[Node, bool]]]
 
     def inputs(self) -> set[Node]:
         read = (node for operands in self.calls.values() for node, has_rows in operands if has_rows)
@@ -37,24 +39,25 @@ class Part:
         return found
 
 
-def _parts(nodes: Sequence[Node], structure: Structure) -> list[Part]:
-    leaders: dict[Node, Node] = {}
+def _forked_parts(nodes: Sequence[Node], structure: Structure) -> list[Part]:
+    """In the graph's order. A part in which nothing is read twice has a single end."""
+    operands = functools.cache(structure.along_first_axis)
 
-    def leader(node: Node) -> Node:
-        while (above := leaders.setdefault(node, node)) is not node:
-            leaders[node] = leaders[above]
-            node = leaders[node]
-        return node
+    @functools.cache
+    def sources(node: Node) -> set[Node]:
+        return {operand for operand, has_rows in operands(node) if has_rows}
 
-    rowwise = {node: found for node in nodes if (found := structure.along_first_axis(node))}
-    for node, operands in rowwise.items():
-        for operand, has_rows in operands:
-            if has_rows:
-                leaders[leader(node)] = leader(operand)
-    parts: dict[Node, Part] = defaultdict(Part)
-    for node, operands in rowwise.items():
-        parts[leader(node)].calls[node] = operands
-    return list(parts.values())
+    def neighbours(node: Node) -> list[Node]:
+        return [*sources(node), *[user for user in node.users if node in sources(user)]]
+
+    parts: dict[Node, Part] = {}  # by their first calls
+    seen: set[Node] = set()
+    for node in nodes:
+        if len(node.users) > 1 and node not in seen:
+            seen.update(members := closure([node], neighbours))
+            if calls := {member: found for member in members if (found := operands(member))}:
+                parts[next(iter(calls))] = Part(calls)
+    return [parts[first] for first in sorted(parts)]
 
 
 def _outline(part: Part, structure: Structure) -> Hashable:
@@ -84,7 +87,7 @@ def find_twins(
 ) -> Iterator[list[Part]]:
     """Sets of two or more parts that make the same calls in the same order."""
     alike: dict[Hashable, list[Part]] = defaultdict(list)
-    for part in _parts(nodes, structure):
+    for part in _forked_parts(nodes, structure):
         if len(part.calls) > min_results and _ends(part, structure) >= min_results:
             alike[_outline(part, structure)].append(part)
     return (parts for parts in alike.values() if len(parts) > 1)

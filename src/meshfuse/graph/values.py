@@ -1,6 +1,7 @@
 """What is known of a node's value while compiling: its example, sizes and memory."""
 
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -49,13 +50,22 @@ def is_integer(node: Node) -> bool:
 
 
 def storages(node: Node) -> set[int]:
-    if isinstance(value := example(node), Tensor):
+    return _storages_in(example(node))
+
+
+def _storages_in(value: Any) -> set[int]:
+    if isinstance(value, Tensor):
         return torch_internals.storage_keys(value)
     return {key for part in tensors_in(value) for key in torch_internals.storage_keys(part)}
 
 
 def is_view(node: Node) -> bool:
-    return any(storages(node) & storages(source) for source in node.all_input_nodes)
+    own = storages(node)
+    if node.target is operator.getitem and isinstance(whole := node.args[0], Node):
+        items, position = example(whole), node.args[1]
+        if isinstance(items, tuple | list) and isinstance(position, int):  # of perhaps thousands
+            return bool(own & _storages_in(items[position]))
+    return any(own & storages(source) for source in node.all_input_nodes)
 
 
 def same_size(a: Size, b: Size) -> bool:

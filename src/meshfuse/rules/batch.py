@@ -24,7 +24,7 @@ from meshfuse.graph.lockstep import Region, Step, Structure
 from meshfuse.graph.motion import make_room
 from meshfuse.graph.rowwise import EXPANSIONS, RESHAPES, unbound
 from meshfuse.graph.twins import Part, find_twins
-from meshfuse.graph.values import elements, fixed_size, is_row_major, is_view, tensor
+from meshfuse.graph.values import Size, elements, fixed_size, is_row_major, is_view, tensor
 from meshfuse.ops.pieces import cut, join
 from meshfuse.rules.context import Context
 
@@ -146,7 +146,7 @@ class Batches:
     def offer_twins(self) -> bool:
         """Join the subgraphs that have many results, each as a whole. True if there were any."""
         is_changed = False
-        for parts in find_twins(list(self.editor.nodes()), self.structure, MIN_TWIN_RESULTS):
+        for parts in find_twins(list(self.editor.graph.nodes), self.structure, MIN_TWIN_RESULTS):
             ends = {next(reversed(part.calls)): part for part in parts}
             kept = list(ends) if self.context.settings.force else _without_large(list(ends))
             if len(kept) > 1 and (what := self._batch_twins([ends[end] for end in kept])):
@@ -230,16 +230,18 @@ class Batches:
         anchor = make_room(editor, [*region.nodes(), *roots], needed, roots)
         self.grown.clear()
 
+        length = _joined_length(region.root)
         for step in region.inputs:
             if step not in ready:
-                like = _example(step, region.lead)
+                like = _example(step, region.lead, length)
                 self.joined[step] = _emit(
                     editor, anchor, roots[0], join, ([*step.nodes], step.axis), like
                 )
         for count, (step, operands) in enumerate(region.computed.items(), 1):
             values = [each if isinstance(each, Node) else self.joined[each] for each in operands]
             shape = editor.emit_sizes(anchor, shapes[step]) if step in shapes else None
-            self.joined[step] = self._emit_step(step, region.lead, values, shape, anchor)
+            model, like = step.nodes[region.lead], _example(step, region.lead, length)
+            self.joined[step] = self._emit_call(model, values, shape, like, anchor)
             self.sizes[step] = count
         results = self._emit_pieces(region, editor.emit_sizes(anchor, sizes), anchor)
         editor.replace(*zip(roots, results, strict=True))
@@ -264,10 +266,10 @@ class Batches:
             -1 if at == step.axis else self.editor.locate(size) for at, size in enumerate(shape)
         ]
 
-    def _emit_step(
-        self, step: Step, lead: int, values: list[Node], shape: Any, anchor: Node
+    def _emit_call(
+        self, model: Node, values: list[Node], shape: Any, like: torch.Tensor, anchor: Node
     ) -> Node:
-        model, remaining = step.nodes[lead], iter(values)
+        remaining = iter(values)
         target: Any = model.target
         keywords: Any = {}
         if shape is not None:  # not `view`: the joined tensor has strides of its own
@@ -277,17 +279,21 @@ class Batches:
             target, arguments = "select", (values[0], *selection[1:])
         else:
             arguments, keywords = map_arg((model.args, model.kwargs), lambda _: next(remaining))
-        node = _emit(self.editor, anchor, model, target, arguments, _example(step, lead))
+        node = _emit(self.editor, anchor, model, target, arguments, like)
         if keywords:
             node.kwargs = keywords
         return node
 
 
-def _example(step: Step, lead: int) -> torch.Tensor:
+def _joined_length(step: Step) -> Size:
     lengths = [tensor(node).shape[step.axis] for node in step.nodes]
     is_fixed = None not in map(fixed_size, lengths)
-    shape = list(tensor(step.nodes[lead]).shape)
-    shape[step.axis] = sum(lengths) if is_fixed else torch.sym_sum(lengths)
+    return sum(lengths) if is_fixed else torch.sym_sum(lengths)
+
+
+def _example(step: Step, lead: int, length: Size) -> torch.Tensor:
+    shape: list[Any] = list(tensor(step.nodes[lead]).shape)
+    shape[step.axis] = length
     return torch_internals.example_like(tensor(step.nodes[lead]), shape)
 
 
