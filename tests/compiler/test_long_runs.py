@@ -4,6 +4,7 @@ import copy
 import gc
 import subprocess
 import sys
+import weakref
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import pytest
 import torch
 from networks import Network
 from support import DEVICE, Traced, compile_for_real, graph, run_python, slow
+
+import meshfuse
 
 ON_A_GPU = DEVICE == "cuda"
 ONE_STEP = f"""
@@ -68,6 +71,24 @@ def test_a_thousand_meshes_neither_recompile_nor_leak(plain_cpu):
         if step in (100, 999):
             held.append(held_bytes())
     assert held[1] <= held[0]
+
+
+def test_what_a_function_in_the_graph_holds_is_freed():
+    def rewrite_once():
+        held = Network()
+
+        @torch.compiler.allow_in_graph
+        def doubled(x):
+            return x * 2 if held.training else x
+
+        meshfuse.explain(lambda x: doubled(x) + 1, [torch.ones(3)])
+        return weakref.ref(held)
+
+    reference = rewrite_once()
+    torch.compiler.reset()
+    gc.collect()
+    gc.collect()  # of what the first one's finalisers let go
+    assert reference() is None
 
 
 @pytest.mark.gpu

@@ -39,6 +39,15 @@ def test_each_call_is_made_once():
     assert (calls.count("sqrt"), calls.count("sin")) == (1, FIELDS)
 
 
+def test_fields_that_come_from_unbind_belong_together():
+    def program(*states):
+        fields = [state.unbind(1) for state in states]
+        return [[((field * 2).sin() + 1).tanh().exp() / 3 for field in each] for each in fields]
+
+    backend = check(program, [rand(6, FIELDS, dtype=torch.float64) for _ in range(3)], options={})
+    assert reasons(backend) == ["computed 3 subgraphs of 28 calls and 4 results as one"]
+
+
 def test_a_subgraph_that_needs_its_twin_is_left_apart():
     def program(matrix, *tensors):
         first = fluxes(tensors[0], matrix, *tensors[1:5])

@@ -55,17 +55,14 @@ def _inplace_position(function: Any) -> int | None:
     return parameters.index("inplace") if "inplace" in parameters else None
 
 
-@functools.lru_cache(maxsize=1024)  # asked for each node by each rule
 def _function_name(target: Any) -> str | None:
-    if registered := torch_internals.operator_name(target):
-        return registered[1] if registered[0] == "aten" else None
-    name = getattr(target, "__name__", None)
-    if name is None or target is getattr:
-        return name
+    if inspect.isbuiltin(target):
+        package = (target.__module__ or "").partition(".")[0]
+        return target.__name__ if package == "torch" or target is getattr else None
     if inspect.isfunction(target):
-        return name if target in _PYTHON_FUNCTIONS else None
-    from_torch = (getattr(target, "__module__", None) or "").partition(".")[0] == "torch"
-    return name if inspect.isbuiltin(target) and from_torch else None
+        return target.__name__ if target in _PYTHON_FUNCTIONS else None
+    registered = torch_internals.operator_name(target)
+    return registered[1] if registered and registered[0] == "aten" else None
 
 
 def as_call(node: Any) -> Call | None:

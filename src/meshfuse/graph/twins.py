@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
+from meshfuse.graph.calls import call_named
 from meshfuse.graph.lockstep import Structure
 from meshfuse.graph.motion import closure
 from meshfuse.graph.values import is_view
@@ -39,6 +40,12 @@ class Part:
         return found
 
 
+def _readers(node: Node) -> list[Node]:
+    """The pieces of an `unbind` count as reading `node` itself, as they do in `operands_of`."""
+    through = (user.users if call_named(user, "unbind") else [user] for user in node.users)
+    return [reader for readers in through for reader in readers]
+
+
 def _forked_parts(nodes: Sequence[Node], structure: Structure) -> list[Part]:
     """In the graph's order. A part in which nothing is read twice has a single end."""
     operands = functools.cache(structure.along_first_axis)
@@ -47,13 +54,13 @@ def _forked_parts(nodes: Sequence[Node], structure: Structure) -> list[Part]:
     def sources(node: Node) -> set[Node]:
         return {operand for operand, has_rows in operands(node) if has_rows}
 
-    def neighbours(node: Node) -> list[Node]:
-        return [*sources(node), *[user for user in node.users if node in sources(user)]]
+    def neighbours(node: Node) -> list[Node]:  # symmetric, so that parts never overlap
+        return [*sources(node), *[user for user in _readers(node) if node in sources(user)]]
 
     parts: dict[Node, Part] = {}  # by their first calls
     seen: set[Node] = set()
     for node in nodes:
-        if len(node.users) > 1 and node not in seen:
+        if node not in seen and len(_readers(node)) > 1:
             seen.update(members := closure([node], neighbours))
             if calls := {member: found for member in members if (found := operands(member))}:
                 parts[next(iter(calls))] = Part(calls)
