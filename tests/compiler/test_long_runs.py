@@ -6,6 +6,7 @@ import subprocess
 import sys
 import weakref
 from contextlib import nullcontext
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -104,6 +105,10 @@ def test_a_second_stream():
     assert all(map(torch.equal, ours, expected))
 
 
+@pytest.mark.skipif(
+    not metadata.entry_points(group="torch_dynamo_backends", name="meshfuse"),
+    reason="without its entry point, meshfuse imports the compiler, which needs the folder at once",
+)
 @pytest.mark.parametrize("command", ["doctor", "dg run --case=wave --box=2 --order=1 --steps=1"])
 def test_a_cache_that_cannot_be_written_is_named(command, tmp_path):
     (tmp_path / "file").touch()

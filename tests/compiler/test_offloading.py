@@ -64,10 +64,11 @@ def test_hooks_that_are_graphs_apply_as_with_the_stock_compiler():
     hooks = [torch.fx.symbolic_trace(hook) for hook in (lambda x: x * 2, lambda x: x * 1)]
 
     def gradients(compiler, context):
-        return evaluate(lambda x: (x @ x.T).sin(), [x], compiler, context=context)[2]
+        # No rule takes these calls: the hooks would show that it saves other tensors.
+        return evaluate(lambda x: x.cumsum(0).sin(), [x], compiler, context=context)[2]
 
     x, hooked = rand(5, 8), partial(saved_tensors_hooks, *hooks)
-    ours = gradients(partial(compile_for_real, options=None), hooked)
+    ours = gradients(compile_for_real, hooked)
     torch.testing.assert_close(ours, gradients(torch.compile, hooked))
     assert not torch.allclose(*ours, *gradients(None, nullcontext))
 
