@@ -207,6 +207,12 @@ def is_plain_fake(value: Any) -> bool:
     )
 
 
+def subclass_name(example: Any) -> str | None:
+    """Of the tensor subclass that `example` stands for, if any."""
+    is_subclass = isinstance(example, torch.Tensor) and type(example) is not FakeTensor
+    return type(example).__name__ if is_subclass else None
+
+
 def is_transforming() -> bool:
     """Whether `torch.func` or forward-mode AD is at work."""
     from torch.autograd import forward_ad
@@ -437,6 +443,19 @@ def cpu_allocations(step: Callable[[], Any]) -> list[int]:
         threads = autograd._disable_profiler_legacy()
     events = [event for thread in threads for event in thread if event.kind() == "memory_alloc"]
     return [event.cpu_memory_usage() for event in sorted(events, key=lambda e: e.start_us())]
+
+
+def set_default_cache_folder() -> None:
+    """Put it in `TORCHINDUCTOR_CACHE_DIR`, even if it then cannot be made."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    cache_dir()
+
+
+def inductor_error() -> type[Exception]:
+    from torch._inductor.exc import InductorError
+
+    return InductorError
 
 
 def cpp_compiler() -> str | None:

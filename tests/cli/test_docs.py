@@ -1,4 +1,4 @@
-"""The code in the README and the docs runs, and their commands and links exist."""
+"""The README's code, the docs' recipes and the example run; all commands and links exist."""
 
 import re
 import runpy
@@ -42,12 +42,13 @@ def test_a_foreign_norm_is_swapped_and_keeps_its_weights():
         type("FusedLayerNorm", (torch.nn.LayerNorm,), {"__module__": package})
         for package in ("apex.normalization", "torch_geometric.nn")
     )
-    model = torch.nn.Sequential(theirs(4, 1e-3), other(4))
+    model = torch.nn.Sequential(theirs(4, 1e-3), other(4), theirs(4, elementwise_affine=False))
     weight = model[0].weight
     exec(blocks("docs/libraries.md", "python")[0], {"torch": torch, "model": model})
     assert (type(model[0]), model[0].eps) == (torch.nn.LayerNorm, 1e-3)
     assert model[0].weight is weight
     assert type(model[1]) is other
+    assert (type(model[2]), model[2].weight) == (torch.nn.LayerNorm, None)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

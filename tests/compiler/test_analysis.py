@@ -49,6 +49,7 @@ def test_a_tensor_subclass_is_left_alone():
     out = torch.compile(layer, backend=backend, fullgraph=True)(TwoTensor(x, -x), i, w)
     torch.testing.assert_close((out.a, out.b), (layer(x, i, w), layer(-x, i, w)))
     assert not backend.applied
+    assert "subclass TwoTensor" in backend.reasons("any")
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

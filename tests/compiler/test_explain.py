@@ -84,3 +84,28 @@ def test_the_picture_folds_repeats_and_keeps_source_as_text(tmp_path):
     assert page.count("<circle") == 4
     assert page.count("<b>&times; 600</b>") == 2
     assert "len(&quot;&lt;b&gt;&amp;&quot;)" in page
+
+
+def test_it_says_when_code_runs_between_graphs():
+    def broken(x):
+        x = x.sin()
+        torch._dynamo.graph_break()
+        return x.cos()
+
+    assert "in 2 graphs" in str(meshfuse.explain(broken, (rand(3),)))
+    assert "graphs" not in str(meshfuse.explain(lambda x: x.sin(), (rand(3),)))
+
+
+def test_a_long_line_keeps_its_number_whole():
+    line = "/" + "folder/" * 20 + "model.py:265"
+    report = Report(Record(declined=[Decision("norm", line, "a long reason " * 9)]))
+    assert line in str(report)
+    assert str(report).count("reason") == 9
+
+
+def test_lazy_buffers_are_refused_until_they_have_a_shape():
+    model, x = nn.LazyBatchNorm1d(), torch.randn(8, 4)
+    with pytest.raises(ValueError, match="call it once first"):
+        meshfuse.explain(model, (x,))
+    model(x)
+    assert meshfuse.explain(model, (x,)).nodes_before

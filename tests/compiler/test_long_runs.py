@@ -6,7 +6,6 @@ import subprocess
 import sys
 import weakref
 from contextlib import nullcontext
-from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -103,20 +102,6 @@ def test_a_second_stream():
         ours = forward(*(tensor.clone() for tensor in mesh))
     stream.synchronize()
     assert all(map(torch.equal, ours, expected))
-
-
-@pytest.mark.skipif(
-    not metadata.entry_points(group="torch_dynamo_backends", name="meshfuse"),
-    reason="without its entry point, meshfuse imports the compiler, which needs the folder at once",
-)
-@pytest.mark.parametrize("command", ["doctor", "dg run --case=wave --box=2 --order=1 --steps=1"])
-def test_a_cache_that_cannot_be_written_is_named(command, tmp_path):
-    (tmp_path / "file").touch()
-    folder = str(tmp_path / "file" / "cache")
-    finished = run_python("-m", "meshfuse", *command.split(), TORCHINDUCTOR_CACHE_DIR=folder)
-    assert finished.returncode == 1
-    assert "change TORCHINDUCTOR_CACHE_DIR" in finished.stderr
-    assert "Traceback" not in finished.stderr
 
 
 @slow

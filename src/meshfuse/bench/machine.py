@@ -1,25 +1,25 @@
 """The versions and devices that a measurement, or a bug report, depends on."""
 
 import importlib
-import os
 import platform
-import tempfile
 from importlib import metadata
 
 import torch
 
 from meshfuse import __version__, torch_internals
+from meshfuse.compiler.cache_folders import why_damaged, why_unwritable
 from meshfuse.kernels.limits import triton_installed, why_no_kernels
 
 
 def describe() -> dict[str, str]:
+    compiler = "unknown" if why_unwritable() else torch_internals.cpp_compiler() or "none"
     facts = {
         "meshfuse": __version__,
         "Python": platform.python_version(),
         "PyTorch": str(torch.__version__),
         "Triton": importlib.import_module("triton").__version__ if triton_installed() else "none",
         "NumPy": metadata.version("numpy"),
-        "C++ compiler": "unknown" if why_no_cache() else torch_internals.cpp_compiler() or "none",
+        "C++ compiler": compiler,
         "CPU": f"{platform.machine()}, {torch.get_num_threads()} threads, {platform.system()}",
         "GPU": "none",
     }
@@ -30,21 +30,9 @@ def describe() -> dict[str, str]:
     return facts
 
 
-def why_no_cache() -> str | None:
-    """PyTorch cannot even import its compiler without a folder to write to."""
-    for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"):
-        if folder := os.environ.get(name):
-            try:
-                os.makedirs(folder, exist_ok=True)
-                tempfile.TemporaryFile(dir=folder).close()
-            except OSError as error:
-                return f"The cache {folder!r} cannot be written ({error.strerror}): change {name}"
-    return None
-
-
 def why_cannot_compile() -> str | None:
     """What stops `torch.compile`, with any backend, on the device that this machine would use."""
-    if problem := why_no_cache():
+    if problem := why_unwritable() or why_damaged():
         return problem
     if torch.cuda.is_available() and not triton_installed():
         return "Triton is missing, and a GPU needs it: pip install triton"

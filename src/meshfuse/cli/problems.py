@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import typer
 
-from meshfuse.bench.machine import why_no_cache
+from meshfuse.compiler.cache_folders import why_unwritable
 from meshfuse.distributed.launchers import LaunchError
 from meshfuse.distributed.startup import joined
 from meshfuse.distributed.world import World
@@ -38,7 +38,7 @@ def reported(*errors: type[Exception]) -> Iterator[None]:
             warnings.showwarning = lambda text, *_, **__: typer.echo(f"Warning: {text}", err=True)
             yield
     except shown as error:
-        cause = isinstance(error, OSError) and why_no_cache()
+        cause = isinstance(error, OSError) and why_unwritable()
         typer.echo(f"Error: {error}" + (f"\n{cause}" if cause else ""), err=True)
         raise typer.Exit(1) from error
     finally:

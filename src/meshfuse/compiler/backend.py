@@ -8,6 +8,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from meshfuse import torch_internals
+from meshfuse.compiler.cache_folders import naming_cache_faults
 from meshfuse.compiler.caches import sound_caches
 from meshfuse.compiler.offloading import keep_saved_strides
 from meshfuse.compiler.options import read_options
@@ -49,6 +50,6 @@ def compile_graph(
         config["fx_wrapper"] = False  # which any graph may gain after autograd
     prologue, module, inputs = split_off_joins(module, inputs)
     edit = partial(after_autograd, has_wrappers=any(map(torch_internals.is_wrapper, inputs)))
-    with sound_caches(module):
+    with naming_cache_faults(), sound_caches(module):
         compiled = torch_internals.compile_with_inductor(module, inputs, config, edit)
     return prologue.before(keep_saved_strides(module, compiled))

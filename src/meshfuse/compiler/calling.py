@@ -80,6 +80,10 @@ def undisturbed(
     """Put the tensor arguments, the buffers and the random state back at the end, or on request."""
     module = owner_of(fn)
     tensors = tensors_of((args, kwargs)) + (list(module.buffers()) if module is not None else [])
+    if any(map(nn.parameter.is_lazy, tensors)):
+        raise ValueError(
+            "the module has lazy buffers, which cannot be put back: call it once first"
+        )
     dense = [t for t in tensors if t.layout == torch.strided and not t.is_meta]
     copies = [(tensor, tensor.detach().clone()) for tensor in dense]
     cpu_state = torch.get_rng_state()

@@ -7,6 +7,7 @@ from meshfuse.graph.decisions import Record, sketch
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.effects import subgraphs, why_beyond_analysis
 from meshfuse.graph.normalise import normalise
+from meshfuse.graph.values import example
 from meshfuse.rules.affine import affine
 from meshfuse.rules.attention import unmask_attention
 from meshfuse.rules.batch import batch
@@ -89,8 +90,18 @@ def _rewrite_graph(
     module.recompile()
 
 
+def _note_subclasses(module: GraphModule, record: Record) -> None:
+    """No rule recognises a call that reads one, so none is there to decline it."""
+    for node in module.graph.find_nodes(op="placeholder"):
+        if node.users and (name := torch_internals.subclass_name(example(node))):
+            reason = f"calls that read the tensor subclass {name} are left as they are"
+            record.decline("any", next(iter(node.users)), reason)
+
+
 def rewrite(module: GraphModule, settings: Settings, record: Record) -> None:
     """Apply the rules to a captured graph in place, and add what they did to `record`."""
+    record.graphs += 1
+    _note_subclasses(module, record)
     modules = _with_bodies(module)
     for graph in modules:
         sketch(graph.graph, record.before)

@@ -83,7 +83,13 @@ class Report:
         return len(self._record.after)
 
     def _summary(self) -> str:
-        return f"{self.nodes_before} calls before the rules, {self.nodes_after} after."
+        calls = f"{self.nodes_before} calls before the rules, {self.nodes_after} after"
+        if (graphs := self._record.graphs) <= 1:
+            return f"{calls}."
+        return (
+            f"{calls}, in {graphs} graphs.\n"
+            "Code between graphs runs uncompiled: TORCH_LOGS=graph_breaks says where and why."
+        )
 
     def _rows(self) -> list[tuple[str, ...]]:
         outcomes = {"applied": self._record.applied, "declined": self._record.declined}

@@ -66,6 +66,7 @@ class Record:
     declined: list[Decision] = field(default_factory=list)
     before: list[Sketch] = field(default_factory=list)
     after: list[Sketch] = field(default_factory=list)
+    graphs: int = 0
 
     def apply(self, rule: str, node: Node, what: str) -> None:
         self.applied.append(Decision(rule, source_line(node), what))

@@ -1,0 +1,64 @@
+"""Saying what is wrong with PyTorch's cache folders, which its own errors do not."""
+
+import os
+import struct
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from meshfuse import torch_internals
+
+_INDUCTOR, _TRITON = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
+_ELF = b"\x7fELF\x02\x01"  # 64 bits, little-endian
+_SECTION_TABLE = struct.Struct("<40xQ10xHH2x")  # in the header: its start, entry size and entries
+_WRITTEN_WITHIN = 5  # seconds; another process may be linking a newer file
+
+
+def why_unwritable() -> str | None:
+    """PyTorch cannot even import its compiler without a folder to write to."""
+    if _INDUCTOR not in os.environ:
+        with suppress(OSError):  # met again below
+            torch_internals.set_default_cache_folder()
+    for name in (_INDUCTOR, _TRITON):
+        if folder := os.environ.get(name):
+            try:
+                os.makedirs(folder, exist_ok=True)
+                tempfile.TemporaryFile(dir=folder).close()
+            except OSError as error:
+                return f"The cache {folder!r} cannot be written ({error.strerror}): change {name}"
+    return None
+
+
+def _is_cut_short(library: Path) -> bool:
+    with library.open("rb") as file:
+        status, header = os.fstat(file.fileno()), file.read(_SECTION_TABLE.size)
+    if time.time() - status.st_mtime < _WRITTEN_WITHIN:
+        return False
+    if len(header) < _SECTION_TABLE.size:
+        return True
+    start, size, count = _SECTION_TABLE.unpack(header)
+    return header.startswith(_ELF) and status.st_size < start + size * count
+
+
+def why_damaged() -> str | None:
+    """PyTorch replaces a damaged graph, but trusts any library that exists."""
+    folder = os.environ.get(_INDUCTOR)
+    for library in Path(folder).glob("*/*.so") if folder else ():
+        with suppress(OSError):  # it has just been removed, or is another user's
+            if _is_cut_short(library):
+                name = library.relative_to(library.parents[1])
+                return f"The cache {folder!r} is damaged ({name} is cut short): delete that folder"
+    return None
+
+
+@contextmanager
+def naming_cache_faults() -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, OSError, torch_internals.inductor_error()) as error:
+        if fault := why_unwritable() or why_damaged():
+            cause = str(error).partition("\n")[0]
+            raise RuntimeError(f"{fault}. Compiling failed with: {cause}") from error
+        raise

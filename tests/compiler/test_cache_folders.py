@@ -1,0 +1,82 @@
+"""A cache folder that cannot be used is named, with what to do about it."""
+
+import getpass
+import os
+import shutil
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+import torch
+from support import run_python
+
+from meshfuse import torch_internals
+from meshfuse.bench.machine import why_cannot_compile
+from meshfuse.compiler.cache_folders import why_damaged
+
+installed = pytest.mark.skipif(
+    not metadata.entry_points(group="torch_dynamo_backends", name="meshfuse"),
+    reason="without its entry point, meshfuse imports the compiler, which needs the folder at once",
+)
+
+
+def assert_refused(command, **environment):
+    finished = run_python("-m", "meshfuse", *command.split(), **environment)
+    assert finished.returncode == 1
+    assert "change TORCHINDUCTOR_CACHE_DIR" in finished.stderr
+    assert "Traceback" not in finished.stderr
+
+
+@installed
+@pytest.mark.parametrize("command", ["doctor", "dg run --case=wave --box=2 --order=1 --steps=1"])
+def test_a_cache_that_cannot_be_written_is_named(command, tmp_path):
+    (tmp_path / "file").touch()
+    assert_refused(command, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "file" / "cache"))
+
+
+@installed
+@pytest.mark.parametrize("command", ["doctor", "demo"])
+def test_so_is_the_default_one(command, tmp_path, monkeypatch):
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    (tmp_path / f"torchinductor_{getpass.getuser()}").touch()
+    assert_refused(command, TMPDIR=str(tmp_path))
+
+
+@pytest.fixture
+def library(tmp_path, monkeypatch):
+    """A whole one, in the cache."""
+    if Path(torch._C.__file__).read_bytes()[:4] != b"\x7fELF":
+        pytest.skip("only ELF libraries are examined")
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    (tmp_path / "ab").mkdir()
+    return Path(shutil.copy2(torch._C.__file__, tmp_path / "ab" / "kernel.so"))
+
+
+def cut(library, size):
+    os.truncate(library, size)
+    os.utime(library, (0, 0))
+
+
+@pytest.mark.parametrize("share", [0, 0.01, 0.9])
+def test_a_library_that_was_cut_short_is_named(library, share):
+    os.utime(library, (0, 0))
+    assert why_cannot_compile() is None
+    cut(library, int(share * library.stat().st_size))
+    assert "ab/kernel.so is cut short" in why_cannot_compile()
+
+
+def test_one_that_is_being_written_is_no_damage(library):
+    os.truncate(library, 100)
+    assert why_damaged() is None
+
+
+def test_a_failed_compilation_blames_the_cache_only_if_it_is_damaged(library, monkeypatch):
+    def fail(*_):
+        raise ImportError("cannot read file data")
+
+    monkeypatch.setattr(torch_internals, "compile_with_inductor", fail)
+    with pytest.raises(RuntimeError, match="ImportError: cannot read file data"):
+        torch.compile(torch.sin, backend="meshfuse")(torch.ones(2))
+    cut(library, 100)
+    with pytest.raises(RuntimeError, match=r"delete that folder.*cannot read file data"):
+        torch.compile(torch.cos, backend="meshfuse")(torch.ones(2))
