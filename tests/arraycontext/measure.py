@@ -25,7 +25,7 @@ from meshfuse.arraycontext.program import as_module, compile_trace, examples_of,
 def stock(trace):
     """What `torch.compile` does with a graph once it has captured it."""
     module = as_module(trace)
-    return torch_internals.compile_with_inductor(module, examples_of(module), {}, lambda _: None)
+    return torch_internals.compile_with_inductor(module, examples_of(module), {}, lambda *_: None)
 
 
 def context_with(backend):

@@ -25,6 +25,7 @@ from messages import three_ranks
 from mirgecom import boundary
 from mirgecom.navierstokes import ns_operator
 from ranks import on_ranks
+from support import run_python
 
 from meshfuse.arraycontext import TorchArrayContext
 from meshfuse.arraycontext.program import compile_trace
@@ -59,6 +60,14 @@ def test_the_graph_does_not_grow_with_the_neighbours():
     assert "7 neighbours" in outputs[1]
     one, seven = (int(re.search(r"(\d+) after", output)[1]) for output in outputs)
     assert (seven - one) / 6 <= 50
+
+
+@pytest.mark.parametrize("backend", ["stock", "meshfuse"])
+def test_both_sides_of_the_timing_run(backend):
+    small = "speed", "wave", "--cells=2", "--order=1"
+    finished = run_python(HERE / "measure.py", *small, f"--backend={backend}")
+    assert finished.returncode == 0, finished.stderr
+    assert float(re.search(r"error (\S+)", finished.stdout)[1]) <= operators.TOLERANCE
 
 
 def test_inductor_keeps_every_collective_in_its_place(tmp_path):
