@@ -262,3 +262,25 @@ def test_a_linear_between_two_views(lead, fused, dynamic):
 
     backend = check(fn, (rand(2, 5, WIDTH), weight(WIDTH, 48), rand(48)), dynamic=dynamic)
     assert backend.applied.get("affine", 0) == fused
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "pieces", "training", "options", "fused"),
+    [
+        (1 << 14, 3, True, {}, False),
+        (1 << 15, 3, True, {}, True),
+        (1 << 14, 2, True, {}, True),
+        (1 << 14, 3, False, {}, True),
+        (1 << 14, 3, True, {"triton.cudagraphs": True}, True),
+    ],
+)
+def test_many_small_pieces_stay_joined_where_launches_count(rows, pieces, training, options, fused):
+    def fn(w, v, *xs):
+        return F.linear(F.silu(F.linear(torch.cat(xs, -1), w)), v)
+
+    sizes = [(128, 128 * pieces), (128, 128), *[(rows, 128)] * pieces]
+    operands = [rand(*size, dtype=torch.half, scale=0.1, grad=training) for size in sizes]
+    backend = check(fn, operands, options)
+    assert ("affine" in backend.applied) == fused
+    assert ("4.0 MiB is too small" in backend.reasons("affine")) != fused

@@ -34,6 +34,7 @@ from meshfuse.ops.cublas import has_epilogue_for
 from meshfuse.ops.mlp import IDENTITY, mlp
 from meshfuse.ops.product import aligned, judged_width, kernel_wins
 from meshfuse.rules.context import (
+    MIN_BYTES,
     MIN_BYTES_WITH_PLAN,
     Context,
     require_kernels,
@@ -211,6 +212,10 @@ def _require_gain(layers: list[_Layer], depths: list[int], context: Context) -> 
         len(layers) > 1 or goes_to_memory(result) or (is_lone and first.activation is None),
         "Inductor fuses the activation with the pointwise work that follows",
     )
+    # Each further piece of a concatenation is two more products in backward, for the host to start.
+    further = len(depths) - len(first.linears)
+    if further > 1 and tensor(result).requires_grad and not context.settings.cuda_graphs:
+        context.require_large(first.result, MIN_BYTES)
 
 
 def affine(node: Node, context: Context) -> str | None:
