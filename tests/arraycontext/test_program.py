@@ -45,6 +45,15 @@ def test_a_python_number_keeps_single_precision():
     assert_like_numpy(lambda t, x: (2 * t + 1) * x, 0.1, X.astype(np.float32))
 
 
+@pytest.mark.parametrize("function", [np.sin, np.negative, lambda t: np.maximum(t, 0)])
+def test_numpys_function_of_a_number_is_in_double_precision(function):
+    def scaled(t, x):
+        return [function(t) * x]
+
+    x = X.astype(np.float32)
+    assert_equal(*Compiled(scaled, 0.7, x)(0.7, x), *scaled(0.7, x))
+
+
 def filled_with(t, x):
     (x := x.copy()).fill(t)
     return x
@@ -156,6 +165,19 @@ def test_inductor_takes_the_graph():
         lambda x: [functions.einsum("ij,ej->ei", [matrix, x], DEVICE)], X, backend=compile_trace
     )
     assert_equal(*compiled(X + 1), (X + 1) @ X.T)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_inductor_keeps_the_digits_of_quotients_and_of_small_arguments(dtype):
+    def function(t, x, y):
+        return [t // 0.1 + 0 * y, x // y, x % y, np.expm1(x), np.arctanh(x)]
+
+    sizes = [0, 1e-17, 1e-9, 0.1, 0.5, 1, 1.5, 30, np.inf, np.nan]
+    x, y = (each.astype(dtype) for each in np.meshgrid(*[np.outer(sizes, [1, -1]).ravel()] * 2))
+    results = Compiled(function, 1.0, x, y, backend=compile_trace)(1.0, x, y)
+    with np.errstate(all="ignore"):
+        for result, expected in zip(results, function(1.0, x, y), strict=True):
+            np.testing.assert_allclose(result, expected, rtol=8 * np.finfo(dtype).eps)
 
 
 def add_in_place(x):

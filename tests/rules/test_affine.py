@@ -1,7 +1,11 @@
+from unittest.mock import Mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, DTYPES, EDGES, WIDTH, Traced, check, graph, rand, weight
+
+from meshfuse.rules.context import Context
 
 
 def two_layers(dtype=torch.float32):
@@ -264,23 +268,35 @@ def test_a_linear_between_two_views(lead, fused, dynamic):
     assert backend.applied.get("affine", 0) == fused
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("rows", "pieces", "training", "options", "fused"),
+    ("pieces", "trained", "options", "needs_size"),
     [
-        (1 << 14, 3, True, {}, False),
-        (1 << 15, 3, True, {}, True),
-        (1 << 14, 2, True, {}, True),
-        (1 << 14, 3, False, {}, True),
-        (1 << 14, 3, True, {"triton.cudagraphs": True}, True),
+        (3, (True, True), {}, True),
+        (2, (True, True), {}, False),
+        (3, (False, True), {}, False),
+        (3, (False, False), {}, False),
+        (3, (True, True), {"triton.cudagraphs": True}, False),
     ],
 )
-def test_many_small_pieces_stay_joined_where_launches_count(rows, pieces, training, options, fused):
+def test_training_on_many_pieces_needs_a_size(monkeypatch, pieces, trained, options, needs_size):
     def fn(w, v, *xs):
         return F.linear(F.silu(F.linear(torch.cat(xs, -1), w)), v)
 
-    sizes = [(128, 128 * pieces), (128, 128), *[(rows, 128)] * pieces]
-    operands = [rand(*size, dtype=torch.half, scale=0.1, grad=training) for size in sizes]
-    backend = check(fn, operands, options)
+    monkeypatch.setattr(Context, "require_large", require_large := Mock())  # a CPU passes it
+    weights = weight(WIDTH, pieces * WIDTH, grad=trained[0]), weight(WIDTH, WIDTH, grad=trained[1])
+    xs = [rand(EDGES, WIDTH, grad=False) for _ in range(pieces)]
+    check(fn, [operand.half() for operand in (*weights, *xs)], options)
+    assert require_large.called == needs_size
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "fused"), [(1 << 14, False), (1 << 15, True)])
+def test_many_small_pieces_stay_joined_where_launches_count(rows, fused):
+    def fn(w, v, *xs):
+        return F.linear(F.silu(F.linear(torch.cat(xs, -1), w)), v)
+
+    sizes = [(128, 3 * 128), (128, 128), *[(rows, 128)] * 3]
+    operands = [rand(*size, dtype=torch.half, scale=0.1) for size in sizes]
+    backend = check(fn, operands, {})
     assert ("affine" in backend.applied) == fused
     assert ("4.0 MiB is too small" in backend.reasons("affine")) != fused

@@ -79,12 +79,12 @@ class TorchArray:
     @property
     def real(self) -> "TorchArray":
         part = call(torch.real, self.value) if self.dtype.kind == "c" else self.value
-        return as_number(TorchArray(part), [self])
+        return as_number(TorchArray(part), [self], is_operator=True)
 
     @property
     def imag(self) -> "TorchArray":
         part = call(torch.imag if self.dtype.kind == "c" else torch.zeros_like, self.value)
-        return as_number(TorchArray(part), [self])
+        return as_number(TorchArray(part), [self], is_operator=True)
 
     @property
     def T(self) -> "TorchArray":
@@ -179,7 +179,7 @@ class TorchArray:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
         if method != "__call__" or options or ufunc not in elementwise.UFUNCS:
             return NotImplemented
-        return apply(ufunc, *operands)
+        return apply(ufunc, *operands, is_operator=False)
 
     def __neg__(self) -> "TorchArray":
         return apply(np.negative, self)
@@ -252,7 +252,7 @@ def _one_at_zero(sign: TorchArray, x: TorchArray) -> TorchArray:
     return TorchArray(call(torch.where, call(operator.eq, x.value, 0), one, sign.value))
 
 
-def apply(ufunc: np.ufunc, *operands: Any) -> Any:
+def apply(ufunc: np.ufunc, *operands: Any, is_operator: bool = True) -> Any:
     """For at least one of our arrays. NotImplemented leaves a container to do the work."""
     arrays = [each for each in operands if isinstance(each, TorchArray)]
     hosted = [each for each in operands if isinstance(each, np.ndarray)]
@@ -272,13 +272,16 @@ def apply(ufunc: np.ufunc, *operands: Any) -> Any:
         result.magnitude_of = arrays[0].value
     elif ufunc is np.divide and len(arrays) == 2 and arrays[1].magnitude_of is arrays[0].value:
         result = _one_at_zero(result, arrays[0])
-    return as_number(result, operands)
+    return as_number(result, operands, is_operator=is_operator)
 
 
-def as_number(result: TorchArray, operands: Sequence[Any]) -> TorchArray:
-    """What comes from numbers alone is a number, so that it broadcasts as one."""
+def as_number(
+    result: TorchArray, operands: Sequence[Any], *, is_operator: bool = False
+) -> TorchArray:
+    """What comes from numbers alone is a number, so that it broadcasts as one. Python's operators
+    keep Python's numbers, and NumPy's functions return NumPy's."""
     arrays = [each for each in operands if isinstance(each, TorchArray)]
     if result.ndim or not all(isinstance(each, TracedNumber) for each in arrays):
         return result
-    is_weak = all(isinstance(kind_of(each), type) for each in operands)
+    is_weak = is_operator and all(isinstance(kind_of(each), type) for each in operands)
     return TracedNumber(result.value, type(result.dtype.type().item()) if is_weak else result.dtype)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from meshfuse.arraycontext.accurate import REAL_FORMULAS
 from meshfuse.arraycontext.tracing import Value, call, example
 
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64".split()
@@ -136,7 +137,8 @@ def apply(ufunc: np.ufunc, operands: Sequence[Any], kinds: Sequence[Kind]) -> Va
     name, dtypes = ufunc.__name__, _operand_dtypes(ufunc, *kinds)
     if name in ("absolute", "floor", "ceil", "trunc") and dtypes[0].kind == "b":
         return operands[0]  # PyTorch refuses
-    if name in _OPERATORS:
+    formula = (REAL_FORMULAS.get(name) if dtypes[0].kind == "f" else None) or _FORMULAS.get(name)
+    if name in _OPERATORS and not formula:
         pair = list(map(cast, operands, dtypes))
         for number, other in (pair, pair[::-1]):
             if not isinstance(number, Value) and number == _NEUTRAL.get(name):
@@ -144,4 +146,4 @@ def apply(ufunc: np.ufunc, operands: Sequence[Any], kinds: Sequence[Kind]) -> Va
         return call(_OPERATORS[name], *pair)
     device = next(example(each).device for each in operands if isinstance(each, Value))
     values = as_values(operands, dtypes, device)
-    return _FORMULAS[name](*values) if name in _FORMULAS else call(_FUNCTIONS[name], *values)
+    return formula(*values) if formula else call(_FUNCTIONS[name], *values)

@@ -214,7 +214,7 @@ def _require_gain(layers: list[_Layer], depths: list[int], context: Context) -> 
     )
     # Each further piece of a concatenation is two more products in backward, for the host to start.
     further = len(depths) - len(first.linears)
-    if further > 1 and tensor(result).requires_grad and not context.settings.cuda_graphs:
+    if further > 1 and tensor(first.result).requires_grad and not context.settings.cuda_graphs:
         context.require_large(first.result, MIN_BYTES)
 
 
