@@ -7,9 +7,11 @@ from weather import CHECKPOINT, GOLDEN
 
 from meshfuse.graphcast import Architecture, Grid, InputError, build_graphs
 from meshfuse.graphcast.geometry import graphs
+from meshfuse.graphcast.geometry.grid import Points
 from meshfuse.graphcast.geometry.mesh import build_mesh
 
 EXPECTED = dict(np.load(GOLDEN / "graph.npz"))
+THEIR_ANGLES = Points.at(EXPECTED["mesh_lat"], EXPECTED["mesh_lon"])
 
 
 def golden_graphs():
@@ -22,7 +24,16 @@ def test_the_mesh_has_their_bits():
     np.testing.assert_array_equal(mesh.faces, EXPECTED["mesh_faces"])
 
 
-def test_the_graphs_are_theirs():
+def test_the_mesh_has_their_angles_to_the_last_bits():
+    """Their code and ours take float32 `arccos` and `arctan2`, which NumPy rounds by the CPU."""
+    angles = Points.towards(EXPECTED["mesh_vertices"])
+    last_bit = np.spacing(np.float32(2 * np.pi))
+    np.testing.assert_allclose(angles, THEIR_ANGLES, rtol=0, atol=2 * last_bit)
+
+
+def test_the_graphs_are_theirs_given_their_angles(monkeypatch, tmp_path):
+    monkeypatch.setenv("MESHFUSE_CACHE", str(tmp_path))
+    monkeypatch.setattr(Points, "towards", lambda vertices: THEIR_ANGLES)
     built = golden_graphs()
     for name in ("grid2mesh", "mesh", "mesh2grid"):
         edges = getattr(built, name)
