@@ -1,20 +1,26 @@
-"""The README's code, the docs' recipes and the example run; all commands and links exist."""
+"""The Python of the README, the docs and the examples runs; all commands and links exist."""
 
 import re
 import runpy
 import shlex
+import textwrap
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import typer
 from networks import Network
-from support import Traced, graph, run_python, slow
+from support import DEVICE, NODES, WIDTH, Traced, check, graph, index, rand, run_python, slow
 
+import meshfuse
 from meshfuse.cli.app import app
+from meshfuse.compiler.options import read_options
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = ROOT / "examples/message_passing.py"
 
 
 def blocks(page, language):
@@ -22,19 +28,129 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
-def test_the_readmes_code(capsys, plain_cpu):
-    names = dict(zip(("x", "e", "senders", "receivers"), graph(200, 9000), strict=True))
-    for code in blocks("README.md", "python"):
-        exec(code, {"model": Network(), **names})
-    assert "split_linear" in capsys.readouterr().out
+def run_blocks(page, **names):
+    """The page's Python, given what it leaves to the reader. Returns the names that it leaves."""
+    scope = {"torch": torch, "meshfuse": meshfuse, **names}
+    for code in blocks(page, "python"):
+        exec(code.replace(".cuda()", f".to({DEVICE!r})").replace('"cuda"', repr(DEVICE)), scope)
+    return scope
 
 
-def test_the_code_for_many_ranks(monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda **_: lambda function: function)
+@pytest.fixture
+def quick(monkeypatch):
+    """Where the docs name the backend, the rules run and no code is built."""
+    traced, real = Traced({}), torch.compile
+
+    def compile_quickly(function=None, *, backend, mode=None, options=None, **rest):
+        assert backend == "meshfuse"
+        read_options(mode, options)
+        decorate = partial(real, backend=traced, **rest)
+        return decorate if function is None else decorate(function)
+
+    monkeypatch.setattr(torch, "compile", compile_quickly)
+    return traced
+
+
+def test_each_page_with_python_is_run_here():
+    with_python = {page.relative_to(ROOT).as_posix() for page in PAGES if blocks(page, "python")}
+    source = Path(__file__).read_text(encoding="utf-8")
+    assert with_python == set(re.findall(r'run_blocks\("(.+?)"', source))
+
+
+def test_the_readme_shows_the_examples_code_and_report(monkeypatch, capsys):
+    monkeypatch.chdir(EXAMPLE.parent)
+    [shown], source = blocks("README.md", "python"), EXAMPLE.read_text(encoding="utf-8")
+    assert set(shown.splitlines()) <= set(source.splitlines())
+    exec(compile(source[: source.index("model.compile")], EXAMPLE, "exec"), set_up := {})
+    run_blocks("README.md", **set_up)
+    assert capsys.readouterr().out.startswith(blocks("README.md", "text")[0])
+
+
+def test_the_readmes_example_learns():
+    finished = run_python(EXAMPLE)
+    assert finished.returncode == 0, finished.stderr
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", finished.stdout)]
+    assert losses[-1] < 0.8 * losses[0]
+
+
+def test_the_code_of_the_interface(quick):
+    def flux(state, nodes, normals):
+        return state[:, nodes] * normals.sum(0)
+
+    state = rand(4, NODES)
+    boundaries = [SimpleNamespace(nodes=index(count=n), normals=rand(3, n)) for n in (2, 5)]
+    names = {"model": Network(), "fn": torch.sin, "flux": flux, "boundaries": boundaries}
+    scope = run_blocks("docs/interface.md", state=state, **names)
+    torch.testing.assert_close(scope["step"](state), state.sin())
+    expected = [flux(state, boundary.nodes, boundary.normals) for boundary in boundaries]
+    torch.testing.assert_close(scope["fluxes"], expected)
+
+
+def test_the_spelled_out_norm_is_recognised():
+    [code] = blocks("docs/rules.md", "python")
+    function = f"def norm(x, weight, bias):\n{textwrap.indent(code, '    ')}    return y"
+    exec(function, scope := {"torch": torch, "eps": 1e-5})
+    operands = rand(NODES, WIDTH), rand(WIDTH), rand(WIDTH)
+    assert check(scope["norm"], operands).applied["norm"] == 1
+    x, weight, bias = operands
+    y = run_blocks("docs/rules.md", x=x, weight=weight, bias=bias, eps=1e-5)["y"]
+    torch.testing.assert_close(y, torch.layer_norm(x, [WIDTH], weight, bias))
+
+
+def test_the_code_for_many_ranks(quick, plain_cpu):
     x, _, senders, receivers = graph(device="cpu")
-    scope = {"torch": torch, "x": x, "senders": senders, "receivers": receivers}
-    exec(blocks("docs/distributed.md", "python")[0], scope)
-    torch.testing.assert_close(scope["y"], x.index_add(0, receivers, x[senders].tanh()))
+    y = run_blocks("docs/distributed.md", x=x, senders=senders, receivers=receivers)["y"]
+    torch.testing.assert_close(y, x.index_add(0, receivers, x[senders].tanh()))
+    assert quick.graphs
+
+
+def test_the_code_for_graphcast(quick, plain_cpu, monkeypatch, tmp_path, capsys):
+    graphcast = pytest.importorskip("meshfuse.graphcast")
+    golden = ROOT / "tests/graphcast/golden"
+    for name, target in {"small.npz": "checkpoint.npz", "era5.nc": "input.nc", "stats": ""}.items():
+        (tmp_path / name).symlink_to(golden / target)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("MESHFUSE_CACHE", str(tmp_path))
+    scope = run_blocks("docs/graphcast.md")
+    assert len(re.findall(r"tensor\(\d{3}\.", capsys.readouterr().out)) == 4  # kelvins
+    assert any(p.grad is not None and p.grad.any() for p in scope["model"].parameters())
+    assert graphcast.Checkpoint.load("tuned.npz").task == scope["checkpoint"].task
+    assert quick.graphs
+
+
+def test_the_code_for_the_solver(quick, plain_cpu, monkeypatch, tmp_path):
+    """A slow, even flow along a channel, which stays as it is."""
+    dg, meshio = pytest.importorskip("meshfuse.dg"), pytest.importorskip("meshio")
+    vertices = [[x, y, 0] for x in (0, 50) for y in (0, 50)]
+    cells = [("line", [[0, 1], [2, 3], [0, 2], [1, 3]]), ("triangle", [[0, 1, 2], [1, 2, 3]])]
+    tags = {f"gmsh:{kind}": [[1, 1, 2, 3], [4, 4]] for kind in ("physical", "geometrical")}
+    names = {"inlet": [1, 1], "front": [2, 1], "back": [3, 1]}
+    monkeypatch.chdir(tmp_path)
+    channel = meshio.Mesh(vertices, cells, cell_data=tags, field_data=names)
+    meshio.gmsh.write("channel.msh", channel, "2.2")
+
+    def even(points, time=None):
+        one = torch.ones_like(points[0])
+        return dg.Euler().state(one, torch.stack([0.1 * one, 0 * one]), one)
+
+    scope = run_blocks("docs/dg.md", inflow=even, initial=even)
+    assert scope["state"].time == 2
+    torch.testing.assert_close(scope["state"].values, even(scope["space"].points))
+    assert len(meshio.read("flow.vtu").points)
+
+
+def test_the_code_for_onnx(quick, plain_cpu, monkeypatch, tmp_path):
+    graphs = pytest.importorskip("graphs")
+    text = """(int64[B, L] input_ids, int64[B, L] attention_mask) => (float[B, L] hidden) {
+        kept = Mul(input_ids, attention_mask)
+        hidden = Gather(table, kept)
+    }"""
+    monkeypatch.chdir(tmp_path)
+    graphs.save(tmp_path, graphs.parse(text, table=(table := graphs.floats(NODES))))
+    ids, mask = index().view(2, -1), index(2).view(2, -1)
+    hidden = run_blocks("docs/onnx.md", ids=ids, mask=mask)["hidden"]
+    torch.testing.assert_close(hidden, torch.tensor(table, device=DEVICE)[ids * mask])
+    assert quick.graphs
 
 
 def test_a_foreign_norm_is_swapped_and_keeps_its_weights():
@@ -44,7 +160,7 @@ def test_a_foreign_norm_is_swapped_and_keeps_its_weights():
     )
     model = torch.nn.Sequential(theirs(4, 1e-3), other(4), theirs(4, elementwise_affine=False))
     weight = model[0].weight
-    exec(blocks("docs/libraries.md", "python")[0], {"torch": torch, "model": model})
+    run_blocks("docs/libraries.md", model=model)
     assert (type(model[0]), model[0].eps) == (torch.nn.LayerNorm, 1e-3)
     assert model[0].weight is weight
     assert type(model[1]) is other
@@ -73,14 +189,12 @@ def test_the_chart_shows_todays_figures():
     assert drawn == (ROOT / "docs/speed.svg").read_text(encoding="utf-8")
 
 
-def test_the_translation_example_on_a_tiny_model(tmp_path, monkeypatch, capsys, plain_cpu):
+def test_the_translation_example_on_a_tiny_model(quick, plain_cpu, tmp_path, monkeypatch, capsys):
     transformers = pytest.importorskip("transformers")
     sizes = {"d_model": 16, "d_ff": 32, "d_kv": 8, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(vocab_size=256, decoder_start_token_id=0, **sizes)
     transformers.T5ForConditionalGeneration(config).save_pretrained(tmp_path)
     transformers.ByT5Tokenizer().save_pretrained(tmp_path)
-    quick, real = Traced({}), torch.compile
-    monkeypatch.setattr(torch, "compile", lambda fn, **_: real(fn, backend=quick))
     monkeypatch.setattr("sys.argv", ["translate.py", "--model", str(tmp_path)])
     runpy.run_path(str(ROOT / "examples/translate.py"), run_name="__main__")
     assert "tokens as eager" in capsys.readouterr().out
