@@ -28,9 +28,8 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
-def run_blocks(page, **names):
+def run_blocks(page, **scope):
     """The page's Python, given what it leaves to the reader. Returns the names that it leaves."""
-    scope = {"torch": torch, "meshfuse": meshfuse, **names}
     for code in blocks(page, "python"):
         exec(code.replace(".cuda()", f".to({DEVICE!r})").replace('"cuda"', repr(DEVICE)), scope)
     return scope
@@ -62,7 +61,8 @@ def test_the_readme_shows_the_examples_code_and_report(monkeypatch, capsys):
     [shown], source = blocks("README.md", "python"), EXAMPLE.read_text(encoding="utf-8")
     assert set(shown.splitlines()) <= set(source.splitlines())
     exec(compile(source[: source.index("model.compile")], EXAMPLE, "exec"), set_up := {})
-    run_blocks("README.md", **set_up)
+    readers = {name: set_up[name] for name in ("model", "x", "e", "senders", "receivers")}
+    run_blocks("README.md", **readers)
     assert capsys.readouterr().out.startswith(blocks("README.md", "text")[0])
 
 
@@ -80,7 +80,7 @@ def test_the_code_of_the_interface(quick):
     state = rand(4, NODES)
     boundaries = [SimpleNamespace(nodes=index(count=n), normals=rand(3, n)) for n in (2, 5)]
     names = {"model": Network(), "fn": torch.sin, "flux": flux, "boundaries": boundaries}
-    scope = run_blocks("docs/interface.md", state=state, **names)
+    scope = run_blocks("docs/interface.md", torch=torch, meshfuse=meshfuse, state=state, **names)
     torch.testing.assert_close(scope["step"](state), state.sin())
     expected = [flux(state, boundary.nodes, boundary.normals) for boundary in boundaries]
     torch.testing.assert_close(scope["fluxes"], expected)
@@ -93,13 +93,14 @@ def test_the_spelled_out_norm_is_recognised():
     operands = rand(NODES, WIDTH), rand(WIDTH), rand(WIDTH)
     assert check(scope["norm"], operands).applied["norm"] == 1
     x, weight, bias = operands
-    y = run_blocks("docs/rules.md", x=x, weight=weight, bias=bias, eps=1e-5)["y"]
+    y = run_blocks("docs/rules.md", torch=torch, x=x, weight=weight, bias=bias, eps=1e-5)["y"]
     torch.testing.assert_close(y, torch.layer_norm(x, [WIDTH], weight, bias))
 
 
 def test_the_code_for_many_ranks(quick, plain_cpu):
     x, _, senders, receivers = graph(device="cpu")
-    y = run_blocks("docs/distributed.md", x=x, senders=senders, receivers=receivers)["y"]
+    names = {"torch": torch, "x": x, "senders": senders, "receivers": receivers}
+    y = run_blocks("docs/distributed.md", **names)["y"]
     torch.testing.assert_close(y, x.index_add(0, receivers, x[senders].tanh()))
     assert quick.graphs
 
@@ -160,7 +161,7 @@ def test_a_foreign_norm_is_swapped_and_keeps_its_weights():
     )
     model = torch.nn.Sequential(theirs(4, 1e-3), other(4), theirs(4, elementwise_affine=False))
     weight = model[0].weight
-    run_blocks("docs/libraries.md", model=model)
+    run_blocks("docs/libraries.md", torch=torch, model=model)
     assert (type(model[0]), model[0].eps) == (torch.nn.LayerNorm, 1e-3)
     assert model[0].weight is weight
     assert type(model[1]) is other
