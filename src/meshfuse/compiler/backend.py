@@ -10,6 +10,7 @@ from torch.fx import GraphModule
 from meshfuse import torch_internals
 from meshfuse.compiler.cache_folders import naming_cache_faults
 from meshfuse.compiler.caches import sound_caches
+from meshfuse.compiler.negated import reader_of_negated_input, resolve_gradients
 from meshfuse.compiler.offloading import keep_saved_strides
 from meshfuse.compiler.options import read_options
 from meshfuse.compiler.pipeline import after_autograd, rewrite
@@ -39,6 +40,8 @@ def compile_graph(
     record = Record()
     rewrite(module, settings, record)
     logger.info("compiled a graph\n%s", Report(record))
+    if reader_of_negated_input(module):
+        return module.forward
     if _communicates(module):
         config = torch_internals.OVERLAP | config
     calls_ours = any(call.is_ours for call in record.after)
@@ -52,4 +55,4 @@ def compile_graph(
     edit = partial(after_autograd, has_wrappers=any(map(torch_internals.is_wrapper, inputs)))
     with naming_cache_faults(), sound_caches(module):
         compiled = torch_internals.compile_with_inductor(module, inputs, config, edit)
-    return prologue.before(keep_saved_strides(module, compiled))
+    return prologue.before(keep_saved_strides(module, resolve_gradients(module, compiled)))

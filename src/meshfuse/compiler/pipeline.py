@@ -3,6 +3,7 @@
 from torch.fx import GraphModule
 
 from meshfuse import torch_internals
+from meshfuse.compiler.negated import reader_of_negated_input
 from meshfuse.graph.decisions import Record, sketch
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.effects import subgraphs, why_beyond_analysis
@@ -105,7 +106,10 @@ def rewrite(module: GraphModule, settings: Settings, record: Record) -> None:
     modules = _with_bodies(module)
     for graph in modules:
         sketch(graph.graph, record.before)
-    if obstacle := next(filter(None, map(why_beyond_analysis, modules)), None):
+    if reader := reader_of_negated_input(module):
+        reason = "the graph runs eagerly, because an input has the negative bit; see resolve_neg()"
+        record.decline("any", reader, reason)
+    elif obstacle := next(filter(None, map(why_beyond_analysis, modules)), None):
         node, reason = obstacle
         for name in dict(ordered_rules()):
             if name not in settings.disabled:
