@@ -22,7 +22,6 @@ def reader_of_negated_input(module: GraphModule) -> Node | None:
     return None
 
 
-@torch_internals.never_compiled_alone  # backward may be called from a compiled function
 def _resolved(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
     return tuple(None if each is None else each.resolve_neg() for each in gradients)
 
@@ -40,12 +39,14 @@ def resolve_gradients(module: GraphModule, compiled: Callable[..., Any]) -> Call
     """
     results = torch_internals.tree_leaves(module.graph.output_node().args)
     numbers = [at for at, result in enumerate(results) if _is_trained_number(result)]
+    # Backward may be called from a compiled function. A decorator would load Dynamo on import.
+    hook = torch_internals.never_compiled_alone(_resolved)
 
     def call(*given: Any) -> Any:
         outputs = compiled(*given)
         for at in numbers:
             if (backward := outputs[at].grad_fn) is not None:
-                backward.register_prehook(_resolved)
+                backward.register_prehook(hook)
         return outputs
 
     vars(call)["serialize"] = getattr(compiled, "serialize", None)  # for `aot_compile`
