@@ -452,10 +452,10 @@ def set_default_cache_folder() -> None:
     cache_dir()
 
 
-def inductor_error() -> type[Exception]:
-    from torch._inductor.exc import InductorError
+def inductor_errors() -> tuple[type[Exception], ...]:
+    from torch._inductor.exc import CppCompileError, InductorError
 
-    return InductorError
+    return CppCompileError, InductorError
 
 
 def cpp_compiler() -> str | None:

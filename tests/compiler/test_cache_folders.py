@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import re
 import shutil
 from importlib import metadata
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import run_python
+from torch._inductor.exc import CppCompileError
 
 from meshfuse import torch_internals
 from meshfuse.bench.machine import why_cannot_compile
@@ -57,7 +59,7 @@ def cut(library, size):
     os.utime(library, (0, 0))
 
 
-@pytest.mark.parametrize("share", [0, 0.01, 0.9])
+@pytest.mark.parametrize("share", [0.002, 0.01, 0.9])
 def test_a_library_that_was_cut_short_is_named(library, share):
     os.utime(library, (0, 0))
     assert why_cannot_compile() is None
@@ -65,18 +67,36 @@ def test_a_library_that_was_cut_short_is_named(library, share):
     assert "ab/kernel.so is cut short" in why_cannot_compile()
 
 
+@pytest.mark.parametrize("name", ["kernel.so", "graph.py"])
+@pytest.mark.parametrize("size", [0, 4096])
+def test_a_blank_file_is_named(library, name, size):
+    (path := library.with_name(name)).write_bytes(bytes(size))
+    os.utime(path, (0, 0))
+    assert f"ab/{name} is blank" in why_cannot_compile()
+
+
 def test_one_that_is_being_written_is_no_damage(library):
     os.truncate(library, 100)
     assert why_damaged() is None
 
 
-def test_a_failed_compilation_blames_the_cache_only_if_it_is_damaged(library, monkeypatch):
+@pytest.mark.parametrize(
+    "error",
+    [
+        ImportError("cannot read file data"),
+        AttributeError("no attribute 'call'"),  # of a blank module
+        CppCompileError(["g++"], "no vectors"),  # after a probe of the CPU could not be loaded
+    ],
+    ids=lambda error: type(error).__name__,
+)
+def test_a_failed_compilation_blames_the_cache_only_if_it_is_damaged(library, monkeypatch, error):
     def fail(*_):
-        raise ImportError("cannot read file data")
+        raise error
 
     monkeypatch.setattr(torch_internals, "compile_with_inductor", fail)
-    with pytest.raises(RuntimeError, match="ImportError: cannot read file data"):
+    cause = str(error).partition("\n")[0]
+    with pytest.raises(RuntimeError, match=re.escape(f"{type(error).__name__}: {cause}")):
         torch.compile(torch.sin, backend="meshfuse")(torch.ones(2))
     cut(library, 100)
-    with pytest.raises(RuntimeError, match=r"delete that folder.*cannot read file data"):
+    with pytest.raises(RuntimeError, match=f"delete that folder.*{re.escape(cause)}"):
         torch.compile(torch.cos, backend="meshfuse")(torch.ones(2))

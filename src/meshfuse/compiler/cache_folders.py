@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 
 from meshfuse import torch_internals
@@ -31,33 +32,42 @@ def why_unwritable() -> str | None:
     return None
 
 
-def _is_cut_short(library: Path) -> bool:
-    with library.open("rb") as file:
+def _damage(path: Path) -> str | None:
+    """What a full disk or a crash leaves of a library or a generated module."""
+    with path.open("rb") as file:
         status, header = os.fstat(file.fileno()), file.read(_SECTION_TABLE.size)
     if time.time() - status.st_mtime < _WRITTEN_WITHIN:
-        return False
+        return None
+    if not any(header):
+        return "blank"
+    if path.suffix != ".so":
+        return None
     if len(header) < _SECTION_TABLE.size:
-        return True
+        return "cut short"
     start, size, count = _SECTION_TABLE.unpack(header)
-    return header.startswith(_ELF) and status.st_size < start + size * count
+    is_short = header.startswith(_ELF) and status.st_size < start + size * count
+    return "cut short" if is_short else None
 
 
 def why_damaged() -> str | None:
-    """PyTorch replaces a damaged graph, but trusts any library that exists."""
-    folder = os.environ.get(_INDUCTOR)
-    for library in Path(folder).glob("*/*.so") if folder else ():
+    """PyTorch replaces a damaged graph, but trusts any library or module that exists."""
+    if not (folder := os.environ.get(_INDUCTOR)):
+        return None
+    for path in chain(Path(folder).glob("*/*.so"), Path(folder).glob("*/*.py")):
         with suppress(OSError):  # it has just been removed, or is another user's
-            if _is_cut_short(library):
-                name = library.relative_to(library.parents[1])
-                return f"The cache {folder!r} is damaged ({name} is cut short): delete that folder"
+            if damage := _damage(path):
+                name = path.relative_to(folder)
+                return f"The cache {folder!r} is damaged ({name} is {damage}): delete that folder"
     return None
 
 
 @contextmanager
 def naming_cache_faults() -> Iterator[None]:
+    symptoms = torch_internals.inductor_errors()
+    symptoms += AttributeError, ImportError, OSError  # from loading what is in the cache
     try:
         yield
-    except (ImportError, OSError, torch_internals.inductor_error()) as error:
+    except symptoms as error:
         if fault := why_unwritable() or why_damaged():
             cause = str(error).partition("\n")[0]
             raise RuntimeError(f"{fault}. Compiling failed with: {cause}") from error
