@@ -36,6 +36,19 @@ def test_products_run_on_the_nodes(product):
     assert not any(3 * WIDTH + 5 in node.meta["val"].shape for node in products)
 
 
+@pytest.mark.parametrize("join", [torch.hstack, torch.column_stack])
+def test_other_spellings_of_the_concatenation(join):
+    def fn(x, e, senders, receivers, w):
+        return F.linear(join([e, x[senders], x[receivers]]), w)
+
+    def batched(x, e, senders, receivers, w):
+        return F.linear(join([e[None], x[None][:, senders]]), w)  # joins the rows
+
+    assert check(fn, (*graph(), weight(8, 3 * WIDTH))).applied["split_linear"] == 1
+    declined = check(batched, (*graph(), weight(8, WIDTH))).reasons("split_linear")
+    assert "not along the features" in declined
+
+
 def test_the_concatenation_and_the_gather_may_have_other_readers():
     def fn(x, e, senders, receivers, w):
         rows = x[senders]

@@ -27,6 +27,7 @@ _MAX_SHIFT = 1024  # so that a bias in half precision can hold it
 _SUMS = ("index_add", "scatter_add", "scatter_reduce", "index_reduce", "index_put")
 _BROADCASTS = ("expand", "expand_as", "broadcast_to", "repeat", "tile", "contiguous", "clone")
 _CASTS = ("to", "float", "half", "bfloat16", "type", "type_as", "_to_copy")
+_SIDE_BY_SIDE = ("hstack", "column_stack")
 _RESHAPES = ("view", "reshape", "unsqueeze", "getitem")
 
 
@@ -108,10 +109,11 @@ def as_linear(node: Node, effects: Effects) -> Linear | None:
 
 def as_concatenation(node: Node, effects: Effects) -> tuple[list[Node], int] | None:
     """The pieces and the axis."""
-    call = functional(node, effects, "cat", "concat", "concatenate")
+    call = functional(node, effects, "cat", "concat", "concatenate", *_SIDE_BY_SIDE)
     if call is None or not isinstance(call.first, list | tuple):
         return None
-    rank, dim = tensor(node).ndim, call.argument(1, "dim", "axis", default=0)
+    rank = tensor(node).ndim
+    dim = 1 if call.name in _SIDE_BY_SIDE else call.argument(1, "dim", "axis", default=0)
     if not isinstance(dim, int) or not all(
         is_tensor(p) and tensor(p).ndim == rank for p in call.first
     ):
