@@ -121,17 +121,17 @@ class Discretisation:
         central = equation.flux(inside, normals) + equation.flux(outside, normals)
         return (central + equation.upwinding(inside, outside, normals)) * (0.5 * faces.scales)
 
-    def rate(self, state: Tensor, time: Tensor) -> Tensor:
-        """The state's derivative in time: the function to compile."""
-        nodes, interior, halo = state.flatten(1), self._interior, self._halo
+    def rate(self, values: Tensor, time: Tensor) -> Tensor:
+        """The derivative of `values` in time: the function to compile."""
+        nodes, interior, halo = values.flatten(1), self._interior, self._halo
         pending = None if halo is None else halo.start(nodes, 1)
-        samples = state if self._to_samples is None else state @ self._to_samples
+        samples = values if self._to_samples is None else values @ self._to_samples
         terms = [
             self.equation.flux(samples, direction) @ stiffness
             for direction, stiffness in zip(self._metric, self._stiffness, strict=True)
         ]
         sides, face_nodes = self.mesh.dim + 1, interior.own.shape[1]
-        flux = state.new_zeros(len(state), state.shape[1] * sides, face_nodes)
+        flux = values.new_zeros(len(values), values.shape[1] * sides, face_nodes)
         inner = self._face_flux(nodes[:, interior.own], nodes[:, self._opposite], interior)
         flux = flux.index_copy(1, interior.slots, inner)
         for faces, points, condition in self._boundaries:
@@ -143,7 +143,7 @@ class Discretisation:
             outside = halo.wait(pending, 1).unflatten(1, faces.own.shape)
             shared = self._face_flux(nodes[:, faces.own], outside, faces)
             flux = flux.index_copy(1, faces.slots, shared)
-        lifted = flux.reshape(*state.shape[:2], len(self._lift)) @ self._lift
+        lifted = flux.reshape(*values.shape[:2], len(self._lift)) @ self._lift
         return sum(terms[1:], terms[0]) - lifted
 
     def integral(self, values: Tensor) -> Tensor:
@@ -151,13 +151,13 @@ class Discretisation:
         own = values @ self._tensor(self._reference.mass.sum(0)) @ self._volumes
         return own if self.world.size == 1 else self.world.sum(own)
 
-    def error(self, state: Tensor, exact: Field, time: float) -> float:
+    def error(self, values: Tensor, exact: Field, time: float) -> float:
         """The L2 norm, over all fields, of the distance from `exact`."""
         element = self._reference
         to_points, weights, when = map(self._tensor, (element.to_points, element.weights, time))
         total, size = 0.0, _POINTS_AT_ONCE // len(weights)
-        parts = state.split(size, 1), self.points.split(size, 1), self._volumes.split(size)
-        for values, points, volumes in zip(*parts, strict=True):
-            distance = values @ to_points - exact(points @ to_points, when.reshape(()))
+        parts = values.split(size, 1), self.points.split(size, 1), self._volumes.split(size)
+        for own, points, volumes in zip(*parts, strict=True):
+            distance = own @ to_points - exact(points @ to_points, when.reshape(()))
             total += float(distance.square().sum(0) @ weights @ volumes)
         return math.sqrt(self.world.sum(torch.tensor(total, dtype=torch.float64)))
