@@ -29,8 +29,8 @@ class Network(nn.Module):
         return [x, e]
 
 
-if torch.cuda.is_available():
-    device, dtype, nodes, width = "cuda", torch.bfloat16, 50_000, 512
+if torch.cuda.is_available() and torch.cuda.get_device_capability() >= (8, 0):
+    device, dtype, nodes, width = "cuda", torch.bfloat16, 20_000, 512
 else:
     device, dtype, nodes, width = "cpu", torch.float32, 1_000, 128
 

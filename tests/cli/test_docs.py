@@ -12,20 +12,15 @@ import pytest
 import torch
 import typer
 from networks import Network
+from pages import ROOT, blocks
 from support import DEVICE, NODES, WIDTH, Traced, check, graph, index, rand, run_python, slow
 
 import meshfuse
 from meshfuse.cli.app import app
 from meshfuse.compiler.options import read_options
 
-ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = ROOT / "examples/message_passing.py"
-
-
-def blocks(page, language):
-    text = (ROOT / page).read_text(encoding="utf-8")
-    return re.findall(rf"^```{language}\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
 def run_blocks(page, **scope):
@@ -59,11 +54,13 @@ def test_each_page_with_python_is_run_here():
 def test_the_readme_shows_the_examples_code_and_report(monkeypatch, capsys):
     monkeypatch.chdir(EXAMPLE.parent)
     [shown], source = blocks("README.md", "python"), EXAMPLE.read_text(encoding="utf-8")
-    assert set(shown.splitlines()) <= set(source.splitlines())
+    program = source[source.index("import torch") :].splitlines()
+    assert list(filter(None, shown.splitlines())) == [s for s in program if "meshfuse" in s]
     exec(compile(source[: source.index("model.compile")], EXAMPLE, "exec"), set_up := {})
     readers = {name: set_up[name] for name in ("model", "x", "e", "senders", "receivers")}
     run_blocks("README.md", **readers)
-    assert capsys.readouterr().out.startswith(blocks("README.md", "text")[0])
+    *table, _totals = capsys.readouterr().out.splitlines()
+    assert list(filter(None, table)) == blocks("README.md", "text")[0].splitlines()
 
 
 def test_the_readmes_example_learns():
@@ -101,7 +98,7 @@ def test_the_code_for_many_ranks(quick, plain_cpu):
     x, _, senders, receivers = graph(device="cpu")
     names = {"torch": torch, "x": x, "senders": senders, "receivers": receivers}
     y = run_blocks("docs/distributed.md", **names)["y"]
-    torch.testing.assert_close(y, x.index_add(0, receivers, x[senders].tanh()))
+    torch.testing.assert_close(y.cpu(), x.index_add(0, receivers, x[senders].tanh()))
     assert quick.graphs
 
 

@@ -39,6 +39,16 @@ def message_passing(nodes, compiled):
         torch.testing.assert_close(own.cpu(), gradient[:, part.owned])
 
 
+def documented(code):
+    torch.manual_seed(0)
+    x, (senders, receivers) = torch.randn(30, 3), torch.randint(30, (2, 120))
+    scope = {"torch": torch, "x": x, "senders": senders, "receivers": receivers}
+    with torch.compiler.set_stance("force_eager"):
+        exec(code, scope)
+    expected = x.index_add(0, receivers, x[senders].tanh())
+    torch.testing.assert_close(scope["y"].cpu(), expected[scope["part"].owned])
+
+
 def to_itself():
     """Through NCCL, where there is one GPU."""
     torch.distributed.init_process_group("cpu:gloo,cuda:nccl")

@@ -3,6 +3,7 @@ import re
 import programs
 import pytest
 import torch
+from pages import blocks
 from ranks import on_ranks
 from torch._inductor.utils import run_and_get_code
 
@@ -14,6 +15,10 @@ from meshfuse.dg.lattice import PeriodicBox
 @pytest.mark.parametrize(("size", "compiled"), [(1, False), (4, False), (3, True)])
 def test_values_and_gradients_with_a_rank_that_owns_nothing(size, compiled):
     on_ranks(size, programs.message_passing, 30, compiled)
+
+
+def test_the_documented_code_on_two_ranks():
+    on_ranks(2, programs.documented, *blocks("docs/distributed.md", "python"))
 
 
 @pytest.mark.gpu

@@ -12,12 +12,14 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from meshfuse import torch_internals
 from meshfuse.graph.calls import call_named
 from meshfuse.graph.decisions import Decline, source_line
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.motion import closure
 from meshfuse.graph.rowwise import frozen
 from meshfuse.graph.values import is_view, storages
+from meshfuse.ops.projection import snapshot
 from meshfuse.rules.context import Context
 
 
@@ -65,7 +67,8 @@ class Repeats:
 
     def __call__(self, node: Node, context: Context) -> str | None:
         merged = self.merge(node, context.editor)
-        return "reused an equal, earlier result" if merged and storages(node) else None
+        is_work = storages(node) and not torch_internals.is_operator(node.target, snapshot)
+        return "reused an equal, earlier result" if merged and is_work else None
 
 
 def merge_constants(context: Context) -> None:
