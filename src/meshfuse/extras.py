@@ -4,7 +4,7 @@ import importlib.util
 from importlib import metadata
 
 
-class MissingExtraError(ImportError):
+class MissingExtraError(ModuleNotFoundError):
     pass
 
 

@@ -2,14 +2,14 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from pages import ROOT
 from support import run_python, slow
 
 from meshfuse import extras
+from meshfuse.bench import norm_plot
 
-ROOT = Path(__file__).parents[2]
 GOLDEN = ROOT / "tests" / "graphcast" / "golden"
 
 
@@ -19,9 +19,20 @@ GOLDEN = ROOT / "tests" / "graphcast" / "golden"
 )
 def test_a_missing_extra_names_its_line(installed, line, monkeypatch):
     monkeypatch.setattr(extras.metadata, "distributions", lambda name: installed)
-    with pytest.raises(ImportError) as caught:
+    with pytest.raises(ModuleNotFoundError) as caught:
         extras.require_extra("dg", "torch", "absent")
     assert str(caught.value) == f"this needs absent: pip install {line}"
+
+
+def test_reading_netcdf_and_plotting_name_their_extra(monkeypatch, tmp_path):
+    graphcast = pytest.importorskip("meshfuse.graphcast")
+    task = graphcast.Checkpoint.load(GOLDEN / "checkpoint.npz").task
+    for module in ("netCDF4", "matplotlib"):
+        monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(ModuleNotFoundError, match=r"needs netCDF4: pip install .*\[graphcast\]"):
+        graphcast.Data(GOLDEN / "input.nc", task)
+    with pytest.raises(ModuleNotFoundError, match="needs matplotlib: pip install"):
+        norm_plot.draw([], tmp_path / "plot.svg")
 
 
 @slow
@@ -37,6 +48,7 @@ def test_the_demo_and_a_forecast(source, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
     assert str(tmp_path) in run_python("-c", "import meshfuse; print(meshfuse)").stdout
     assert (tmp_path / "site/meshfuse/graphcast/geometry/ties.json").exists()
+    assert (tmp_path / "site/meshfuse/py.typed").exists()
     files = f"--checkpoint={GOLDEN}/checkpoint.npz", f"--input={GOLDEN}/input.nc"
     forecast = "graphcast", "forecast", *files, f"--stats={GOLDEN}", "--steps=2", "--output=out.nc"
     for command in (["demo"], forecast):

@@ -5,10 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from matplotlib.colors import LogNorm
-from matplotlib.figure import Figure
-
 from meshfuse.bench.norm import PASSES
+from meshfuse.extras import require_extra
 from meshfuse.files import drafted
 
 _LABELS = {"eager": "eager", "stock": "torch.compile", "liger": "Liger-Kernel", "ours": "meshfuse"}
@@ -16,6 +14,10 @@ _LABELS = {"eager": "eager", "stock": "torch.compile", "liger": "Liger-Kernel", 
 
 def draw(results: list[dict[str, Any]], path: Path) -> None:
     """A row for each dtype and a column for each variant; a point for each shape."""
+    require_extra("graphcast", "matplotlib")
+    from matplotlib.colors import LogNorm
+    from matplotlib.figure import Figure
+
     shapes = [result for result in results if result["suite"] == "norm" and "width" in result]
     dtypes = list(dict.fromkeys(result["dtype"] for result in shapes))
     variants = [name for name in _LABELS if any(name in r["milliseconds"] for r in shapes)]
