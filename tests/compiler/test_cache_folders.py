@@ -10,12 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 from support import run_python
+from torch._inductor.codecache import code_hash
 from torch._inductor.exc import CppCompileError
 
 from meshfuse import torch_internals
 from meshfuse.bench.machine import why_cannot_compile
 from meshfuse.compiler.cache_folders import why_damaged
 
+KEY = code_hash("")
 installed = pytest.mark.skipif(
     not metadata.entry_points(group="torch_dynamo_backends", name="meshfuse"),
     reason="without its entry point, meshfuse imports the compiler, which needs the folder at once",
@@ -51,7 +53,7 @@ def library(tmp_path, monkeypatch):
         pytest.skip("only ELF libraries are examined")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     (tmp_path / "ab").mkdir()
-    return Path(shutil.copy2(torch._C.__file__, tmp_path / "ab" / "kernel.so"))
+    return Path(shutil.copy2(torch._C.__file__, tmp_path / "ab" / f"{KEY}.so"))
 
 
 def cut(library, size):
@@ -59,20 +61,26 @@ def cut(library, size):
     os.utime(library, (0, 0))
 
 
-@pytest.mark.parametrize("share", [0.002, 0.01, 0.9])
+@pytest.mark.parametrize("share", [0.002, 0.01, 0.5])  # a wheel's has data after its sections
 def test_a_library_that_was_cut_short_is_named(library, share):
     os.utime(library, (0, 0))
     assert why_cannot_compile() is None
     cut(library, int(share * library.stat().st_size))
-    assert "ab/kernel.so is cut short" in why_cannot_compile()
+    assert f"ab/{KEY}.so is cut short" in why_cannot_compile()
 
 
-@pytest.mark.parametrize("name", ["kernel.so", "graph.py"])
+@pytest.mark.parametrize("name", [f"{KEY}.main.so", f"{KEY}.py"], ids=["so", "py"])
 @pytest.mark.parametrize("size", [0, 4096])
 def test_a_blank_file_is_named(library, name, size):
     (path := library.with_name(name)).write_bytes(bytes(size))
     os.utime(path, (0, 0))
     assert f"ab/{name} is blank" in why_cannot_compile()
+
+
+def test_the_users_own_files_are_no_damage(library):
+    (own := library.with_name("__init__.py")).touch()
+    os.utime(own, (0, 0))
+    assert why_damaged() is None
 
 
 def test_one_that_is_being_written_is_no_damage(library):

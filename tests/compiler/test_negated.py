@@ -1,5 +1,7 @@
 """Tensors with the negative bit, as inputs and as gradients."""
 
+from functools import partial
+
 import pytest
 import torch
 from support import ahead_of_time, compile_for_real, evaluate, rand
@@ -25,16 +27,18 @@ def layer(x, w):
 
 def assert_as_eager(program, *inputs):
     """`program` takes a function that compiles a part of it, and then the inputs."""
-    ours = evaluate(lambda *given: program(compile_for_real, *given), inputs)
-    torch.testing.assert_close(ours, evaluate(lambda *given: program(lambda f: f, *given), inputs))
+    compiler = partial(compile_for_real, fullgraph=True)
+    ours = evaluate(partial(program, compiler), inputs)
+    torch.testing.assert_close(ours, evaluate(partial(program, lambda fn: fn), inputs))
 
 
-def test_an_input_may_gain_the_bit_after_the_compilation():
+def test_an_input_may_gain_the_bit_after_the_compilation(caplog):
     def program(compiler, x, w):
         compiled, plain = compiler(layer), torch.complex(x, x).imag  # with the same strides
         return compiled(plain, w), compiled(negated(x), w), compiled(plain, w)
 
     assert_as_eager(program, rand(5, 8), rand(5, 8))
+    assert caplog.text.count("runs eagerly") == 1
 
 
 def test_a_write_to_such_an_input_reaches_it():
@@ -65,6 +69,45 @@ def test_a_gradient_with_the_bit(shape):
         return first, negating_the_gradient(second)
 
     assert_as_eager(program, rand(*shape, 8), rand(8))
+
+
+@pytest.mark.parametrize(
+    "result",
+    [
+        lambda x: x.sin()[:, 0],
+        lambda x: x.sin()[:, ::2],
+        lambda x: x.sin().sum(0).sum(0, keepdim=True).squeeze_(),
+        lambda x: x.sin().flatten()[x.flatten() == x.max()] * 2,
+    ],
+    ids=["column", "gaps", "reshaped in place", "size from data"],
+)
+def test_other_results_whose_gradient_is_not_copied(result):
+    def program(compiler, x):
+        return negating_the_gradient(compiler(result)(x))
+
+    assert_as_eager(program, rand(5, 2))
+
+
+def test_an_input_that_is_added_to():
+    def program(compiler, x):
+        def add(total, x):
+            total.add_(x.sin().sum())
+
+        compiler(add)(total := x.new_zeros(()), x)
+        return negating_the_gradient(total)
+
+    assert_as_eager(program, rand(5, 8))
+
+
+def test_an_input_is_hooked_once_however_often_it_is_passed():
+    scale, x, compiled = rand(1).exp(), rand(5, 8), compile_for_real(layer)
+    for _ in range(3):
+        compiled(x, scale)
+    assert len(scale.grad_fn.register_prehook(lambda _: None).hooks_dict_ref()) == 2
+
+
+def test_a_dense_result_gets_no_hook():
+    assert not compile_for_real(layer, dynamic=True)(rand(5, 8), rand(8)).grad_fn.metadata
 
 
 def loss(x):

@@ -41,6 +41,7 @@ def compile_graph(
     rewrite(module, settings, record)
     logger.info("compiled a graph\n%s", Report(record))
     if reader_of_negated_input(module):
+        logger.warning("this graph runs eagerly: an input has the negative bit; see resolve_neg()")
         return module.forward
     if _communicates(module):
         config = torch_internals.OVERLAP | config

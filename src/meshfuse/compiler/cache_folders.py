@@ -12,6 +12,7 @@ from pathlib import Path
 from meshfuse import torch_internals
 
 _INDUCTOR, _TRITON = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
+_HASHED = f"??/c{'[a-z2-7]' * 51}*"  # Inductor's names: the folder may hold a user's files too
 _ELF = b"\x7fELF\x02\x01"  # 64 bits, little-endian
 _SECTION_TABLE = struct.Struct("<40xQ10xHH2x")  # in the header: its start, entry size and entries
 _WRITTEN_WITHIN = 5  # seconds; another process may be linking a newer file
@@ -53,7 +54,7 @@ def why_damaged() -> str | None:
     """PyTorch replaces a damaged graph, but trusts any library or module that exists."""
     if not (folder := os.environ.get(_INDUCTOR)):
         return None
-    for path in chain(Path(folder).glob("*/*.so"), Path(folder).glob("*/*.py")):
+    for path in chain(*(Path(folder).glob(_HASHED + suffix) for suffix in (".so", ".py"))):
         with suppress(OSError):  # it has just been removed, or is another user's
             if damage := _damage(path):
                 name = path.relative_to(folder)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from meshfuse import torch_internals
-from meshfuse.graph.values import example, fixed_size, is_tensor, tensor, tensors_in
+from meshfuse.graph.values import example, is_one, tensors_in
 
 
 def reader_of_negated_input(module: GraphModule) -> Node | None:
@@ -26,28 +26,40 @@ def _resolved(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]
     return tuple(None if each is None else each.resolve_neg() for each in gradients)
 
 
-def _is_trained_number(result: Any) -> bool:
-    if not is_tensor(result) or not tensor(result).requires_grad:
+def _is_exposed(node: Any) -> bool:
+    """Whether its gradient may reach backward with the bit.
+
+    AOTAutograd copies a gradient to its tensor's strides, which resolves it, unless it has them
+    already. Imaginary parts are never next to each other, so a tensor with such an axis is safe.
+    """
+    value: Any = example(node) if isinstance(node, Node) else None
+    if not torch_internals.is_plain_fake(value) or not value.requires_grad:
         return False
-    return all(fixed_size(size) == 1 for size in tensor(result).shape)
+    if node.op == "placeholder" and value.is_leaf:
+        return False
+    axes = zip(value.shape, value.stride(), strict=True)
+    return not any(is_one(step) and torch_internals.known_true(size > 1) for size, step in axes)
 
 
 def resolve_gradients(module: GraphModule, compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """`compiled`, for gradients with the bit: no guard tells if backward will get one.
-
-    Those of several elements have gaps between them, so AOTAutograd's own copy resolves them.
-    """
-    results = torch_internals.tree_leaves(module.graph.output_node().args)
-    numbers = [at for at, result in enumerate(results) if _is_trained_number(result)]
+    """`compiled`, for gradients with the bit: no guard tells if backward will get one."""
+    results, inputs = (
+        [at for at, node in enumerate(nodes) if _is_exposed(node)]
+        for nodes in (
+            torch_internals.tree_leaves(module.graph.output_node().args),
+            module.graph.find_nodes(op="placeholder"),  # one that is written to is a result too
+        )
+    )
     # Backward may be called from a compiled function. A decorator would load Dynamo on import.
     hook = torch_internals.never_compiled_alone(_resolved)
 
     def call(*given: Any) -> Any:
         outputs = compiled(*given)
-        for at in numbers:
-            if (backward := outputs[at].grad_fn) is not None:
+        for exposed in (*(outputs[at] for at in results), *(given[at] for at in inputs)):
+            if (backward := exposed.grad_fn) is not None and __name__ not in backward.metadata:
+                backward.metadata[__name__] = True  # an input's node may outlive many calls
                 backward.register_prehook(hook)
         return outputs
 
     vars(call)["serialize"] = getattr(compiled, "serialize", None)  # for `aot_compile`
-    return call if numbers else compiled
+    return call if results or inputs else compiled

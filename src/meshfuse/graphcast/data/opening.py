@@ -59,7 +59,8 @@ def _open(path: Path) -> list[xr.Dataset]:
     with path.open("rb") as file:
         start = file.read(_GRIB_HEADER_BYTES)
     if start.startswith(_NETCDF_SIGNATURES):
-        require_extra("graphcast", "netCDF4")
+        if not start.startswith((b"CDF\x01", b"CDF\x02")):  # which SciPy reads too
+            require_extra("graphcast", "netCDF4")
         dataset = xr.open_dataset(path, decode_timedelta=True, cache=False)
         if start.startswith(b"CDF"):
             _require_whole(path, dataset, start[3])
