@@ -152,6 +152,11 @@ def is_precompiling() -> bool:
     return should_bundle_autograd_cache()
 
 
+def store_as(wrapper: Callable[..., Any], compiled: Callable[..., Any]) -> None:
+    """Have `aot_compile` store `compiled` for `wrapper`, which is thus not in its file."""
+    vars(wrapper)["serialize"] = getattr(compiled, "serialize", None)
+
+
 def saved_tensor_hooks() -> Any:
     """The innermost pair of functions to pack and unpack, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)

@@ -61,5 +61,5 @@ def resolve_gradients(module: GraphModule, compiled: Callable[..., Any]) -> Call
                 backward.register_prehook(hook)
         return outputs
 
-    vars(call)["serialize"] = getattr(compiled, "serialize", None)  # for `aot_compile`
+    torch_internals.store_as(call, compiled)
     return call if results or inputs else compiled

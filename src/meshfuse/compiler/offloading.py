@@ -40,7 +40,7 @@ def keep_saved_strides(module: GraphModule, compiled: Callable[..., Any]) -> Cal
         with saved_tensors_hooks(partial(_pack, hooks[0]), partial(_unpack, hooks[1])):
             return compiled(*given)
 
-    vars(call)["serialize"] = getattr(compiled, "serialize", None)  # for `aot_compile`
+    torch_internals.store_as(call, compiled)
     results = (example(node) for node in module.graph.nodes if node.op.startswith("call"))
     has_backward = any(part.requires_grad for result in results for part in tensors_in(result))
     return call if has_backward else compiled
