@@ -3,7 +3,7 @@
 import getpass
 import os
 import re
-import shutil
+import subprocess
 from importlib import metadata
 from pathlib import Path
 
@@ -48,12 +48,15 @@ def test_so_is_the_default_one(command, tmp_path, monkeypatch):
 
 @pytest.fixture
 def library(tmp_path, monkeypatch):
-    """A whole one, in the cache."""
+    """A whole one, in the cache. It is linked here: a wheel's may have data after its sections."""
     if Path(torch._C.__file__).read_bytes()[:4] != b"\x7fELF":
         pytest.skip("only ELF libraries are examined")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     (tmp_path / "ab").mkdir()
-    return Path(shutil.copy2(torch._C.__file__, tmp_path / "ab" / f"{KEY}.so"))
+    path, compiler = tmp_path / "ab" / f"{KEY}.so", torch_internals.cpp_compiler()
+    subprocess.run([compiler, "-shared", "-xc++", os.devnull, "-o", path], check=True)
+    os.utime(path, (0, 0))
+    return path
 
 
 def cut(library, size):
@@ -61,9 +64,8 @@ def cut(library, size):
     os.utime(library, (0, 0))
 
 
-@pytest.mark.parametrize("share", [0.002, 0.01, 0.5])  # a wheel's has data after its sections
+@pytest.mark.parametrize("share", [0.002, 0.01, 0.5, 0.9])
 def test_a_library_that_was_cut_short_is_named(library, share):
-    os.utime(library, (0, 0))
     assert why_cannot_compile() is None
     cut(library, int(share * library.stat().st_size))
     assert f"ab/{KEY}.so is cut short" in why_cannot_compile()
