@@ -6,6 +6,8 @@ import pytest
 import torch
 from support import ahead_of_time, compile_for_real, evaluate, rand
 from torch._dynamo import compiled_autograd
+from torch._dynamo.utils import counters
+from torch.utils.checkpoint import checkpoint
 
 import meshfuse
 
@@ -48,6 +50,22 @@ def test_a_write_to_such_an_input_reaches_it():
         return view.resolve_neg()
 
     assert_as_eager(program, rand(5, 8, grad=False))
+
+
+def test_such_an_input_may_be_viewed_and_multiplied():
+    def program(compiler, x, w):
+        return compiler(lambda x, w: (x.T[1:], x @ w.T, -x, x.clone()))(negated(x), w)
+
+    assert_as_eager(program, rand(5, 8), rand(5, 8))
+
+
+def test_a_checkpoint_beside_such_an_input_draws_the_same_numbers_again():
+    def dropped(x, w):
+        return checkpoint(lambda: torch.dropout(x * w, 0.5, True), use_reentrant=False)
+
+    x, w = negated(rand(64, grad=False)), rand(64)
+    y = compile_for_real(dropped, fullgraph=True)(x, w)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), w), (2 * x * (y != 0),))
 
 
 def test_the_report_says_that_the_graph_runs_eagerly():
@@ -120,6 +138,19 @@ def test_compiled_autograd_takes_the_hook_in():
     with compiled_autograd._enable(torch.compile(backend="eager", fullgraph=True)):
         result.backward()
     torch.testing.assert_close(x.grad, x.cos())
+
+
+@pytest.mark.gpu
+def test_a_loss_in_cuda_graphs():
+    counters.clear()
+    compiled = torch.compile(loss, backend="meshfuse", mode="reduce-overhead")
+    for step in range(6):  # warm up, record and replay, with and without the bit
+        x, scale = rand(5, 8), rand(1, grad=False)[0]
+        gradient = negated(scale) if step % 2 else scale
+        torch.testing.assert_close(
+            torch.autograd.grad(compiled(x), x, gradient), (gradient * x.cos(),)
+        )
+    assert not counters["inductor"]["cudagraph_skips"]
 
 
 @ahead_of_time

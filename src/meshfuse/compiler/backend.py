@@ -42,7 +42,7 @@ def compile_graph(
     logger.info("compiled a graph\n%s", Report(record))
     if reader_of_negated_input(module):
         logger.warning("this graph runs eagerly: an input has the negative bit; see resolve_neg()")
-        return module.forward
+        return torch_internals.run_with_eager_kernels(module, inputs)
     if _communicates(module):
         config = torch_internals.OVERLAP | config
     calls_ours = any(call.is_ours for call in record.after)
