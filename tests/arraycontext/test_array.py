@@ -37,6 +37,12 @@ def test_functions_of_integers_are_in_double_precision():
         assert_like_numpy(function, INTEGERS)
 
 
+@pytest.mark.parametrize("shift", [operator.lshift, operator.rshift])
+def test_integers_are_shifted(shift):
+    assert_like_numpy(shift, INTEGERS, 2)
+    assert_like_numpy(shift, 1000, abs(INTEGERS))
+
+
 def test_a_short_integer_is_compared_with_any_number():
     assert_like_numpy(operator.lt, INTEGERS.astype(np.int8), 256)
     assert_like_numpy(operator.eq, INTEGERS.astype(np.uint8), -2)

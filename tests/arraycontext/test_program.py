@@ -178,6 +178,8 @@ def test_inductor_keeps_the_digits_of_quotients_and_of_small_arguments(dtype):
     with np.errstate(all="ignore"):
         for result, expected in zip(results, function(1.0, x, y), strict=True):
             np.testing.assert_allclose(result, expected, rtol=8 * np.finfo(dtype).eps)
+        for result, expected in zip(results[1:3], np.divmod(x, y), strict=True):
+            assert_equal(np.signbit(result[expected == 0]), np.signbit(expected[expected == 0]))
 
 
 def add_in_place(x):

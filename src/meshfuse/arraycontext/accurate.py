@@ -20,15 +20,16 @@ def _rest(x: Value, divisor: Value) -> tuple[Value, Value]:
 
 def _remainder(x: Value, divisor: Value) -> Value:
     rest, is_lower = _rest(x, divisor)
-    return call(torch.where, is_lower, call(operator.add, rest, divisor), rest)
+    rest = call(torch.where, is_lower, call(operator.add, rest, divisor), rest)
+    return call(torch.copysign, rest, divisor)  # for a zero
 
 
 def _floor_divide(x: Value, divisor: Value) -> Value:
     rest, is_lower = _rest(x, divisor)
     whole = call(torch.round, call(operator.truediv, call(operator.sub, x, rest), divisor))
     floor = call(torch.where, is_lower, call(operator.sub, whole, 1), whole)
-    by_zero = call(operator.eq, divisor, 0)
-    return call(torch.where, by_zero, call(operator.truediv, x, divisor), floor)
+    quotient, by_zero = call(operator.truediv, x, divisor), call(operator.eq, divisor, 0)
+    return call(torch.where, by_zero, quotient, call(torch.copysign, floor, quotient))
 
 
 def _expm1(x: Value) -> Value:

@@ -203,6 +203,8 @@ class TorchArray:
     __and__, __rand__, __iand__ = _arithmetic(np.bitwise_and)
     __or__, __ror__, __ior__ = _arithmetic(np.bitwise_or)
     __xor__, __rxor__, __ixor__ = _arithmetic(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _arithmetic(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _arithmetic(np.right_shift)
     __lt__, __le__ = _binary(np.less), _binary(np.less_equal)
     __gt__, __ge__ = _binary(np.greater), _binary(np.greater_equal)
     __eq__, __ne__ = _binary(np.equal), _binary(np.not_equal)
