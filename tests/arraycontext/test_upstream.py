@@ -71,7 +71,7 @@ def test_both_sides_of_the_timing_run(backend):
 
 
 def test_inductor_keeps_every_collective_in_its_place(tmp_path):
-    on_ranks(3, three_ranks, tmp_path / "store", compile_trace, CUDA_VISIBLE_DEVICES="")
+    on_ranks(3, three_ranks, tmp_path / "store", compile_trace)
 
 
 def test_combozzle_matches_numpy(tmp_path):
