@@ -169,6 +169,17 @@ def test_a_product_takes_in_its_activation(tmp_path, body, activation):
     assert backend.applied["affine"] == 1
 
 
+def test_gelu_keeps_its_tail_on_a_cpu_that_computes_in_float16(tmp_path, monkeypatch):
+    """There PyTorch gives float16 to oneDNN, as it does float32 on others."""
+    x, gelu = torch.linspace(-5, -3, 64).half(), torch.nn.functional.gelu
+    exact = gelu(x.double())
+    monkeypatch.setattr("torch.nn.functional.gelu", lambda x, **how: gelu(x.float(), **how).to(x))
+    path = save(tmp_path, parse("(float16[64] x) => (float16[64] y) { y = Gelu(x) }", 20))
+    [y] = load(path)(x)
+    assert y.dtype == x.dtype
+    torch.testing.assert_close(y.double(), exact, rtol=2**-11, atol=2**-25)  # one rounding
+
+
 def test_the_docs_list_the_table():
     page = (Path(__file__).parents[2] / "docs/onnx.md").read_text()
     [listed] = re.findall(r"\| Family .*?\n\n", page + "\n", re.DOTALL)

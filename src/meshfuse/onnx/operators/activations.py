@@ -25,9 +25,12 @@ def sigmoid(x: Tensor) -> Tensor:
 
 @on_tensors("Gelu")
 def gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Tensor:
-    """In float32, 1 + erf(x) leaves three digits at x = -4. Compiled, the one call is faster."""
-    if approximate == "none" and x.dtype == torch.float32 and not torch.compiler.is_compiling():
-        return 0.5 * x * torch.erfc(x * -math.sqrt(0.5))
+    """In float32, 1 + erf(x) leaves three digits at x = -4, and on some CPUs that shows in half
+    precision too. Compiled, the one call is faster."""
+    loses_digits = x.dtype == torch.float32 or (x.is_cpu and x.element_size() == 2)
+    if approximate == "none" and loses_digits and not torch.compiler.is_compiling():
+        wide = widened(x)
+        return (0.5 * wide * torch.erfc(wide * -math.sqrt(0.5))).to(x.dtype)
     return F.gelu(x, approximate=approximate)
 
 
