@@ -85,13 +85,6 @@ def compile_with_inductor(
     return compile_fx(module, inputs, inner_compile=inner_compile, config_patches=config)
 
 
-def run_with_eager_kernels(module: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-    """Not `module.forward`: without AOTAutograd, a checkpoint draws other random numbers again."""
-    from torch._dynamo.backends.debugging import aot_eager
-
-    return aot_eager(module, list(inputs))
-
-
 def result_positions(forward: fx.GraphModule) -> Sequence[int]:
     """Which of its outputs the program gets. Backward gets the others."""
     positions: Sequence[int] = forward.graph.output_node().meta.get("user_visible_output_idxs", ())

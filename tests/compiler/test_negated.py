@@ -52,6 +52,15 @@ def test_a_write_to_such_an_input_reaches_it():
     assert_as_eager(program, rand(5, 8, grad=False))
 
 
+@pytest.mark.parametrize("part", [torch.Tensor.detach, lambda x: x], ids=["detached", "views"])
+def test_such_an_input_may_share_memory_with_one_that_is_written_to(part):
+    def program(compiler, x):
+        z = torch.complex(x, x.cos()).conj()
+        return compiler(lambda real, imag: real.mul_(2) + imag)(part(z.real), part(z.imag))
+
+    assert_as_eager(program, rand(5, 8, grad=False))
+
+
 def test_such_an_input_may_be_viewed_and_multiplied():
     def program(compiler, x, w):
         return compiler(lambda x, w: (x.T[1:], x @ w.T, -x, x.clone()))(negated(x), w)

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from meshfuse import torch_internals
 from meshfuse.compiler.cache_folders import naming_cache_faults
 from meshfuse.compiler.caches import sound_caches
-from meshfuse.compiler.negated import reader_of_negated_input, resolve_gradients
+from meshfuse.compiler.negated import as_eager_code, reader_of_negated_input, resolve_gradients
 from meshfuse.compiler.offloading import keep_saved_strides
 from meshfuse.compiler.options import read_options
 from meshfuse.compiler.pipeline import after_autograd, rewrite
@@ -42,7 +42,7 @@ def compile_graph(
     logger.info("compiled a graph\n%s", Report(record))
     if reader_of_negated_input(module):
         logger.warning("this graph runs eagerly: an input has the negative bit; see resolve_neg()")
-        return torch_internals.run_with_eager_kernels(module, inputs)
+        return as_eager_code(module)
     if _communicates(module):
         config = torch_internals.OVERLAP | config
     calls_ours = any(call.is_ours for call in record.after)

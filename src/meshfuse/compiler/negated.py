@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor
 from torch.fx import GraphModule, Node
+from torch.utils.checkpoint import checkpoint
 
 from meshfuse import torch_internals
 from meshfuse.graph.values import example, is_one, tensors_in
@@ -20,6 +21,20 @@ def reader_of_negated_input(module: GraphModule) -> Node | None:
             reader: Node = next(iter(node.users))
             return reader
     return None
+
+
+def as_eager_code(module: GraphModule) -> Callable[..., Any]:
+    """Without AOTAutograd, which loses the bit where inputs share memory and one is written to.
+
+    Dynamo's checkpoints rely on it to draw the same random numbers again, so they are replaced.
+    """
+    for part in module.modules():
+        if isinstance(part, GraphModule):
+            for node in part.graph.nodes:
+                if torch_internals.is_checkpoint(node.target):
+                    node.target, node.kwargs = checkpoint, {"use_reentrant": False}
+            part.recompile()
+    return module.forward
 
 
 def _resolved(gradients: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
