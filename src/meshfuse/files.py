@@ -9,12 +9,16 @@ from pathlib import Path
 
 PathLike = str | os.PathLike[str]
 
+_TAG_LENGTH = 12  # random hexadecimal digits in the name of a draft
+
 
 def check_writable(path: PathLike, *, folder: bool = False) -> None:
     """Raise now what writing would raise later. With `folder`, it is a folder that is written."""
     target = Path(path)
     if target.is_dir() and not folder:
         raise IsADirectoryError(f"cannot write {str(target)!r}: it is a folder")
+    if target.exists() and not (target.is_file() or target.is_dir()):
+        raise OSError(f"cannot write {str(target)!r}: it is a device or a pipe; name a file")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {str(target)!r}: its folder does not exist")
     if not os.access(target.parent, os.W_OK):
@@ -22,7 +26,7 @@ def check_writable(path: PathLike, *, folder: bool = False) -> None:
 
 
 def _beside(path: Path, suffix: str) -> Path:
-    return path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:12]}.{suffix}")
+    return path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:_TAG_LENGTH]}.{suffix}")
 
 
 def _remove(path: Path) -> None:
@@ -30,6 +34,12 @@ def _remove(path: Path) -> None:
         shutil.rmtree(path)
     else:
         path.unlink(missing_ok=True)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Remove the drafts that a killed process left in `folder`. No other may be writing there."""
+    for draft in folder.glob(f".*.{'[0-9a-f]' * _TAG_LENGTH}.partial"):
+        _remove(draft)
 
 
 @contextmanager

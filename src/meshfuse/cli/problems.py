@@ -16,6 +16,7 @@ from meshfuse.distributed.launchers import LaunchError
 from meshfuse.distributed.startup import joined
 from meshfuse.distributed.world import World
 from meshfuse.extras import MissingExtraError
+from meshfuse.outputs import OutputError
 
 _PLAIN = (MissingExtraError, LaunchError, OSError, torch.OutOfMemoryError)
 
@@ -38,7 +39,8 @@ def reported(*errors: type[Exception]) -> Iterator[None]:
             warnings.showwarning = lambda text, *_, **__: typer.echo(f"Warning: {text}", err=True)
             yield
     except shown as error:
-        cause = isinstance(error, OSError) and why_unwritable()
+        is_ours = isinstance(error, OutputError)
+        cause = isinstance(error, OSError) and not is_ours and why_unwritable()
         typer.echo(f"Error: {error}" + (f"\n{cause}" if cause else ""), err=True)
         raise typer.Exit(1) from error
     finally:
