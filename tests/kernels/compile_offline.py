@@ -13,7 +13,6 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from meshfuse import kernels
 from meshfuse.kernels import (
     norm,
     norm_backward,
@@ -50,8 +49,14 @@ def spilled_bytes(compiled):
         return int(re.search(r"STACK:(\d+)", subprocess.check_output(command, text=True))[1])
 
 
-def compile_only(kernel, grid, tensors, counts, constants, **options):
-    compiled = kernel.warmup(*tensors, *counts, *constants, grid=grid, **options)
+def compile_only(kernel, grid):
+    """Stands in for `kernel[grid]`, so that the options are those of a real launch."""
+    return lambda *arguments, **options: print_facts(
+        kernel, arguments, kernel.warmup(*arguments, grid=grid, **options)
+    )
+
+
+def print_facts(kernel, tensors, compiled):
     ptx = compiled.asm["ptx"]
     facts = {
         "kernel": compiled.name,
@@ -59,8 +64,12 @@ def compile_only(kernel, grid, tensors, counts, constants, **options):
         "sums": "sums" in kernel.arg_names and tensors[kernel.arg_names.index("sums")] is not None,
         "spilled": spilled_bytes(compiled),
         "shared": compiled.metadata.shared,
+        "tensor_memory": getattr(compiled.metadata, "tmem_size", 0) or 0,
+        "fused": compiled.metadata.enable_fp_fusion,
         "loads": sorted({re.sub(r"\.L\d::\w+", "", s) for s in re.findall(r"ld\.global\S*", ptx)}),
-        "instructions": sorted(set(re.findall(r"\b(?:wgmma|mma)\.|st\.global\.v4", ptx))),
+        "instructions": sorted(
+            set(re.findall(r"\b(?:wgmma|tcgen05\.mma|mma)\.|st\.global\.v4", ptx))
+        ),
         "float_atomics": re.findall(r"\b(?:atom|red)\.\S*\.b?f\d+", ptx),
     }
     print(json.dumps(facts))
@@ -135,9 +144,8 @@ def launch_plain_norm(dtype, count, width, after_add=False):
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentCard())
-    for module in vars(kernels).values():
-        if hasattr(module, "launch"):
-            module.launch = compile_only
+    triton.JITFunction.__getitem__ = compile_only
+    triton.knobs.language.default_fp_fusion = False  # as from Triton 3.10
     launch_all(torch.bfloat16, 512, "silu")
     launch_all(torch.float16, 72, "gelu")
     launch_all(torch.float32, 32, "relu")

@@ -5,7 +5,9 @@ import pytest
 from support import run_python, slow
 
 # The most shared memory that one program may have, in KiB.
-SHARED_MEMORY = {80: 163, 89: 99, 90: 227}
+SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
+TENSOR_MEMORY = 512  # columns, on sm_100
+TENSOR_CORES = {90: {"wgmma."}, 100: {"tcgen05.mma.", "mma."}}
 WITH_ROWS = {
     f"{name}_kernel"
     for name in (
@@ -22,7 +24,9 @@ WITH_ROWS = {
 }
 
 
-@pytest.mark.parametrize("capability", [pytest.param(80, marks=slow), 89, 90])
+@pytest.mark.parametrize(
+    "capability", [89, 90, *(pytest.param(capability, marks=slow) for capability in (80, 100, 120))]
+)
 def test_kernels_compile_for(capability):
     finished = run_python(Path(__file__).with_name("compile_offline.py"), capability)
     assert finished.returncode == 0, finished.stderr
@@ -35,6 +39,8 @@ def test_kernels_compile_for(capability):
         instructions = facts["instructions"]
         assert facts["shared"] <= SHARED_MEMORY[capability] * 1024, facts
         assert facts["spilled"] <= 64, facts
+        assert facts["tensor_memory"] <= TENSOR_MEMORY, facts
+        assert facts["fused"], facts
         assert not facts["float_atomics"], facts
         if facts["kernel"] in WITH_ROWS and facts["half"]:
             assert "st.global.v4" in instructions, facts
@@ -46,5 +52,5 @@ def test_kernels_compile_for(capability):
             # Rows, weights and biases move 128 bits at a time; indices and statistics singly.
             assert set(facts["loads"]) <= {"ld.global.v4.b32", "ld.global.b32"}, facts
         if facts["kernel"] in ("product_kernel", "uneven_kernel", "strided_kernel"):
-            tensor_cores = "wgmma." if capability == 90 else "mma."
-            assert (tensor_cores in instructions) == facts["half"], facts
+            tensor_cores = TENSOR_CORES.get(capability, {"mma."})
+            assert bool(tensor_cores.intersection(instructions)) == facts["half"], facts

@@ -29,7 +29,7 @@ def operator(monkeypatch):
     def run(inputs, bias, scale):
         out, spare = torch.empty_like(inputs[0]), replay.scratch(inputs[0], 3)
         operands = (tuple(x.contiguous() for x in reversed(inputs)), bias, out, spare)
-        replay.note(replay.Launch(kernel, (1, 1), operands, (scale,)))
+        replay.note(replay.Launch(kernel, 1, operands, (scale,)))
         return None, out
 
     replayed = replay.Replayed(run)
@@ -95,7 +95,7 @@ def test_a_descriptor_is_made_anew_for_its_tensor(monkeypatch):
     kernel = Kernel()
 
     def run(x):
-        replay.note(replay.Launch(kernel, (1, 1), (describe(x, 2, 4),), ()))
+        replay.note(replay.Launch(kernel, 1, (describe(x, 2, 4),), ()))
         return ()
 
     replayed, (first, second) = replay.Replayed(run), pair()

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from meshfuse.kernels import launch, streamed
 
-pytestmark = pytest.mark.skipif(not launch.has_copy_engine(), reason="needs a Hopper GPU")
+pytestmark = pytest.mark.skipif(not launch.is_hopper(), reason="needs a Hopper GPU")
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from meshfuse.kernels.launch import ceil_div, launch
+from meshfuse.kernels.rows import place_columns
 
 TILE = 4096
 
@@ -20,9 +21,8 @@ def sum_partials_kernel(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    which = tl.program_id(1)
-    partials += which * WIDTH + column[None, :]
+    which, column = place_columns(WIDTH, COLUMNS)
+    partials += which.to(tl.int64) * WIDTH + column[None, :]
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for first in tl.range(0, rows, ROWS, loop_unroll_factor=2):
         row = first + tl.arange(0, ROWS).to(tl.int64)
@@ -38,5 +38,11 @@ def sum_partials(partials: Tensor, totals: Sequence[Tensor]) -> None:
     rows, count, width = partials.shape
     # Thin tiles for many rows, so that a few hundred columns still spread over the chip.
     height = 256 if rows > 64 and width <= 4096 else 64 if rows > 8 else 8
-    grid, constants = (ceil_div(width, TILE // height), count), (width, height, TILE // height)
-    launch(sum_partials_kernel, grid, (partials, tuple(totals)), (rows,), constants, num_warps=8)
+    launch(
+        sum_partials_kernel,
+        count * ceil_div(width, TILE // height),
+        (partials, tuple(totals)),
+        (rows,),
+        (width, height, TILE // height),
+        num_warps=8,
+    )

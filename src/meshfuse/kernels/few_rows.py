@@ -113,7 +113,7 @@ def backward(
     strips = 0 if outputs[2] is None and outputs[3] is None else ceil_div(width, thin)
     launch(
         few_rows_kernel,
-        (strips + ceil_div(rows, lanes), 1),
+        strips + ceil_div(rows, lanes),
         (grad_out, grad_pre, x, statistics, weight, *outputs),
         (rows, *strides(grad_out, grad_pre, x)),
         (width, centre, lanes, columns, strips, 256 * warps // thin, thin),

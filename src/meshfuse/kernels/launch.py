@@ -8,7 +8,7 @@ import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from meshfuse.kernels import replay
-from meshfuse.kernels.limits import interpreting
+from meshfuse.kernels.limits import MAX_PROGRAMS, interpreting
 
 # triton.cdiv and triton.next_power_of_2 cost microseconds a call on the host.
 
@@ -28,13 +28,12 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def has_async_products() -> bool:
-    """Whether the current GPU's tensor cores read shared memory, as Hopper's do."""
-    return interpreting() or triton.runtime.driver.active.get_current_target().arch >= 90
+def is_hopper() -> bool:
+    """Whether the current GPU is sm_90, for which some kernels and tiles are tuned.
 
-
-def has_copy_engine() -> bool:
-    """Whether the current GPU is a Hopper, for whose shared memory `streamed` is cut."""
+    A later architecture is no superset of it: sm_100 accumulates in tensor memory, and sm_120 has
+    the tensor cores and the small shared memory of sm_89. The interpreter runs Hopper's kernels.
+    """
     return interpreting() or triton.runtime.driver.active.get_current_target().arch == 90
 
 
@@ -51,7 +50,7 @@ def describe(matrix: torch.Tensor, *block: int) -> TensorDescriptor:
 
 def launch(
     kernel: Any,
-    grid: tuple[int, int],
+    programs: int,
     tensors: tuple[Any, ...],
     counts: tuple[Any, ...],
     constants: tuple[Any, ...],
@@ -60,9 +59,17 @@ def launch(
     """Run `kernel(*tensors, *counts, *constants)` on the current stream; `options` are Triton's.
 
     Entries of `tensors` and `counts` may also be None or tuples, and the former descriptors.
+    The grid has one side, `programs` long, because CUDA limits the other two sides to 65,535.
     """
-    if grid[0] and grid[1]:
+    if programs > MAX_PROGRAMS:
+        raise ValueError(
+            f"these tensors need {programs:,} blocks of {kernel.__name__}, and CUDA launches at "
+            f"most {MAX_PROGRAMS:,}: split them into parts"
+        )
+    if programs:
         if any(isinstance(tensor, TensorDescriptor) for tensor in tensors):
             replay.bind_context()
-        compiled = kernel[grid](*tensors, *counts, *constants, **options)
-        replay.note(replay.Launch(compiled, grid, tensors, (*counts, *constants)))
+        # The kernels are written for fused multiply-adds, which Triton 3.10 turns off by default.
+        options["enable_fp_fusion"] = True
+        compiled = kernel[(programs,)](*tensors, *counts, *constants, **options)
+        replay.note(replay.Launch(compiled, programs, tensors, (*counts, *constants)))

@@ -9,6 +9,8 @@ import torch
 CHUNK_ROWS = 64
 # Rows and segments are numbered in 32 bits, with room for a plan's pieces. Offsets are 64-bit.
 MAX_ROWS = 2_000_000_000
+# CUDA takes this many programs along a grid's first side, but only 65,535 along the others.
+MAX_PROGRAMS = (1 << 31) - 1
 MAX_NORM_WIDTH = 1 << 30  # columns are numbered in 32 bits too
 # A norm that also sums segments keeps rows, parameters and totals in registers.
 MAX_SUMMED_WIDTH = 2048

@@ -76,7 +76,7 @@ def norm_kernel(
     across = column[None, None, :]
     inside = across < WIDTH
     if sums is not None:
-        item, start, stop = claim_items(items, count, ITEMS)
+        item, start, stop = claim_items(items, band, count, ITEMS)
         longest = tl.max(stop - start)
         scale = load_vector(weight, column, WIDTH, 1.0)[None, None, :]
         shift = load_vector(bias, column, WIDTH, 0.0)[None, None, :]
@@ -118,7 +118,7 @@ def norm_kernel(
         totals += tl.where(live[:, :, None], result if SUM_RESIDUAL else normed, 0.0)
     if sums is not None:
         store_totals(
-            sums, pieces, totals, item, stop - start, piece_count, count, column, WIDTH, MEAN
+            sums, pieces, totals, band, item, stop - start, piece_count, count, column, WIDTH, MEAN
         )
 
 
@@ -161,7 +161,7 @@ def norm(
     count = ceil_div(rows, walk.lanes) if items is None else items.shape[0]
     launch(
         norm_kernel,
-        (ceil_div(count, walk.items) * ceil_div(width, columns), 1),
+        ceil_div(count, walk.items) * ceil_div(width, columns),
         (x, addend, weight, bias, residual, order, items, wide, *outputs, pieces),
         (rows, piece_count(rows), count, *strides(x, addend, residual)),
         (eps, width, centre, sum_residual, mean, walk.items, walk.lanes, columns),

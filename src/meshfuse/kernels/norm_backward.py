@@ -250,7 +250,7 @@ def norm_backward(
     shape = (sweep.rows, sweep.tiles, sweep.columns, sweep.stages, sweep.held)
     launch(
         norm_backward_kernel,
-        (sweep.programs * bands, 1),
+        sweep.programs * bands,
         (*operands, *gradients[:3], partials),
         (rows, *strides(*streams)),
         (width, centre, *wanted, *shape),

@@ -85,13 +85,13 @@ def flat_index(index: Tensor, flat: Tensor, size: int, inner: int, wrap: bool) -
     """Fill `flat`; an index out of range trips a device-side assertion."""
     rows = flat.shape[0]
     counts = (rows, index.stride(0), size, -size if wrap else 0, index.shape[0], inner)
-    grid = (ceil_div(rows, BLOCK), 1)
-    launch(flat_index_kernel, grid, (index, flat), counts, (BLOCK,), num_warps=4, debug=True)
+    programs = ceil_div(rows, BLOCK)
+    launch(flat_index_kernel, programs, (index, flat), counts, (BLOCK,), num_warps=4, debug=True)
 
 
 def work_items(sorted_index: Tensor, items: Tensor) -> None:
     """Fill `items` [pieces + segments, 4]."""
     rows, count = sorted_index.shape[0], items.shape[0]
     counts = (rows, piece_count(rows), count, rows.bit_length())
-    grid = (ceil_div(count, BLOCK), 1)
-    launch(work_items_kernel, grid, (sorted_index, items), counts, (BLOCK,), num_warps=4)
+    programs = ceil_div(count, BLOCK)
+    launch(work_items_kernel, programs, (sorted_index, items), counts, (BLOCK,), num_warps=4)

@@ -134,7 +134,7 @@ def product(
     strides = tuple(addend.stride(0) for addend in addends)
     launch(
         product_kernel,
-        (bands * ceil_div(width, tile.columns), 1),
+        bands * ceil_div(width, tile.columns),
         (*operands, saved, out, side, tile_sums),
         (rows, spacings),
         (width, layouts, strides, len(indices), activation, tile.rows, tile.columns, tile.depth),

@@ -28,7 +28,7 @@ _PLAIN = frozenset([type(None), bool, int, float, str, torch.dtype])  # faster t
 
 class Launch(NamedTuple):
     kernel: Any  # compiled
-    grid: tuple[int, int]
+    programs: int
     operands: tuple[Any, ...]  # tensors, None, tuples and descriptors
     scalars: tuple[Any, ...]
 
@@ -99,7 +99,7 @@ def _finder(operand: Any, slots: dict[Any, int]) -> _Finder:
 
 class _Tape(NamedTuple):
     buffers: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
-    launches: list[tuple[Any, int, int, _Finder, tuple[Any, ...]]]  # with the grid's two sides
+    launches: list[tuple[Any, int, _Finder, tuple[Any, ...]]]
     outputs: Callable[[list[Any]], Any]  # picks them from None and the buffers
 
     def play(self, pointers: list[Any], device: int) -> Any:
@@ -108,8 +108,8 @@ class _Tape(NamedTuple):
             made.append(buffer := torch_internals.empty_on_current_gpu(shape, strides, dtype))
             pointers.append(buffer.data_ptr())
         stream = torch_internals.raw_stream(device)
-        for kernel, x, y, find, scalars in self.launches:
-            head = (x, y, 1, stream, kernel.function, kernel.packed_metadata, None, None, None)
+        for kernel, count, find, scalars in self.launches:
+            head = (count, 1, 1, stream, kernel.function, kernel.packed_metadata, None, None, None)
             kernel.run(*head + find(pointers) + scalars)
         return self.outputs(made)
 
@@ -124,8 +124,8 @@ def _make_tape(recording: _Recording, pointers: list[Any], result: Any) -> _Tape
         return None
     try:
         launches = [
-            (kernel, *grid, _finder(operands, slots), scalars)
-            for kernel, grid, operands, scalars in recording.launches
+            (kernel, programs, _finder(operands, slots), scalars)
+            for kernel, programs, operands, scalars in recording.launches
         ]
     except KeyError:  # such as the dense copy of a strided argument, which PyTorch made
         return None

@@ -1,4 +1,4 @@
-"""What the norm's kernels share: reading a row, its moments, and rows too wide for one program.
+"""What kernels on rows share: reading a row, its moments, and rows too wide for one program.
 
 A wide row is cut into parts. One kernel leaves two floats for each part and a second joins them
 into two for the row, which the norm's own kernel reads in place of reducing the row.
@@ -16,6 +16,15 @@ from meshfuse.kernels.replay import scratch
 PART = tl.constexpr(4096)
 JOINED = tl.constexpr(128)  # parts at a time
 USUAL = tl.constexpr("")  # of eviction policies
+
+
+@triton.jit
+def place_columns(WIDTH: tl.constexpr, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's band of rows, and its columns. Consecutive programs go across a band."""
+    ACROSS: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
+    COLUMN: tl.constexpr = tl.int64 if ACROSS * COLUMNS >= 1 << 31 else tl.int32
+    band, part = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS
+    return band, part.to(COLUMN) * COLUMNS + tl.arange(0, COLUMNS)
 
 
 @triton.jit
@@ -218,14 +227,14 @@ def _reduce(kernel: Any, x: Tensor, tensors: tuple[Any, ...], *constants: Any) -
     parts, joined = scratch(x, rows, count, 2), scratch(x, rows, 2)
     launch(
         kernel,
-        (rows * count, 1),
+        rows * count,
         (*tensors, parts),
         strides(*tensors[:2]),
         (width, *constants),
         num_warps=8,
     )
     is_moments = kernel is part_moments_kernel
-    launch(join_kernel, (rows, 1), (parts, joined), (), (width, is_moments), num_warps=1)
+    launch(join_kernel, rows, (parts, joined), (), (width, is_moments), num_warps=1)
     return joined
 
 

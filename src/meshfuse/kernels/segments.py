@@ -10,6 +10,7 @@ from meshfuse.kernels.launch import ceil_div, launch, power_of_two
 from meshfuse.kernels.limits import piece_count
 from meshfuse.kernels.plan import CHUNK
 from meshfuse.kernels.replay import scratch
+from meshfuse.kernels.rows import place_columns
 
 MAX_COLUMNS = 1024  # wider rows are split over programs
 JOINED_CHUNKS = 16
@@ -25,11 +26,11 @@ class Walk(NamedTuple):
 
 @triton.jit
 def claim_items(
-    items: tl.tensor, count: tl.tensor, ITEMS: tl.constexpr
+    items: tl.tensor, band: tl.tensor, count: tl.tensor, ITEMS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's items, and their ranges of sorted positions, each [ITEMS]."""
+    """The band's items, and their ranges of sorted positions, each [ITEMS]."""
     # Indices are loaded at their own rank: a trailing axis of one would repeat every load.
-    item = tl.program_id(0).to(tl.int64) * ITEMS + tl.arange(0, ITEMS)
+    item = band.to(tl.int64) * ITEMS + tl.arange(0, ITEMS)
     start = tl.load(items + 4 * item, item < count, other=0)
     stop = tl.load(items + 4 * item + 1, item < count, other=0)
     return item, start, stop
@@ -40,6 +41,7 @@ def store_totals(
     sums: tl.tensor,
     pieces: tl.tensor,
     lane_totals: tl.tensor,
+    band: tl.tensor,
     item: tl.tensor,
     length: tl.tensor,
     piece_count: tl.tensor,
@@ -52,7 +54,7 @@ def store_totals(
     total = tl.sum(lane_totals, 1)
     item, length, column = item[:, None], length[:, None], column[None, :]
     is_piece = item < piece_count
-    if tl.program_id(0) * item.shape[0] < piece_count:
+    if band * item.shape[0] < piece_count:
         tl.store(pieces + item * WIDTH + column, total, is_piece & (length > 0) & (column < WIDTH))
     if MEAN:
         total /= tl.maximum(length, 1)
@@ -76,8 +78,8 @@ def segment_sum_kernel(
     LANES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    item, start, stop = claim_items(items, count, ITEMS)
-    column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    band, column = place_columns(WIDTH, COLUMNS)
+    item, start, stop = claim_items(items, band, count, ITEMS)
     totals = tl.zeros((ITEMS, LANES, COLUMNS), tl.float32)
     for step in range(0, tl.max(stop - start), LANES):
         position = start[:, None] + step + tl.arange(0, LANES)[None, :]
@@ -86,7 +88,8 @@ def segment_sum_kernel(
         source = values + row[:, :, None] * STRIDE + column[None, None, :]
         mask = live[:, :, None] & (column < WIDTH)[None, None, :]
         totals += tl.load(source, mask, other=0.0).to(tl.float32)
-    store_totals(sums, pieces, totals, item, stop - start, piece_count, count, column, WIDTH, MEAN)
+    length = stop - start
+    store_totals(sums, pieces, totals, band, item, length, piece_count, count, column, WIDTH, MEAN)
 
 
 @triton.jit
@@ -132,12 +135,12 @@ def join_pieces_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     """On most meshes no segment is long, and one look at its chunks tells a program so."""
-    first = tl.program_id(0) * CHUNKS
+    band, column = place_columns(WIDTH, COLUMNS)
+    first = band * CHUNKS
     own = first + tl.arange(0, CHUNKS)
     item = items + 4 * (2 * own + 1)
     lengths = tl.load(item + 1, own < chunks, other=0) - tl.load(item, own < chunks, other=0)
     if tl.max(lengths) > 0:
-        column = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
         for chunk in range(first, tl.minimum(first + CHUNKS, chunks)):
             join_segment(pieces, items, sums, chunk, column, WIDTH, MEAN, LANES)
 
@@ -158,7 +161,7 @@ def join_pieces(pieces: Tensor, items: Tensor, sums: Tensor, mean: bool) -> None
     columns = min(power_of_two(width), 128)  # a tall tile: one segment may have thousands of pieces
     launch(
         join_pieces_kernel,
-        (ceil_div(chunks, JOINED_CHUNKS), ceil_div(width, columns)),
+        ceil_div(chunks, JOINED_CHUNKS) * ceil_div(width, columns),
         (pieces, items, sums),
         (chunks,),
         (width, mean, JOINED_CHUNKS, 64, columns),
@@ -174,7 +177,7 @@ def segment_sum(values: Tensor, order: Tensor, items: Tensor, sums: Tensor, mean
     pieces = allocate_pieces(values)
     launch(
         segment_sum_kernel,
-        (ceil_div(count, walk.items), ceil_div(width, columns)),
+        ceil_div(count, walk.items) * ceil_div(width, columns),
         (values, order, items, sums, pieces),
         (pieces.shape[0], count),
         (width, values.stride(0), mean, walk.items, walk.lanes, columns),

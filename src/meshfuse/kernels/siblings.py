@@ -61,7 +61,7 @@ def siblings(
     )
     launch(
         siblings_kernel,
-        (ceil_div(rows, tile.rows) * ceil_div(width, tile.columns) * len(outs), 1),
+        ceil_div(rows, tile.rows) * ceil_div(width, tile.columns) * len(outs),
         (x, tuple(weights), tuple(biases) or None, tuple(outs)),
         (rows, spacing),
         (width, (strides,), tile.rows, tile.columns, tile.depth),

@@ -76,7 +76,7 @@ def slopes(
     partials = sums if sums is None or bands == 1 else scratch(out, bands, 1, width)
     launch(
         slopes_kernel,
-        (bands * ceil_div(padded, block.columns), 1),
+        bands * ceil_div(padded, block.columns),
         (grad, saved, out, partials),
         (rows, block.steps, *strides(grad)),
         (width, padded, activation, block.rows, block.columns),

@@ -87,9 +87,9 @@ def sort(index: Tensor, order: Tensor, limit: int) -> Tensor:
     for byte in range(passes):
         sizes = (rows, 8 * byte)
         moved = (orders[1 - byte % 2], counts, totals, buffers[byte % 2], orders[byte % 2])
-        launch(count_digits_kernel, (blocks, 1), (keys, counts), sizes, (), num_warps=1)
+        launch(count_digits_kernel, blocks, (keys, counts), sizes, (), num_warps=1)
         digits = min(((limit - 1) >> 8 * byte) + 1, DIGITS.value)  # no row has a larger one
-        launch(scan_counts_kernel, (digits, 1), (counts, totals), (blocks,), (2048,))
-        launch(place_rows_kernel, (blocks, 1), (keys, *moved), sizes, (), num_warps=4)
+        launch(scan_counts_kernel, digits, (counts, totals), (blocks,), (2048,))
+        launch(place_rows_kernel, blocks, (keys, *moved), sizes, (), num_warps=4)
         keys = buffers[byte % 2]
     return keys

@@ -16,7 +16,7 @@ from meshfuse.kernels.launch import (
     can_describe,
     ceil_div,
     describe,
-    has_copy_engine,
+    is_hopper,
     launch,
     multiprocessors,
 )
@@ -107,7 +107,7 @@ def takes(
         and x.element_size() == out.element_size() == 2
         and (saved is None or side is None)
         and all(matrix is None or can_describe(matrix) for matrix in matrices)
-        and has_copy_engine()
+        and is_hopper()
     )
 
 
@@ -131,7 +131,7 @@ def streamed(
     ]
     launch(
         streamed_kernel,
-        (min(bands * ceil_div(width, size), 2 * multiprocessors(out.device)), 1),
+        min(bands * ceil_div(width, size), 2 * multiprocessors(out.device)),
         (describe(x, size, step), right, bias, *blocks, tile_sums),
         (rows,),
         (width, x.shape[1], by_rows, activation),

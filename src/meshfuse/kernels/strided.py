@@ -108,7 +108,7 @@ def strided_product(
     tiles = ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns)
     launch(
         strided_kernel,
-        (tiles * math.prod(axis[0] for axis in batch), 1),
+        tiles * math.prod(axis[0] for axis in batch),
         (a, b, factor, out),
         (counts, math.prod(axis[0] for axis in summed), scale),
         (units, len(summed), tile.rows, tile.columns, tile.depth),

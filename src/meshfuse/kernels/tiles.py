@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from meshfuse.kernels.launch import ceil_div, has_async_products, power_of_two
+from meshfuse.kernels.launch import ceil_div, is_hopper, power_of_two
 
 
 class Tile(NamedTuple):
@@ -20,12 +20,12 @@ class Tile(NamedTuple):
     @property
     def options(self) -> dict[str, int | None]:
         is_half_full = self.rows * self.columns == self.warps * 32 * MAX_REGISTERS // 2
-        registers = MAX_REGISTERS if is_half_full and has_async_products() else None
+        registers = MAX_REGISTERS if is_half_full and is_hopper() else None
         return {"num_warps": self.warps, "num_stages": self.stages, "maxnreg": registers}
 
 
 # Small enough for two programs on a multiprocessor: one's epilogue hides behind the other's loop.
-# Before Hopper the operands pass through registers too, and this would spill.
+# Only Hopper's products fit: every other architecture needs more registers, and would spill.
 MAX_REGISTERS = 128
 GROUP = tl.constexpr(16)  # bands of rows
 

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from meshfuse.kernels.activations import activate
-from meshfuse.kernels.launch import ceil_div, has_copy_engine, launch, power_of_two
+from meshfuse.kernels.launch import ceil_div, is_hopper, launch, power_of_two
 from meshfuse.kernels.tiles import Tile, accumulate, halve, layout, place_tile
 
 PHASES = tl.constexpr(8)
@@ -92,12 +92,12 @@ def uneven(
     (rows, width), phases = out.shape, PHASES.value
     spacing, strides = layout(x, weight)
     tile = Tile(128, 128, min(max(power_of_two(x.shape[1]), 16), 64), warps=8, stages=3)
-    if width >= WIDE and side is None and has_copy_engine():  # only Hopper has the shared memory
+    if width >= WIDE and side is None and is_hopper():  # only Hopper has the shared memory
         tile = tile._replace(columns=256, stages=4)
     bands = ceil_div(rows, phases * tile.rows) * phases
     launch(
         uneven_kernel,
-        (bands * ceil_div(width + phases - 1, tile.columns), 1),
+        bands * ceil_div(width + phases - 1, tile.columns),
         (x, weight, bias, out, side),
         (rows, spacing),
         (width, (strides,), activation, tile.rows, tile.columns, tile.depth),

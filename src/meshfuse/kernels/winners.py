@@ -29,6 +29,6 @@ def winners_kernel(
 
 def winners(index: Tensor, last: Tensor) -> None:
     """Any row first, and then the greatest. Targets that no row names are not written."""
-    counts, grid = (len(index), len(last)), (ceil_div(len(index), BLOCK), 1)
+    counts, programs = (len(index), len(last)), ceil_div(len(index), BLOCK)
     for contest in (False, True):
-        launch(winners_kernel, grid, (index, last), counts, (contest, BLOCK), debug=True)
+        launch(winners_kernel, programs, (index, last), counts, (contest, BLOCK), debug=True)

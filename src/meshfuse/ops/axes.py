@@ -9,6 +9,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from meshfuse.kernels.limits import MAX_PROGRAMS
+
 # Multiply-adds in the time of one byte, for elements of 2 and of 4 bytes. Measured on an H100.
 _LIBRARY_RATE = {2: 115, 4: 8}
 _TF32_RATE = 50
@@ -141,6 +143,8 @@ class Arrangement(NamedTuple):
         sides = self.rows.size, self.columns.size, self.depth.size
         tiles = [-(-side // 128) for side in sides[:2]]
         programs = math.prod([*tiles, *(axis.size for axis in self.batch)])
+        if programs > MAX_PROGRAMS:
+            return math.inf
         work = self._members() * math.prod(-(-side // 16) * 16 for side in sides)
         moved = sum(
             size * (1 if 1 in steps else _SCATTERED)

@@ -15,7 +15,7 @@ from torch.autograd.function import once_differentiable
 from meshfuse import torch_internals
 from meshfuse.ops.axes import Arrangement, Layout, arrange, memory_order
 from meshfuse.ops.library import fused_operator, kernel_operator
-from meshfuse.ops.projection import opaque_copy
+from meshfuse.ops.copies import opaque_copy
 
 
 def letters_of(equation: str) -> list[str]:
@@ -52,7 +52,8 @@ def way_costs(
     """cuBLAS can scale only by a number that the host knows."""
     costs = {} if has_factor else {"library": arranged.library_cost(size, tf32)}
     costs["kernel"] = arranged.kernel_cost(size)
-    if not (has_factor or insist):
+    # A batch that needs more programs than CUDA launches has no other way.
+    if not (has_factor or insist) or math.isinf(min(costs.values())):
         costs["copies"] = arranged.copying_cost(size, tf32)
     return costs
 
@@ -121,6 +122,8 @@ def strided_product(
         strided.strided_product(*tensors, matrix, arranged.summed, arranged.batch, scale, factor)
     else:
         _through_copies(out, a, b, equation, scale)
+        if factor is not None:
+            out.mul_(factor)
 
 
 class _Contraction(torch.autograd.Function):
