@@ -132,6 +132,31 @@ def starting_twice(folder):
             assert os.environ["TORCHINDUCTOR_CACHE_DIR"] == str(own)
 
 
+def under_launcher(rank_names, size_names):
+    rank, size = os.environ.pop("RANK"), os.environ.pop("WORLD_SIZE")
+    del os.environ["MASTER_ADDR"]
+    os.environ.update(dict.fromkeys(rank_names, rank) | dict.fromkeys(size_names, size))
+    with distributed.start() as world:
+        assert (world.rank, world.sum(torch.ones(1))) == (int(rank), int(size))
+
+
+def checking_the_store():
+    """NCCL reads its communicator's identity from the group's store, with the store's time-out."""
+    from meshfuse.distributed import startup
+
+    watch, while_meeting = startup.Watch, []
+
+    def noting(launch, store, hosts):
+        while_meeting.append(store.timeout.total_seconds())
+        return watch(launch, store, hosts)
+
+    startup.Watch = noting
+    for _ in range(2):
+        with distributed.start() as world:
+            assert world.group.get_group_store().timeout.total_seconds() == 1800
+    assert while_meeting == [120, 120]
+
+
 def shuffled_periodic_mesh():
     box = dg.box(3, 3)
     new = np.random.default_rng(0).permutation(len(box.vertices))

@@ -43,6 +43,7 @@ def _meet(launch: Launch, device: torch.device) -> tuple[Any, list[list[str]]]:
     try:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         store = _stores.PrefixStore(f"meshfuse/{attempt}", _server(launch))
+        store.set_timeout(meeting_timeout())  # an earlier start has raised it
         visit = store.add(f"visits/{launch.rank}", 1)  # a program may start more than once
         store = _stores.PrefixStore(str(visit), store)
         store.set(f"rank/{launch.rank}", f"{socket.gethostname()} {gpu}")
@@ -105,6 +106,9 @@ def joined(*plain: type[Exception]) -> Iterator[World]:
     _settle(launch.rank, hosts.count(hosts[launch.rank]))
     watch = Watch(launch, store, hosts)
     try:
+        # NCCL reads the store at the first collective, for which a rank may be late from compiling.
+        # `init_process_group` leaves the time-out of a store that it is given as it is.
+        store.set_timeout(timeout())
         backend = _backend(launch, places)
         dist.init_process_group(backend, None, timeout(), launch.size, launch.rank, store)
         sharing = places.count(places[launch.rank])
