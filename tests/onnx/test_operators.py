@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from graphs import assert_matches, floats, parse, random_inputs, save
+from graphs import assert_matches, floats, from_runtime, parse, random_inputs, save
 from support import DEVICE, Traced, check
 
 from meshfuse.onnx import load
@@ -73,6 +73,45 @@ WEIGHTS = {
 def test_as_the_runtime(tmp_path, opset, body):
     path = save(tmp_path, parse(f"({IMAGE}) => (float[] y) {{ {body} }}", opset, **WEIGHTS))
     assert_matches(load(path), path, random_inputs(path))
+
+
+@pytest.mark.parametrize(
+    ("opset", "kind", "dtype", "body"),
+    [
+        (9, "float", np.float32, "Clip<min=0.0>(x)"),
+        (9, "float", np.float32, "Clip<max=0.0>(x)"),
+        *(
+            (17, kind, dtype, body)
+            for kind, dtype in (("float16", np.half), ("float", np.float32), ("double", float))
+            for body in ("Clip(x)", "Clip(x, bound)", "Clip(x, , bound)")
+        ),
+    ],
+)
+def test_an_absent_bound_of_clip_is_the_largest_float(tmp_path, opset, kind, dtype, body):
+    text = f"({kind}[5] x) => ({kind}[5] y) {{ y = {body} }}"
+    path = save(tmp_path, parse(text, opset, bound=np.zeros((), dtype)))
+    x = torch.from_numpy(np.array([-np.inf, -1, 1, np.inf, np.nan], dtype))
+    [y], [expected] = load(path)(x), from_runtime(path, [x])
+    assert y[:4].isfinite().all()
+    torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("backend", [None, "meshfuse"])
+@pytest.mark.parametrize(("kind", "dtype"), [("int32", torch.int32), ("int64", torch.int64)])
+def test_integers_to_negative_powers(tmp_path, plain_cpu, backend, kind, dtype):
+    body = "a = Pow(x, odd) b = Pow(x, even) c = Pow(x, e)"
+    text = f"({kind}[6, 1] x, int64[6] e) => ({kind}[] a, {kind}[] b, {kind}[] c) {{ {body} }}"
+    path = save(tmp_path, parse(text, odd=np.array(-1), even=np.array(-2)))
+    x, e = torch.tensor([-3, -2, -1, 1, 2, 3], dtype=dtype), torch.tensor([-99, -2, -1, 0, 2, 3])
+    model = torch.compile(load(path), backend=backend) if backend else load(path)
+    assert_matches(model, path, [x[:, None], e])
+    assert not model(x[:, None] * 0, e)[0].any()  # ONNX Runtime's result is undefined
+
+
+def test_sizes_to_negative_powers(tmp_path):
+    text = "(float[A, B, C] x) => (int64[3] y) { s = Shape(x) y = Pow(s, e) }"
+    model = load(save(tmp_path, parse(text, e=np.array(-99))))
+    assert model(torch.empty(0, 1, 2))[0].tolist() == [0, 1, 0]
 
 
 def test_group_norm_had_a_scale_for_each_group(tmp_path):

@@ -120,6 +120,16 @@ for _name, _function in COMPARISONS.items():
     on_tensors(_name)(_comparison(_function))
 
 
+def _whole_power(base: Tensor, by: Tensor | int) -> Tensor:
+    """A negative power is truncated towards zero, so only the powers of 1 and -1 are not zero.
+
+    PyTorch refuses to raise integers to a negative number, so only the parity is passed on.
+    """
+    if isinstance(by, Tensor):
+        return torch.where(by < 0, (base.abs() == 1) * base ** (by & 1), base ** by.clamp_min(0))
+    return (base.abs() == 1) * base ** (by % 2) if by < 0 else base**by
+
+
 @on_tensors("Pow")
 def power(base: Tensor, exponent: Operand, *, place: Place) -> Tensor:
     base, by = _operands(base, exponent, place)
@@ -128,7 +138,7 @@ def power(base: Tensor, exponent: Operand, *, place: Place) -> Tensor:
         by = signed(by)
     if not base.is_floating_point() and exponent.dtype.is_floating_point:
         return (base.double() ** by).to(base.dtype)
-    result = base**by
+    result = base**by if base.is_floating_point() else _whole_power(base, by)
     return result if result.dtype == base.dtype else result.to(base.dtype)
 
 
@@ -188,7 +198,13 @@ def where(condition: Tensor, x: Operand, y: Tensor, *, place: Place) -> Tensor:
 
 @on_tensors("Clip")
 def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
-    """Before opset 11 the bounds were attributes."""
+    """Before opset 11 the bounds were attributes.
+
+    A bound that is left out is the dtype's largest finite value, so infinities are clipped too.
+    """
+    if x.is_floating_point():
+        limits = torch.finfo(x.dtype)
+        min, max = limits.min if min is None else min, limits.max if max is None else max
     low, high = (sortable(b) if isinstance(b, Tensor) else b for b in (min, max))
     result = sortable(x) if low is None else sortable(x).clamp_min(low)
     return from_sortable(result if high is None else result.clamp_max(high), x.dtype)

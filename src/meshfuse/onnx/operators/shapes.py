@@ -197,9 +197,11 @@ def modulo(a: Host, b: Host, *, fmod: int = 0) -> Host:
 
 
 def _whole_power(a: int, b: int) -> int:
+    if b < 0:  # truncated towards zero, as on tensors
+        return a ** (b % 2) if abs(a) == 1 else 0
     if b >= 64 and abs(a) > 1:  # which Python would compute in full, however long it takes
         raise OverflowError(f"{a} to the power of {b} does not fit 64 bits")
-    return a**b if b >= 0 else _truncated(1, _whole_power(a, -b))
+    return a**b
 
 
 @on_host("Pow")
