@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -7,6 +8,25 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
     torch.set_num_threads(1)  # the workers of pytest-xdist share the cores
     os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or each new process probes for seconds
+
+
+def pytest_configure():
+    """Mend Triton's interpreter, which broadcasts a comparison of scalars in their own dtype.
+
+    From Triton 3.9 it then refuses a mask such as `(row < rows) & (part == 0)`, which compiles.
+    """
+    if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
+        return
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    splat = InterpreterBuilder.create_splat
+
+    def keeping_booleans(builder, kind, scalar):
+        is_boolean = scalar.data.dtype == bool
+        return splat(builder, kind, TensorHandle(scalar.data, tl.int1) if is_boolean else scalar)
+
+    InterpreterBuilder.create_splat = keeping_booleans
 
 
 def pytest_runtest_setup(item):
