@@ -230,9 +230,77 @@ def program(t, w1, w2, b, mask):
     ],
 )
 
+# A time stepper: states {s} that the caller keeps and the step overwrites, and values {v} of their
+# shape. `i` repeats rows, and `p` is a permutation of them.
+NEW_VALUES = [
+    "{s}.clone()",
+    "{s} * 1",
+    "{s} * 2 + {v}",
+    "{s}.flip(0) - {v}",
+    "{s}[p]",
+    "{s}.roll(1, 1) / 2",
+    "{s}.index_add(0, i, {v})",
+    "{v}.index_add(0, i, {s})",
+    "{s}.index_copy(0, p, {s})",
+    "{s}.slice_scatter({v}[:2], 0, 1, 3)",
+    "{s}.sum(0).expand(NODES, -1) / 8",
+    "{v} @ {s}.T @ {s} / 64",
+    "{s}[:, :]",
+]
+STEPS = [
+    "{s}.index_add_(0, i, {v} / 2)",
+    "{s}.index_add_(0, p, {s}.clone())",
+    "{s}.index_copy_(0, p, {v}.clone())",
+    "{s}[p[:2]] = {v}[:2] + 1",
+    "{s}.scatter_add_(0, i[:, None].expand(-1, WIDTH), {v}.clone())",
+    "{s}.add_({s}.flip(0))",
+    "{s}.add_({v}.clone())",
+    "{s}.mul_(0.5).add_(1)",
+    "{s}.zero_()",
+    "{s}.copy_({v})",
+    "{s}.copy_({s})",
+    "{s}[:, :] = {s}[:, :]",
+    "{s}[1:] = {s}[:-1].clone()",
+    "{s}[1:-1] += {s}[2:] - {s}[:-2]",
+    "{s}[0] = {s}[-2]",
+    "{s}[1, 2:4] = {v}[0, :2]",
+    "{s}[:3][i[:1] % 3] = {v}[4:]",
+    "{s}.view(-1)[p] = {v}[:, 0].clone()",
+    "{s}.diagonal().add_({v}[:, 1].clone())",
+    "{v}.index_add_(0, i, {s}.clone()) if {v}.stride(0) else None",
+    "torch._foreach_add_([{s}], [{v}.clone()])",
+    "torch.ops.grammars.advance({s}, {s}.clone())",
+    "torch.ops.grammars.advance({s}[1:], {v}[:-1].clone())",
+]
+STEPPER = Grammar(
+    """
+def program(a, b, c, v, i, p):
+    {lines}
+    return {results}
+""",
+    {"v": ["v"], "s": ["a", "b", "c"]},
+    {"v": NEW_VALUES, WRITE: STEPS},
+    "vvwww",
+    lambda grad: [
+        *(rand(NODES, WIDTH, grad=False) for _ in range(4)),
+        index(NODES, NODES),
+        torch.randperm(NODES).to(DEVICE),
+    ],
+)
+
+
+@torch.library.custom_op("grammars::advance", mutates_args=["state"])
+def advance(state: torch.Tensor, old: torch.Tensor) -> None:
+    state.add_(1)
+    state.add_(old.flip(0))
+
 
 @st.composite
 def programs(draw, grammar):
+    return draw_program(grammar, lambda choices: draw(st.sampled_from(choices)))
+
+
+def draw_program(grammar, choose, most_lines=12):
     names = {kind: list(known) for kind, known in grammar.names.items()}
     kinds = [kind for kind in grammar.templates if kind != WRITE]
 
@@ -240,20 +308,20 @@ def programs(draw, grammar):
         while (at := template.find("{")) >= 0:
             # Mostly the newest value, so that chains form; otherwise any, as a second reader.
             known = names[template[at + 1]]
-            name = draw(st.sampled_from([known[-1]] * len(known) + known))
+            name = choose([known[-1]] * len(known) + known)
             template = template[:at] + name + template[at + 3 :]
         return template
 
     # An argument that needs a gradient cannot be written to, and its copy can.
-    lines = [f"{names[kind][0]} = {names[kind][0]} * 1.5" for kind in kinds] * draw(st.booleans())
-    for step in range(draw(st.integers(3, 12))):
-        kind = draw(st.sampled_from(grammar.odds))
-        line = fill(draw(st.sampled_from(grammar.templates[kind])))
+    lines = [f"{names[kind][0]} = {names[kind][0]} * 1.5" for kind in kinds] * choose([False, True])
+    for step in range(choose(range(3, most_lines + 1))):
+        kind = choose(grammar.odds)
+        line = fill(choose(grammar.templates[kind]))
         if kind != WRITE:
             names[kind].append(f"{kind}{step}")
             line = f"{kind}{step} = {line}"
-        lines.append(draw(st.sampled_from([""] * 11 + ["with torch.no_grad(): "])) + line)
-    others = draw(st.lists(st.sampled_from([n for k in kinds for n in names[k]]), max_size=2))
+        lines.append(choose([""] * 11 + ["with torch.no_grad(): "]) + line)
+    others = [choose([n for k in names for n in names[k]]) for _ in range(choose(range(3)))]
     results = ", ".join([*(names[kind][-1] for kind in kinds[:2]), *others])
     start = grammar.source.index("{lines}")
     indent = grammar.source[grammar.source.rindex("\n", 0, start) : start]

@@ -4,8 +4,8 @@ Imports are inside the functions, because Dynamo and Inductor take seconds to lo
 """
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -53,18 +53,48 @@ def inductor_flag(config: Mapping[str, Any], name: str) -> bool:
     return bool(config.get(name, getattr(defaults, name)))
 
 
+@contextmanager
+def _replaced(owner: type, name: str, value: Any) -> Iterator[None]:
+    original = vars(owner)[name]
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def _writes_stay_ordered() -> AbstractContextManager[Any]:
+    """To fuse two loops on a CPU, Inductor gives one of them the other's ranges.
+
+    Before PyTorch 2.16 that loop then forgets which in-place writes it has to follow, and may read
+    a tensor before a scatter has added to it.
+    """
+    from torch._inductor.scheduler import SchedulerNode
+
+    recompute = SchedulerNode.recompute_size_and_body
+
+    def recompute_in_order(node: Any, *args: Any, **kwargs: Any) -> None:
+        earlier = [dep for dep in node.read_writes.reads if type(dep).__name__ != "MemoryDep"]
+        recompute(node, *args, **kwargs)
+        for dep in earlier:
+            node.add_fake_dep(dep)
+        node.set_read_writes(node.read_writes.rename(node.mutation_renames))
+
+    if torch.__version__ >= (2, 16):  # type: ignore[operator]
+        return nullcontext()
+    return _replaced(SchedulerNode, "recompute_size_and_body", recompute_in_order)
+
+
 def _operators_named_briefly() -> AbstractContextManager[Any]:
     """For its log and its errors, Inductor prints a call's arguments, theirs, and so on.
 
     A result with two readers is printed twice, so this takes exponential time in a chain of opaque
     calls such as ours. PyTorch 2.11 does it for each operator that is new to it, even with no log.
     """
-    from unittest.mock import patch
-
     from torch._inductor.exc import OperatorIssue
 
     brief = staticmethod(lambda target, _args, _kwargs: f"  target: {target}")
-    return patch.object(OperatorIssue, "operator_str", brief)
+    return _replaced(OperatorIssue, "operator_str", brief)
 
 
 def compile_with_inductor(
@@ -79,7 +109,7 @@ def compile_with_inductor(
     def inner_compile(graph: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
         trained: Phase = "backward" if kwargs.get("is_backward") else "forward"
         after_autograd(graph, "inference" if kwargs.get("is_inference") else trained)
-        with _operators_named_briefly(), general.patch(cache_key_tag=tag):
+        with _operators_named_briefly(), _writes_stay_ordered(), general.patch(cache_key_tag=tag):
             return compile_fx_inner(graph, *args, **kwargs)
 
     return compile_fx(module, inputs, inner_compile=inner_compile, config_patches=config)
@@ -89,6 +119,39 @@ def result_positions(forward: fx.GraphModule) -> Sequence[int]:
     """Which of its outputs the program gets. Backward gets the others."""
     positions: Sequence[int] = forward.graph.output_node().meta.get("user_visible_output_idxs", ())
     return positions
+
+
+def _autograd_metadata() -> Any:
+    """What AOTAutograd knows of the graph that is being compiled."""
+    return torch._guards.TracingContext.get().fw_metadata
+
+
+def results_alias_inputs() -> dict[int, bool]:
+    """For the position of each of the program's results among a forward graph's outputs: whether
+    it is an input or a view of one in eager. AOTAutograd makes those anew, from the input."""
+    known = _autograd_metadata()
+    first = len(known.tokens) + known.num_mutated_inp_runtime_indices
+    kinds = enumerate((info.output_type.name for info in known.output_info), first)
+    return {at: kind in ("alias_of_input", "is_input") for at, kind in kinds}
+
+
+def keep_saved_tensors() -> None:
+    """Stop backward from reusing the memory of saved tensors, which `retain_graph` forbids."""
+    if donated := _autograd_metadata().bw_donated_idxs:
+        donated.clear()  # in place: with tensor subclasses, two records share this list
+
+
+def wraps_writing_operator(target: Any) -> bool:
+    return is_higher_order(target) and target.name() == "auto_functionalized_v2"
+
+
+def wraps_triton_kernel(target: Any) -> bool:
+    return is_higher_order(target) and target.name() == "triton_kernel_wrapper_functional"
+
+
+def traced_kwargs(call: fx.Node) -> Any:
+    """The fake values of its keyword arguments before any pass ran, or None."""
+    return call.meta.get("eager_input_vals", (None, None))[1]
 
 
 def remove_no_ops(module: fx.GraphModule) -> None:
@@ -197,6 +260,12 @@ def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
 def allows_tf32() -> bool:
     """The older flags raise an error once a program has set this one."""
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
+
+
+def has_amx(dtype: torch.dtype) -> bool:
+    """Whether this CPU has Intel's matrix units for a half-precision `dtype`."""
+    is_bfloat16 = dtype == torch.bfloat16
+    return torch.cpu._is_amx_tile_supported() if is_bfloat16 else torch.cpu._is_amx_fp16_supported()
 
 
 def is_capturing(tensor: torch.Tensor) -> bool:

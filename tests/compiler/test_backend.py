@@ -278,3 +278,19 @@ def test_another_process_loads_what_was_compiled_ahead_of_time(tmp_path):
     for step in ("save", "load"):
         done = run_python(script, step, tmp_path / "program.bin", DEVICE, **interpreter)
         assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("options", [{}, FORCE], ids=["default", "forced"])
+def test_retain_graph_after_an_ordinary_step(options):
+    """Stock saves only inputs here. We also save a checked index, or a plan."""
+
+    def fn(x, senders, receivers):
+        return torch.zeros_like(x).index_add(0, receivers, x[senders])
+
+    x, _, *edges = graph()
+    compiled = compile_for_real(fn, options=options)
+    compiled(x, *edges).sum().backward()
+    results = [f(x, *edges).square().sum() for f in (compiled, fn)]
+    for retain in (True, False):
+        ours, eager = (torch.autograd.grad(y, x, retain_graph=retain) for y in results)
+        torch.testing.assert_close(ours, eager)

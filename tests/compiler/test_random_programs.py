@@ -1,14 +1,16 @@
 """Seeded random programs match eager. MESHFUSE_PROGRAMS=5000 runs that many of each, afresh."""
 
 import os
+from contextlib import suppress
 
 import grammars
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import HealthCheck, assume, event, given, note, settings
+from hypothesis import HealthCheck, Phase, assume, event, given, note, settings
 from hypothesis import strategies as st
 from support import Traced, evaluate, shared_gradients
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 
@@ -63,3 +65,46 @@ def test_a_random_program_matches_eager(kind, data, training, dynamic):
         raise
     for rule in backend.applied:
         event(rule)  # for --hypothesis-show-statistics
+
+
+STEPPERS_IN_A_GRAPH = 12  # building a graph takes Inductor far longer than a few more lines do
+
+
+@settings(
+    max_examples=max(int(os.environ.get("MESHFUSE_PROGRAMS", "30")) // STEPPERS_IN_A_GRAPH, 2),
+    derandomize="MESHFUSE_PROGRAMS" not in os.environ,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.generate],
+)
+@given(st.randoms(use_true_random=True))
+def test_random_steppers_match_eager_through_inductor(chance):
+    """The faults that these look for are in Inductor's own passes, so the code is really built."""
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    steppers = []
+    while len(steppers) < STEPPERS_IN_A_GRAPH:
+        source = grammars.draw_program(grammars.STEPPER, chance.choice, most_lines=6)
+        scope = {"torch": torch, "__name__": __name__} | grammars.SIZES
+        exec(source, scope)
+        arguments = grammars.STEPPER.arguments(False)
+        with suppress(RuntimeError):  # such as a copy between views that overlap
+            scope["program"](*map(torch.clone, arguments))
+            steppers.append((source, scope["program"], arguments))
+    sources, programs, arguments = zip(*steppers, strict=True)
+
+    def step_all(states):
+        return [program(*own) for program, own in zip(programs, states, strict=True)]
+
+    def run(step):
+        states = [[*map(torch.clone, own)] for own in arguments]
+        results = step(states)
+        for result in tree_leaves(results):  # shows in whatever shares its memory
+            if 0 not in result.stride():
+                result.add_(1)
+        return zip(results, states, strict=True)
+
+    compiled = torch.compile(step_all, backend="meshfuse", fullgraph=True)
+    for source, ours, eager in zip(sources, run(compiled), run(step_all), strict=True):
+        torch.testing.assert_close(ours, eager, rtol=1e-3, atol=1e-3, msg=source.__add__)

@@ -64,12 +64,18 @@ def test_padding_by_the_lowest_number_and_by_infinity(dtype):
     assert check(exported, (q, k, v, mask)).applied == {"attention": 1}
 
 
-def test_a_row_that_sees_nothing_is_zero():
-    q, k, v, mask = operands()
-    mask[0] = -torch.inf
-    result = torch.compile(exported, backend=Traced())(q, k, v, mask)
-    assert not result[0].any()
-    assert result[1].isfinite().all()
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("length", [1, 3, LENGTH, 200])
+@pytest.mark.parametrize("fn", [exported, guarded])
+def test_nan_and_zeros_are_where_the_program_puts_them(fn, length, dtype):
+    q, k, v = (rand(5, length, HEADS, WIDTH, dtype=dtype, grad=False) for _ in "qkv")
+    mask = rand(5, 1, length, length, dtype=dtype, grad=False)
+    mask[0, :, 0] = -torch.inf  # a query that sees no key
+    q[1, 0, 0, 0] = k[2, 0, 1, 0] = v[3, 0, 2, 0] = mask[4, 0, 0, 0] = torch.nan
+    ours, eager = torch.compile(fn, backend=(backend := Traced()))(q, k, v, mask), fn(q, k, v, mask)
+    assert backend.applied == {"attention": 1}
+    assert eager[0, 0].isnan().all() if fn is exported else not eager[0, 0].any()
+    torch.testing.assert_close(ours, eager, equal_nan=True, atol=0.2, rtol=0.1)
 
 
 def returns_its_weights(q, k, v, mask):

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from support import (
     DEVICE,
+    DTYPES,
     EDGES,
     FORCE,
     NODES,
@@ -157,3 +158,59 @@ def test_a_step_of_the_weight_before_backward_is_an_error_as_in_eager(options):
         layer.weight.add_(1)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         result.sum().backward()
+
+
+def differences(dtype, width=64, nodes=400):
+    """A smooth field with one channel near 54,000, and a layer that subtracts neighbours."""
+    x = torch.sin(torch.arange(nodes)[:, None] * 0.02 * torch.randn(width) + 6 * torch.rand(width))
+    x[:, 0] = 54_000 + 1000 * x[:, 0]
+    senders, half = index(nodes - 1, 3 * nodes), weight(width, width, grad=False)
+    half[0, 0] = 1.5
+    x, w = (t.to(DEVICE, dtype) for t in (x, torch.cat([half, -half], 1)))
+    return x, senders, senders + 1, w
+
+
+CANCELLING = {
+    "two tables": lambda x, s, r, w: F.linear(torch.cat([x[s], x[r]], -1), w),
+    "a dense term": lambda x, s, r, w: F.linear(torch.cat([x[s], x[r] * 1], -1), w),
+    "a second layer": lambda x, s, r, w: F.linear(torch.cat([x[s] * 1, x[r]], -1), w).relu() @ w,
+}
+
+
+@pytest.mark.parametrize("dtype", DTYPES[1:])
+@pytest.mark.parametrize("options", [ALONE, FORCE], ids=["alone", "fused"])
+@pytest.mark.parametrize("name", CANCELLING)
+def test_terms_that_cancel_are_not_rounded(name, options, dtype):
+    assert check(CANCELLING[name], differences(dtype), options).applied["split_linear"] == 1
+
+
+def test_terms_that_cancel_in_a_layer_too_deep_for_the_kernel():
+    arguments = differences(torch.float16, width=1032, nodes=20)
+    assert check(CANCELLING["a dense term"], arguments).applied["affine"] == 1
+
+
+@pytest.mark.parametrize("options", [ALONE, FORCE], ids=["alone", "fused"])
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_an_overflow_in_a_gathered_row_reaches_the_same_gradients(options, value):
+    x, _, senders, receivers = graph(grad=False)
+    x, w = torch.stack([x, x]), weight(8, 2 * WIDTH)
+    x[1, 0, 3], senders[0], receivers = value, -NODES, receivers.clamp(min=1)
+
+    def fn(w):
+        return F.linear(torch.cat([x[:, senders], x[:, receivers]], -1), w).tanh().nansum()
+
+    compiled = torch.compile(fn, backend=Traced(options))
+    [ours], [eager] = (torch.autograd.grad(f(w), w) for f in (compiled, fn))
+    assert not eager.isfinite().all()
+    assert torch.equal(ours.isfinite(), eager.isfinite())
+
+
+def test_a_few_rows_of_a_large_table_get_a_graph_of_their_own(plain_cpu):
+    def fn(x, i, w):
+        return F.linear(x[i], w)
+
+    compiled = torch.compile(fn, backend=(backend := Traced({})), dynamic=True)
+    for nodes, edges, graphs in [(300, 2000, 1), (30, 170, 1), (3000, 2900, 1), (3000, 50, 2)]:
+        compiled(rand(nodes, 64, device="cpu"), index(nodes, edges, device="cpu"), torch.eye(64))
+        assert len(backend.rewritten) == graphs
+    assert backend.applied == {"split_linear": 1}

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 from torch.fx import GraphModule
@@ -19,6 +18,7 @@ from meshfuse.compiler.report import Report
 from meshfuse.graph.decisions import Record
 from meshfuse.ops.library import KERNEL_OPERATORS
 from meshfuse.ops.pieces import cat_in_place
+from meshfuse.torch_internals import Phase
 
 logger = logging.getLogger("meshfuse")
 torch_internals.call_directly(KERNEL_OPERATORS, home=__name__)
@@ -53,7 +53,15 @@ def compile_graph(
         logger.warning("fx_wrapper is off: it cannot call meshfuse's operators")
         config["fx_wrapper"] = False  # which any graph may gain after autograd
     prologue, module, inputs = split_off_joins(module, inputs)
-    edit = partial(after_autograd, has_wrappers=any(map(torch_internals.is_wrapper, inputs)))
+    has_wrappers = any(map(torch_internals.is_wrapper, inputs))
+
+    def edit(graph: GraphModule, phase: Phase) -> None:
+        if calls_ours or record.applied:
+            # We may save tensors where stock saves only inputs. If backward reused their memory,
+            # a later `backward(retain_graph=True)` would be an error that stock does not have.
+            torch_internals.keep_saved_tensors()
+        after_autograd(graph, phase, has_wrappers)
+
     with naming_cache_faults(), sound_caches(module):
         compiled = torch_internals.compile_with_inductor(module, inputs, config, edit)
     return prologue.before(keep_saved_strides(module, resolve_gradients(module, compiled)))

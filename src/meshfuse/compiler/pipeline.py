@@ -21,16 +21,18 @@ from meshfuse.rules.gradients import separate_gradients
 from meshfuse.rules.matmul import matmul
 from meshfuse.rules.neighbours import absorb_neighbours
 from meshfuse.rules.norm import norm
+from meshfuse.rules.operands import separate_operands
 from meshfuse.rules.overwritten import keep_overwritten
 from meshfuse.rules.plans import hoist_plans, share_plans
 from meshfuse.rules.regions import mark_results, remove_marks
-from meshfuse.rules.results import separate_results
+from meshfuse.rules.results import separate_from_inputs, separate_results
 from meshfuse.rules.saved import track_saved_views
 from meshfuse.rules.scatters import merge_scatters
 from meshfuse.rules.segment_sum import segment_sum
 from meshfuse.rules.siblings import merge_siblings
 from meshfuse.rules.softmax import fuse_attention
 from meshfuse.rules.split_linear import split_linear
+from meshfuse.rules.write_back import write_back_last
 from meshfuse.torch_internals import Phase
 
 
@@ -125,6 +127,8 @@ def after_autograd(module: GraphModule, phase: Phase, has_wrappers: bool = False
     """Edit a forward or backward graph on its way to Inductor."""
     if phase == "forward":
         separate_results(module)  # first: it reads the fake values as autograd left them
+    if phase != "backward":
+        separate_from_inputs(module)
     remove_marks(module)
     absorb_neighbours(module)
     keep_overwritten(module)
@@ -133,3 +137,5 @@ def after_autograd(module: GraphModule, phase: Phase, has_wrappers: bool = False
         track_saved_views(module)
     elif phase == "backward":
         separate_gradients(module, has_wrappers)
+    separate_operands(module)
+    write_back_last(module, phase)  # last: no pass before it expects a call that writes

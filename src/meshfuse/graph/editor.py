@@ -15,7 +15,7 @@ from meshfuse.graph.decisions import Decline, source_line
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.spellings import Linear
 from meshfuse.graph.values import Size, example, fixed_size, is_tensor, tensor, tensors_in
-from meshfuse.ops.projection import snapshot
+from meshfuse.ops.copies import snapshot
 from meshfuse.ops.views import columns
 
 _INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")

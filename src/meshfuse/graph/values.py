@@ -50,10 +50,10 @@ def is_integer(node: Node) -> bool:
 
 
 def storages(node: Node) -> set[int]:
-    return _storages_in(example(node))
+    return storages_in(example(node))
 
 
-def _storages_in(value: Any) -> set[int]:
+def storages_in(value: Any) -> set[int]:
     if isinstance(value, Tensor):
         return torch_internals.storage_keys(value)
     return {key for part in tensors_in(value) for key in torch_internals.storage_keys(part)}
@@ -64,7 +64,7 @@ def is_view(node: Node) -> bool:
     if node.target is operator.getitem and isinstance(whole := node.args[0], Node):
         items, position = example(whole), node.args[1]
         if isinstance(items, tuple | list) and isinstance(position, int):  # of perhaps thousands
-            return bool(own & _storages_in(items[position]))
+            return bool(own & storages_in(items[position]))
     return any(own & storages(source) for source in node.all_input_nodes)
 
 

@@ -10,12 +10,12 @@ from meshfuse.graph.effects import Effects
 from meshfuse.graph.products import as_permutation
 from meshfuse.ops.contraction import contraction
 from meshfuse.ops.mlp import mlp
-from meshfuse.ops.projection import project
+from meshfuse.ops.projection import project, sum_terms
 from meshfuse.ops.short_contraction import short_contraction
 from meshfuse.ops.siblings import siblings
 
 _PLAIN = ("linear", "matmul", "addmm", "einsum")
-_FUSED = (contraction, mlp, project, short_contraction, siblings)
+_FUSED = (contraction, mlp, project, short_contraction, siblings, sum_terms)
 
 
 def _is_attention(node: Node) -> bool:

@@ -39,6 +39,25 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, *, layer: Te
     return left @ right if bias is None else torch.addmm(bias, left, right)
 
 
+@kernel_operator(
+    "(Tensor left, Tensor right) -> Tensor",
+    lambda left, right: left.new_empty((left.shape[0], right.shape[1]), dtype=torch.float32),
+    only_launches=False,
+)
+def float32_product(out: Tensor, left: Tensor, right: Tensor) -> None:
+    """Of half-precision matrices. cuBLAS writes its accumulators as they are; a CPU cannot."""
+    if left.is_cuda:
+        torch.mm(left, right, torch.float32, out=out)
+    else:
+        torch.mm(left.float(), right.float(), out=out)
+
+
+def unrounded_matmul(x: Tensor, weight: Tensor) -> Tensor:
+    """x W^T in float32 or better, for a term of a sum in which it may cancel."""
+    is_half = x.dtype in (torch.float16, torch.bfloat16)
+    return float32_product(x, weight.T) if is_half else matmul(x, weight.T, layer=weight)
+
+
 def has_epilogue_for(
     shape: Sequence[int], device: torch.device, activation: str | None, has_backward: bool
 ) -> bool:

@@ -79,6 +79,20 @@ def opaque_operator(schema: str) -> Callable[[Operator], Operator]:
     return lambda function: _define_opaque(function.__name__, schema, function, function)
 
 
+def writing_operator(schema: str) -> Callable[[Operator], Operator]:
+    """Register a function that writes to its arguments, with any strides, and returns nothing."""
+
+    def register(function: Operator) -> Operator:
+        name = function.__name__
+        _library.define(name + schema, tags=(torch.Tag.flexible_layout,))
+        _library.impl(name, function, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"meshfuse::{name}", lambda *_: None, lib=_library)
+        operator: Operator = getattr(torch.ops.meshfuse, name).default
+        return operator
+
+    return register
+
+
 def fused_operator(schema: str) -> Callable[[Operator], Operator]:
     def register(function: Operator) -> Operator:
         operator = _define(function.__name__, schema)

@@ -45,6 +45,7 @@ class _Layout:
     addends: int
     gathers: int
     activations: tuple[str | None, ...]
+    dtype: torch.dtype
     has_backward: bool
     is_alone: bool  # whether no pointwise work computes the result's gradient
 
@@ -79,13 +80,16 @@ class _Mlp(torch.autograd.Function):
             addends,
             indices,
             first,
+            layout.dtype,
             layout.has_backward,
         )
         saved = [kept]
         for weight, bias, activation in zip(
             weights[layout.inputs :], biases[1:], later, strict=True
         ):
-            out, kept = layer([out], [weight], bias, [], [], activation, layout.has_backward)
+            out, kept = layer(
+                [out], [weight], bias, [], [], activation, layout.dtype, layout.has_backward
+            )
             saved.append(kept)
         if layout.activations[-1] is None:
             saved.pop()
@@ -186,7 +190,7 @@ def mlp(
         biases[-1] = None if biases[-1] is None else padded(biases[-1])
     operands = (*inputs, *weights, *filter(torch.is_tensor, biases), *addends)
     has_backward = torch.is_grad_enabled() and any(t.requires_grad for t in operands)
-    layout = _Layout(count, len(addends), len(plans) // 3, names, has_backward, is_alone)
+    layout = _Layout(count, len(addends), len(plans) // 3, names, dtype, has_backward, is_alone)
     out = _Mlp.apply(layout, *inputs, *weights, *biases, *map(as_rows, addends), *plans)
     if out.shape[1] != width:
         out = out[:, :width].clone(memory_format=torch.contiguous_format)

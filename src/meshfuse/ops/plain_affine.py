@@ -37,7 +37,7 @@ class _Affine(torch.autograd.Function):
     @without_autocast
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Any, how: tuple[Any, bool]) -> Tensor:
         ctx.activation, has_backward = how
-        out, kept = layer([x], [weight], bias, [], [], ctx.activation, has_backward)
+        out, kept = layer([x], [weight], bias, [], [], ctx.activation, x.dtype, has_backward)
         ctx.save_for_backward(x, weight, bias, None if ctx.activation is None else kept)
         return out
 

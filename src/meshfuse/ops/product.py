@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from meshfuse.kernels.limits import MAX_PRODUCT_INPUTS, interpreting
-from meshfuse.ops.cublas import has_epilogue_for, library_activation, matmul
+from meshfuse.ops.cublas import has_epilogue_for, library_activation, matmul, unrounded_matmul
 from meshfuse.ops.library import dense_rows, kernel_operator
 
 aten = torch.ops.aten
@@ -173,11 +173,13 @@ def layer(
     addends: Sequence[Tensor],
     indices: Sequence[Tensor],
     activation: str | None,
+    dtype: torch.dtype,
     has_backward: bool,
 ) -> tuple[Tensor, Tensor]:
     """Return act(pre) and what its backward needs, where pre = sum(x W^T) + bias + addends.
 
-    The first addends are tables, gathered by `indices`.
+    The first addends are tables, gathered by `indices`. They may be wider than `dtype`, which is
+    that of everything else.
     """
     is_lone = len(inputs) == 1 and not addends
     if (
@@ -188,7 +190,7 @@ def layer(
         out = library_activation(inputs[0], weights[0], bias, activation)
         return out, out
     if inputs:
-        dtype, width = inputs[0].dtype, weights[0].shape[0]
+        width = weights[0].shape[0]
         written = judged_width(width, dtype, is_lone)
         has_epilogue = activation is not None or not is_lone or written != width
         if has_epilogue and kernel_wins([x.shape[1] for x in inputs], written, dtype):
@@ -196,11 +198,14 @@ def layer(
             arguments = (inputs, weights, bias, addends, indices, activation, dtype, keep_pre)
             out, pre = product_forward(*arguments)
             return out, pre if keep_pre else out
-    biases = [bias] + [None] * len(inputs)
-    terms = [matmul(x, w.T, b, layer=w) for x, w, b in zip(inputs, weights, biases, strict=False)]
+    if len(inputs) > 1 or any(addend.dtype != dtype for addend in addends):  # a split linear
+        terms = [*map(unrounded_matmul, inputs, weights)]
+    else:
+        terms = [matmul(x, w.T, bias, layer=w) for x, w in zip(inputs, weights, strict=True)]
+        bias = None if inputs else bias
     terms += [table[index] for table, index in zip(addends, indices, strict=False)]
     terms += addends[len(indices) :]
-    pre = functools.reduce(torch.add, terms if inputs or bias is None else [*terms, bias])
+    pre = functools.reduce(torch.add, terms if bias is None else [*terms, bias]).to(dtype)
     out = pre if activation is None else ACTIVATIONS[activation](pre)
     return out, out if activation == "relu" else pre
 

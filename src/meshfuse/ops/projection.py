@@ -1,78 +1,70 @@
-"""What keeps a linear's backward right when it no longer reads a gathered, concatenated copy."""
+"""The terms of a split linear, none of which is rounded before they are summed.
 
+A linear rounds its result once. Its terms can be far larger than that result, as where a layer
+takes the difference of two neighbours, so in half precision they are kept in float32.
+"""
+
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from meshfuse.ops.cublas import matmul
-from meshfuse.ops.library import (
-    as_rows,
-    fused_operator,
-    kernel_operator,
-    with_shape,
-    without_autocast,
-)
+from meshfuse.ops.cublas import matmul, unrounded_matmul
+from meshfuse.ops.library import as_rows, fused_operator, with_shape, without_autocast
 
 
-@kernel_operator(
-    "(Tensor x, ScalarType dtype) -> Tensor",
-    lambda x, dtype: x.new_empty(x.shape, dtype=dtype),
-    only_launches=False,
-)
-def opaque_copy(copy: Tensor, x: Tensor, dtype: torch.dtype) -> None:
-    copy.copy_(x)
-
-
-@kernel_operator(
-    "(Tensor x) -> Tensor", lambda x: x.new_empty_strided(x.shape, x.stride()), only_launches=False
-)
-def strided_copy(copy: Tensor, x: Tensor) -> None:
-    """With the strides of `x`, also where its elements overlap."""
-    span = [copy.untyped_storage().nbytes() // copy.itemsize]
-    copy.as_strided(span, [1]).copy_(x.as_strided(span, [1]))
-
-
-class _Snapshot(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, dtype: torch.dtype) -> Any:
-        ctx.dtype = x.dtype
-        return opaque_copy(x, dtype)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        return grad.to(ctx.dtype), None
-
-
-@fused_operator("(Tensor x, ScalarType dtype) -> Tensor")
-def snapshot(x: Tensor, dtype: torch.dtype) -> Any:
-    """A copy for backward to keep. Inductor would remove a `clone`, and keep `x` itself."""
-    return _Snapshot.apply(x, dtype)
+@fused_operator("(Tensor index, SymInt size) -> Tensor")
+def gathered_rows(index: Tensor, size: int) -> Tensor:
+    """Whether `index` holds each of the `size` rows. The gather itself refuses a bad entry."""
+    rows = index.new_zeros(size, dtype=torch.bool)
+    return rows.index_fill(0, index.flatten().long().remainder(size), True) if size else rows
 
 
 class _Project(torch.autograd.Function):
     @staticmethod
     @without_autocast
-    def forward(ctx: Any, table: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.has_bias = bias is not None
-        ctx.save_for_backward(table, weight)
-        return matmul(table, weight.T, bias, layer=weight)
+    def forward(ctx: Any, table: Tensor, weight: Tensor, is_gathered: Tensor | None) -> Tensor:
+        ctx.save_for_backward(table, weight, is_gathered)
+        return unrounded_matmul(table, weight)
 
     @staticmethod
     @without_autocast
     def backward(ctx: Any, grad: Tensor) -> Any:
-        table, weight = ctx.saved_tensors
-        # A row that nothing gathers may hold NaN, as a masked node does, and 0 * NaN is NaN.
-        finite = table.nan_to_num(0.0, 0.0, 0.0)
-        return (
-            matmul(grad, weight, layer=weight),
-            matmul(grad.T, finite, layer=weight),
-            grad.sum(0) if ctx.has_bias else None,
-        )
+        table, weight, is_gathered = ctx.saved_tensors
+        grad = grad.to(weight.dtype)
+        if is_gathered is not None:
+            # A row that nothing gathers may hold NaN, as a masked node does, and 0 * NaN is NaN.
+            # The other rows keep theirs: `GradScaler` finds an overflow by it.
+            table = torch.where(is_gathered, table, 0)
+        return matmul(grad, weight, layer=weight), matmul(grad.T, table, layer=weight), None
 
 
-@fused_operator("(Tensor table, Tensor weight, Tensor? bias=None) -> Tensor")
-def project(table: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`linear`, for a table whose rows are about to be gathered."""
-    rows = _Project.apply(as_rows(table), weight, bias)
+@fused_operator("(Tensor table, Tensor weight, Tensor? is_gathered, int dim) -> Tensor")
+def project(table: Tensor, weight: Tensor, is_gathered: Tensor | None, dim: int) -> Tensor:
+    """`linear(table, weight)` in float32 or better, of which the rows along `dim` are gathered.
+
+    `is_gathered` comes from `gathered_rows`. Only the weight's gradient needs it.
+    """
+    if is_gathered is not None:
+        line = is_gathered.view(-1, *[1] * (table.ndim - dim - 1))
+        is_gathered = as_rows(line.expand(*table.shape[:-1], 1))
+    rows = _Project.apply(as_rows(table), weight, is_gathered)
     return with_shape(rows, [*table.shape[:-1], weight.shape[0]])
+
+
+@fused_operator(
+    "(Tensor[] gathered, Tensor[] inputs, Tensor[] weights, Tensor? bias, ScalarType dtype)"
+    " -> Tensor"
+)
+def sum_terms(
+    gathered: list[Tensor],
+    inputs: list[Tensor],
+    weights: list[Tensor],
+    bias: Tensor | None,
+    dtype: torch.dtype,
+) -> Tensor:
+    """sum(gathered) + sum(x W^T) + bias, rounded once to `dtype`."""
+    products = [project(x, weight, None, 0) for x, weight in zip(inputs, weights, strict=True)]
+    terms = [*gathered, *products, *([] if bias is None else [bias])]
+    return functools.reduce(torch.add, terms).to(dtype, copy=True)

@@ -33,6 +33,7 @@ from meshfuse.graph.values import elements, is_one, same_shape, same_size, tenso
 from meshfuse.ops.cublas import has_epilogue_for
 from meshfuse.ops.mlp import IDENTITY, mlp
 from meshfuse.ops.product import aligned, judged_width, kernel_wins
+from meshfuse.ops.projection import sum_terms
 from meshfuse.rules.context import (
     MIN_BYTES,
     MIN_BYTES_WITH_PLAN,
@@ -54,6 +55,7 @@ class _Layer:
 
     linears: list[Linear] = field(default_factory=list)
     gathers: list[Gather] = field(default_factory=list)
+    splits: list[Node] = field(default_factory=list)  # what `split_linear` has left
     addends: list[Node] = field(default_factory=list)
     biases: list[Node] = field(default_factory=list)
     shift: float = 0.0
@@ -103,6 +105,8 @@ def _collect(term: Any, total: Node, layer: _Layer, effects: Effects, depth: int
     if exclusive and depth < _MAX_SUMS and (operands := _terms(term, effects)):
         for operand in operands:
             _collect(operand, total, layer, effects, depth + 1)
+    elif exclusive and term.target is sum_terms:
+        _collect_split(term, total, layer, effects)
     elif exclusive and (linear := as_linear(term, effects)):
         layer.linears.append(linear)
         layer.biases += [] if linear.bias is None else [linear.bias]
@@ -112,6 +116,17 @@ def _collect(term: Any, total: Node, layer: _Layer, effects: Effects, depth: int
         (layer.biases if _is_bias(term, total) else layer.addends).append(term)
         return
     layer.members.append(term)
+
+
+def _collect_split(split: Any, total: Node, layer: _Layer, effects: Effects) -> None:
+    gathered, inputs, weights, bias, _ = split.args
+    for rows in gathered:
+        _collect(rows, total, layer, effects, _MAX_SUMS)
+    layer.splits.append(split)
+    layer.linears += [
+        Linear(split, x, w, None, False) for x, w in zip(inputs, weights, strict=True)
+    ]
+    layer.biases += [] if bias is None else [bias]
 
 
 def _layer_around(term: Node, effects: Effects, *, bias_only: bool = False) -> _Layer:
@@ -174,11 +189,12 @@ def _meets_a_norm(result: Node, effects: Effects) -> bool:
 def _first_layer(node: Node, effects: Effects) -> _Layer | None:
     """The layer that starts at `node`, if there is anything in it for the rule to take."""
     linear = as_linear(node, effects)
-    if not (linear or as_gather(node, effects)):
+    if not (linear or node.target is sum_terms or as_gather(node, effects)):
         return None
     layer = _layer_around(node, effects)
     if layer.activation or layer.gathers:
-        starts = [term.node for term in layer.linears or layer.gathers]
+        starts = [term.node for term in layer.linears] or layer.splits
+        starts = starts or [gather.node for gather in layer.gathers]
         return layer if node is min(starts, default=None) else None
     layer = _layer_around(node, effects, bias_only=True)
     if linear is None or [term.node for term in layer.linears] != [node]:

@@ -14,7 +14,7 @@ from meshfuse import torch_internals
 from meshfuse.graph.calls import call_named
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.values import is_tensor, tensor
-from meshfuse.ops.projection import snapshot
+from meshfuse.ops.copies import snapshot
 from meshfuse.rules.context import Context, require_regular
 
 _NAME = "scaled_dot_product_attention"

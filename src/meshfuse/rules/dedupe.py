@@ -19,7 +19,7 @@ from meshfuse.graph.editor import Editor
 from meshfuse.graph.motion import closure
 from meshfuse.graph.rowwise import frozen
 from meshfuse.graph.values import is_view, storages
-from meshfuse.ops.projection import snapshot
+from meshfuse.ops.copies import snapshot
 from meshfuse.rules.context import Context
 
 

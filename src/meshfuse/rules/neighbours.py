@@ -5,6 +5,7 @@
     norm_backward.grad_x.sum(0)          ->   the kernel sums the columns too
     norm_backward(grad.to(float32))      ->   the kernel reads the narrow gradient
     norm_backward(grad[None].sum(0))     ->   the kernel reads the gradient where it is
+    grad.to(float32).to(half)            ->   grad, as for the float32 tables of a split linear
     act(pre), in a recomputed region     ->   backward does not write it a second time
     an output that nothing reads         ->   is not written
 
@@ -25,6 +26,7 @@ from meshfuse.kernels.limits import why_no_kernels
 from meshfuse.ops.cublas import library_product
 from meshfuse.ops.norm import norm_backward, norm_forward
 from meshfuse.ops.product import activation_backward, kernel_wins, product_backward, product_forward
+from meshfuse.ops.segments import sum_segments
 
 aten = torch.ops.aten
 _VIEWS = (aten.view.default, aten.reshape.default)
@@ -105,6 +107,14 @@ def _absorb_cast(cast: Node) -> None:
         return
     call.update_arg(1 + position, dtype)
     _replace(cast, emit(cast, operator.getitem, evaluate(call), position), source)
+
+
+def _drop_round_trip(cast: Node) -> None:
+    wide = cast.all_input_nodes[0]
+    if _is_widening(widening := _without_views(wide)) and not _is_returned(cast):
+        source = widening.all_input_nodes[0]
+        if tensor(source).dtype == cast.args[1] and _without_views(source).target is sum_segments:
+            _replace(cast, source, wide)
 
 
 def _is_plain_sum(node: Node) -> bool:
@@ -232,6 +242,8 @@ def absorb_neighbours(module: GraphModule) -> None:
     graph = module.graph
     if not _calls(graph, library_product, *_OPTIONAL_OUTPUTS):
         return
+    for cast in _calls(graph, CAST):
+        _drop_round_trip(cast)
     for cast in _calls(graph, CAST):
         _absorb_cast(cast)
     for total in _calls(graph, aten.sum.dim_IntList):

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from meshfuse import torch_internals
 from meshfuse.graph.traced import maker
 from meshfuse.graph.values import tensor
-from meshfuse.ops.projection import strided_copy
+from meshfuse.ops.copies import strided_copy
 
 aten = torch.ops.aten
 

@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 from meshfuse import torch_internals
 from meshfuse.graph.traced import emit, memory, viewed
 from meshfuse.graph.values import is_tensor, tensor
+from meshfuse.ops.copies import strided_copy
 
 
 def separate_results(module: GraphModule) -> None:
@@ -33,4 +34,20 @@ def separate_results(module: GraphModule) -> None:
             taking.replace_all_uses_with(copies[storage])
             module.graph.erase_node(taking)
     if copies:
+        module.recompile()
+
+
+def separate_from_inputs(module: GraphModule) -> None:
+    """`state.zero_(); return state + x` is simplified to `return x`, which the caller may edit."""
+    output: Any = module.graph.output_node()
+    results = list(output.args[0])
+    for at, is_alias in torch_internals.results_alias_inputs().items():
+        source = results[at]
+        # Not through a `getitem`: AOTAutograd does not count the pieces of a `split` as views.
+        while is_tensor(source) and torch_internals.returns_a_view(source.target):
+            source = source.all_input_nodes[0]
+        if not is_alias and is_tensor(source) and source.op == "placeholder":
+            results[at] = emit(output, strided_copy, results[at])
+    if results != list(output.args[0]):
+        output.args = (tuple(results),)
         module.recompile()

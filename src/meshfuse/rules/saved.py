@@ -15,7 +15,7 @@ from torch.fx import GraphModule, Node
 from meshfuse import torch_internals
 from meshfuse.graph.traced import emit, maker
 from meshfuse.graph.values import is_tensor, storages, tensor
-from meshfuse.ops.projection import strided_copy
+from meshfuse.ops.copies import strided_copy
 from meshfuse.ops.views import tracked_view
 
 

@@ -4,6 +4,7 @@
 
 Inductor's own patterns know a few exact spellings; this takes any permutations of the operands,
 and scales on them or on the scores. The scores are never rounded, and never reach memory.
+A query that sees no key gets NaN, as in the program, unless the program zeroes such weights.
 Near miss: weights that are also returned, and so have to be written out.
 """
 
@@ -47,6 +48,7 @@ class _Walk:
     effects: Effects
     members: list[Node] = field(default_factory=list)
     factors: list[float] = field(default_factory=list)
+    zeroes_nan: bool = False
 
     def past_casts(self, node: Node) -> Node:
         while source := uncast(node, self.effects):
@@ -97,6 +99,7 @@ def _weighted_sum(weights: Node, walk: _Walk) -> Product | None:
     for user in weights.users:
         if _zeroes_nan(user, weights, walk.effects):
             walk.members.append(user.all_input_nodes[0])
+            walk.zeroes_nan = True
             return _weighted_sum(user, walk)
         if uncast(user, walk.effects) is weights:
             return _weighted_sum(user, walk)
@@ -138,7 +141,10 @@ def _check(operands: list[Node], mask: Node | None, products: list[Node], contex
     )
 
 
-def _emit_mask(editor: Editor, anchor: Node, mask: Node) -> Node:
+def _emit_mask(editor: Editor, anchor: Node, mask: Node, zeroes_nan: bool) -> Node:
+    if not zeroes_nan:  # the kernels give zeros for a row of -inf, and NaN for a row of NaN
+        is_blind = editor.emit(anchor, "all", editor.emit(anchor, "isneginf", mask), -1, True)
+        mask = editor.emit(anchor, "masked_fill", mask, is_blind, math.nan)
     if torch.finfo(tensor(mask).dtype).max > _HUGE:  # keeps the order, and -inf
         quarter = editor.emit(anchor, operator.mul, mask, 0.25)
         mask = editor.emit(
@@ -152,6 +158,15 @@ def _emit_no_mask(editor: Editor, anchor: Node, keys: Node) -> Node | None:
     if not tensor(keys).is_cpu or torch_internals.known_true(tensor(keys).shape[-1] >= _CPU_VECTOR):
         return None
     return editor.emit(anchor, "new_zeros", keys, [1, 1, 1, editor.emit(anchor, "size", keys, -1)])
+
+
+def _emit_zeroed_nan(editor: Editor, anchor: Node, result: Node, values: Node) -> Node:
+    """What zeroing the weights' NaN does to the result. NaN that comes from `values` stays."""
+    is_clean = editor.emit(anchor, "all", editor.emit(anchor, "isfinite", values), -2, True)
+    from_weights = editor.emit(
+        anchor, "logical_and", editor.emit(anchor, "isnan", result), is_clean
+    )
+    return editor.emit(anchor, torch.where, from_weights, 0.0, result)
 
 
 def _layout_that_is_read(result: Node, effects: Effects) -> tuple[Node, list[int]]:
@@ -196,9 +211,14 @@ def fuse_attention(node: Node, context: Context) -> str | None:
 
     q, keys, v = operands
     arguments = q, editor.emit(anchor, "transpose", keys, -1, -2), v
-    bias = _emit_no_mask(editor, anchor, keys) if mask is None else _emit_mask(editor, anchor, mask)
+    if mask is None:
+        bias = _emit_no_mask(editor, anchor, keys)
+    else:
+        bias = _emit_mask(editor, anchor, mask, walk.zeroes_nan)
     fused = editor.emit(anchor, F.scaled_dot_product_attention, *arguments, bias)
     fused.kwargs = {"scale": float(math.prod(walk.factors))}
+    if walk.zeroes_nan:
+        fused = _emit_zeroed_nan(editor, anchor, fused, v)
     old, order = _layout_that_is_read(anchor, effects)
     permuted = editor.emit(anchor, "permute", fused, order)
     editor.replace((old, editor.emit(anchor, "contiguous", permuted)))

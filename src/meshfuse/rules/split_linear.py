@@ -3,29 +3,32 @@
     linear(cat(e, x[s], x[r]), W, b)   ->   e We^T + b + (x Ws^T)[s] + (x Wr^T)[r]
 
 W's columns are cut as the concatenation is, in any order, and `linear(x[s])` is the case of one
-piece. Each term is rounded on its own, which shows where large terms cancel.
+piece. The terms stay in float32 until they are summed, since large ones may cancel.
 Near miss: a table with more rows than are gathered from it.
 """
 
 import operator
 from dataclasses import dataclass
-from functools import reduce
 from itertools import groupby
 
 import torch
-import torch.nn.functional as F
 from torch.fx import Node
 
+from meshfuse import torch_internals
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.spellings import Gather, Linear, as_concatenation, as_gather, as_linear
 from meshfuse.graph.values import elements, tensor
-from meshfuse.ops.projection import project
+from meshfuse.ops.projection import gathered_rows, project, sum_terms
 from meshfuse.rules.context import MIN_BYTES_WITH_PLAN, Context, require_regular
 
 # The gather moves rows of the output's width instead of the table's, so thin tables stay.
 MAX_WIDENING = 4
 MIN_CPU_MULTIPLIES = 1 << 21
+# A CPU computes unrounded terms in float32. With AMX, half precision is several times as fast.
+AMX_SPEED = 4
+# With dynamic shapes, the graph is kept until a table has this many times the gathered rows.
+MAX_TABLE_GROWTH = 1.25
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,26 @@ def _saved_multiplies(gather: Gather, outputs: int) -> int:
     if before is None or after is None or (width or 0) * MAX_WIDENING < outputs:
         return 0
     return max(before - after, 0) * outputs
+
+
+def _require_cpu_gain(linear: Linear, saved: int, context: Context) -> None:
+    context.require_gain(saved >= MIN_CPU_MULTIPLIES, "it would save too little")
+    result = tensor(linear.node)
+    if result.element_size() == 2 and torch_internals.has_amx(result.dtype):
+        whole = (elements(tensor(linear.x).shape) or 0) * (elements(result.shape[-1:]) or 0)
+        context.require_gain(
+            (whole - saved) * AMX_SPEED < whole, "this CPU is faster on all rows in half precision"
+        )
+
+
+def _guard_proportions(gather: Gather) -> None:
+    """Have Dynamo compile again for a call that takes a few rows of a large table.
+
+    Projecting the whole table for those can take hundreds of times as long as the linear did.
+    """
+    rows, taken = (tensor(each).shape[gather.dim] for each in (gather.table, gather.node))
+    over, under = MAX_TABLE_GROWTH.as_integer_ratio()
+    bool(rows * under <= taken * over)  # asking a symbolic size adds the guard
 
 
 def split_linear(node: Node, context: Context) -> str | None:
@@ -68,7 +91,7 @@ def split_linear(node: Node, context: Context) -> str | None:
     )
     context.require_large(node, MIN_BYTES_WITH_PLAN)
     if tensor(node).is_cpu:
-        context.require_gain(sum(saved.values()) >= MIN_CPU_MULTIPLIES, "it would save too little")
+        _require_cpu_gain(linear, sum(saved.values()), context)
     if not context.settings.force:
         gathers = {piece: gather for piece, gather in gathers.items() if saved[piece]}
 
@@ -78,6 +101,9 @@ def split_linear(node: Node, context: Context) -> str | None:
     if linear.x not in pieces:
         editor.check_movable(linear.x, node, [*pieces, linear.x])
 
+    if not context.settings.force:
+        for gather in gathers.values():
+            _guard_proportions(gather)
     terms: list[_Term] = []
     for projected, group in groupby(pieces, key=gathers.__contains__):
         run = list(group)
@@ -89,22 +115,28 @@ def split_linear(node: Node, context: Context) -> str | None:
 def _rewrite(editor: Editor, linear: Linear, terms: list[_Term]) -> None:
     node, dtype = linear.node, tensor(linear.node).dtype
     widths = [sum(int(tensor(piece).shape[-1]) for piece in term.pieces) for term in terms]
-    biased = next((term for term in terms if not term.gather), terms[0])
-    results = []
+    gathered, inputs, weights = [], [], []
     for term, columns in zip(terms, editor.emit_columns(node, linear, widths), strict=True):
+        weight = editor.emit_cast(node, columns, dtype)
         if term.gather:
-            x = term.gather.table
-        elif len(term.pieces) == 1:
-            [x] = term.pieces
+            projected = _emit_projection(editor, linear, term.gather, weight)
+            gathered.append(_emit_gather(editor, node, projected, term.gather))
         else:
-            x = editor.emit(node, torch.cat, term.pieces, -1)
-        parameters = [columns] + ([linear.bias] if term is biased and linear.bias else [])
-        operands = [editor.emit_cast(node, parameter, dtype) for parameter in parameters]
-        product = project if term.gather else F.linear
-        result = editor.emit(node, product, editor.emit_kept(node, x, linear), *operands)
-        results.append(_emit_gather(editor, node, result, term.gather) if term.gather else result)
-    total = reduce(lambda a, b: editor.emit(node, operator.add, a, b), results)
-    editor.replace((node, total))
+            x = term.pieces[0]
+            x = editor.emit(node, torch.cat, term.pieces, -1) if len(term.pieces) > 1 else x
+            inputs.append(editor.emit_kept(node, x, linear))
+            weights.append(weight)
+    bias = linear.bias and editor.emit_cast(node, linear.bias, dtype)
+    editor.replace((node, editor.emit(node, sum_terms, gathered, inputs, weights, bias, dtype)))
+
+
+def _emit_projection(editor: Editor, linear: Linear, gather: Gather, weight: Node) -> Node:
+    node, is_gathered = linear.node, None
+    if tensor(node).requires_grad and tensor(weight).requires_grad:
+        size = editor.emit(node, "size", gather.table, gather.dim)
+        is_gathered = editor.emit(node, gathered_rows, gather.index, size)
+    table = editor.emit_kept(node, gather.table, linear)
+    return editor.emit(node, project, table, weight, is_gathered, gather.dim)
 
 
 def _emit_gather(editor: Editor, anchor: Node, table: Node, like: Gather) -> Node:

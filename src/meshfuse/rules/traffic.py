@@ -13,12 +13,12 @@ from meshfuse.graph.values import is_tensor, storages
 from meshfuse.ops.contraction import contraction
 from meshfuse.ops.mlp import mlp
 from meshfuse.ops.norm import norm
-from meshfuse.ops.projection import project
+from meshfuse.ops.projection import project, sum_terms
 from meshfuse.ops.siblings import siblings
 
 _VIEWS = ("expand", "view", "reshape", "flatten")
 _PRODUCTS = ("linear", "matmul", "mm", "addmm", "bmm", "einsum", "scaled_dot_product_attention")
-_OUR_PRODUCTS = (mlp, project, siblings, contraction)
+_OUR_PRODUCTS = (mlp, project, sum_terms, siblings, contraction)
 
 
 def _maker(node: Node) -> Node:
