@@ -4,7 +4,14 @@ import importlib
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
-from meshfuse import torch_internals
+from meshfuse import versions
+
+try:
+    from meshfuse import torch_internals
+except (ImportError, AttributeError) as error:
+    versions.raise_if_name_is_gone(error)
+    raise
+versions.explain_missing_names(torch_internals)
 
 if TYPE_CHECKING:
     from meshfuse import nn, ops

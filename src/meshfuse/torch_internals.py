@@ -94,7 +94,7 @@ def _operators_named_briefly() -> AbstractContextManager[Any]:
     from torch._inductor.exc import OperatorIssue
 
     brief = staticmethod(lambda target, _args, _kwargs: f"  target: {target}")
-    return _replaced(OperatorIssue, "operator_str", brief)
+    return _replaced(OperatorIssue, "operator_str", brief, create=True)
 
 
 def compile_with_inductor(

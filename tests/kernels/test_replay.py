@@ -83,6 +83,14 @@ def test_a_call_whose_pointers_mislead_is_not_taped(operator, first, second):
     assert not started
 
 
+def test_an_untested_triton_launches_in_its_public_way(operator, monkeypatch):
+    call, started = operator
+    monkeypatch.setattr("triton.__version__", "3.99.0")
+    call(pair(), None, 2)
+    call(pair(), None, 2)
+    assert not started
+
+
 def test_old_tapes_are_dropped(operator):
     call, started = operator
     for rows in (*range(1, replay.MAX_TAPES + 2), 1):

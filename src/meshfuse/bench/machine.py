@@ -6,7 +6,7 @@ from importlib import metadata
 
 import torch
 
-from meshfuse import __version__, torch_internals
+from meshfuse import __version__, torch_internals, versions
 from meshfuse.compiler.cache_folders import why_damaged, why_unwritable
 from meshfuse.kernels.limits import triton_installed, why_no_kernels
 
@@ -28,6 +28,13 @@ def describe() -> dict[str, str]:
         memory = f"{card.total_memory / 2**30:.0f} GiB"
         facts["GPU"] = f"{card.name}, {memory}, compute capability {card.major}.{card.minor}"
     return facts
+
+
+def untested_versions() -> list[str]:
+    """A sentence for PyTorch and for Triton, if its version lies outside the tested range."""
+    packages = ["torch", "triton"] if triton_installed() else ["torch"]
+    found = ((name, str(importlib.import_module(name).__version__)) for name in packages)
+    return [reason for name, version in found if (reason := versions.why_untested(name, version))]
 
 
 def why_cannot_compile() -> str | None:

@@ -17,8 +17,9 @@ from meshfuse.distributed.startup import joined
 from meshfuse.distributed.world import World
 from meshfuse.extras import MissingExtraError
 from meshfuse.outputs import OutputError
+from meshfuse.versions import IncompatibleVersionError
 
-_PLAIN = (MissingExtraError, LaunchError, OSError, torch.OutOfMemoryError)
+_PLAIN = (IncompatibleVersionError, MissingExtraError, LaunchError, OSError, torch.OutOfMemoryError)
 
 
 def _terminate(number: int, _frame: Any) -> None:

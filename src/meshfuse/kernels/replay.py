@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from meshfuse import torch_internals
+from meshfuse import torch_internals, versions
 
 MAX_TAPES = 256  # for each operator; a new mesh size each step must not grow without end
 MAX_DESCRIPTORS = 64  # for each operand on a tape; the allocator hands out the same addresses again
@@ -116,6 +116,11 @@ class _Tape(NamedTuple):
 
 def _make_tape(recording: _Recording, pointers: list[Any], result: Any) -> _Tape | None:
     """None if a pointer does not tell which tensor was meant, or belongs to none that is known."""
+    import triton  # this module is also imported where there is none
+
+    # A tape calls Triton's private launcher, which an untested release may have changed.
+    if not versions.is_tested("triton", triton.__version__):
+        return None
     outputs = [result] if isinstance(result, Tensor) else result
     buffers = [output for output in outputs if output is not None] + recording.buffers
     own = [None, *(buffer.data_ptr() for buffer in buffers)]
