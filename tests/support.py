@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from meshfuse.compiler.options import read_options
 from meshfuse.compiler.pipeline import after_autograd, rewrite
-from meshfuse.compiler.report import Report
+from meshfuse.diagnostics.report import Report
 from meshfuse.graph.decisions import Record
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

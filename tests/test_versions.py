@@ -10,7 +10,7 @@ from packaging.version import Version
 from support import run_python
 from typer.testing import CliRunner
 
-from meshfuse import torch_internals
+from meshfuse import internals
 from meshfuse.cli.app import app
 from meshfuse.versions import TESTED, IncompatibleVersionError, is_tested
 
@@ -61,9 +61,9 @@ def doctor():
 @pytest.mark.parametrize(
     ("name", "call"),
     [
-        ("torch._dynamo.maybe_mark_dynamic", lambda: torch_internals.mark_varying(None, 0)),
-        ("torch._C._are_functorch_transforms_active", lambda: torch_internals.is_transforming()),
-        ("torch._foreach_copy_", lambda: torch_internals.copy_each([], [])),
+        ("torch._dynamo.maybe_mark_dynamic", lambda: internals.mark_varying(None, 0)),
+        ("torch._C._are_functorch_transforms_active", lambda: internals.is_transforming()),
+        ("torch._foreach_copy_", lambda: internals.copy_each([], [])),
     ],
 )
 def test_a_name_that_is_gone_is_one_clear_error(monkeypatch, name, call):
@@ -75,7 +75,7 @@ def test_a_name_that_is_gone_is_one_clear_error(monkeypatch, name, call):
 def test_a_module_that_is_gone_is_the_same_error(monkeypatch):
     monkeypatch.setitem(sys.modules, "torch._inductor.runtime.cache_dir_utils", None)
     with pytest.raises(IncompatibleVersionError, match=r"has no torch\S*\.cache_dir_utils,"):
-        torch_internals.compile_cache_folder()
+        internals.compile_cache_folder()
 
 
 def test_a_name_that_is_gone_reaches_the_caller_of_the_backend(monkeypatch):
@@ -91,6 +91,6 @@ def test_a_name_that_the_import_needs_is_the_same_error():
 
 def test_other_errors_are_left_as_they_are():
     with pytest.raises(AttributeError, match="'str' object has no attribute 'node'"):
-        torch_internals.size_hint("not a size")
+        internals.size_hint("not a size")
     with pytest.raises(AttributeError, match="misspelt"):
-        torch_internals.map_tensors(lambda _: torch.misspelt, torch.ones(1))
+        internals.map_tensors(lambda _: torch.misspelt, torch.ones(1))

@@ -7,27 +7,27 @@ from typing import TYPE_CHECKING, Any
 from meshfuse import versions
 
 try:
-    from meshfuse import torch_internals
+    from meshfuse import internals
 except (ImportError, AttributeError) as error:
     versions.raise_if_name_is_gone(error)
     raise
-versions.explain_missing_names(torch_internals)
+versions.explain_missing_names(internals)
 
 if TYPE_CHECKING:
     from meshfuse import nn, ops
     from meshfuse.batching import batched
-    from meshfuse.compiler.compare import compare
-    from meshfuse.compiler.explain import explain
-    from meshfuse.compiler.report import Report
+    from meshfuse.diagnostics.compare import compare
+    from meshfuse.diagnostics.explain import explain
+    from meshfuse.diagnostics.report import Report
 
 __all__ = ["Report", "batched", "compare", "explain", "nn", "ops"]
 __version__ = "0.1.0"
 
 _HOMES = {
-    "Report": "compiler.report",
+    "Report": "diagnostics.report",
     "batched": "batching",
-    "compare": "compiler.compare",
-    "explain": "compiler.explain",
+    "compare": "diagnostics.compare",
+    "explain": "diagnostics.explain",
 }
 
 
@@ -50,8 +50,8 @@ def _backend(module: Any, inputs: Any, **settings: Any) -> Any:
     )
 
 
-_backend.reset = torch_internals.reset_cuda_graphs  # type: ignore[attr-defined]
+_backend.reset = internals.reset_cuda_graphs  # type: ignore[attr-defined]
 
 # Where the package is installed, Dynamo finds the entry point and refuses a second registration.
 if not metadata.entry_points(group="torch_dynamo_backends", name="meshfuse"):
-    torch_internals.register_backend("meshfuse", _backend)
+    internals.register_backend("meshfuse", _backend)

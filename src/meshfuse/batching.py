@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuse import torch_internals
-from meshfuse.ops.pieces import cut, join
+from meshfuse import internals
+from meshfuse.ops.concat_split import cut, join
 
 
 def _axis(value: Any, dim: Any, what: str) -> int:
@@ -40,19 +40,19 @@ def _joined(values: Sequence[Any], dim: Any, what: str) -> tuple[Any, list[int] 
                 f"{what} may differ only along axis {axis}, but is {tuple(first.shape)} of "
                 f"{first.dtype} in call 0 and {tuple(value.shape)} of {value.dtype} in call {call}"
             )
-    concatenate = torch.cat if torch_internals.is_transforming() else join
+    concatenate = torch.cat if internals.is_transforming() else join
     return concatenate(list(values), axis), [value.shape[axis] for value in values]
 
 
 def _cut(whole: Tensor, lengths: list[int], axis: int) -> Any:
-    if torch_internals.is_transforming():
+    if internals.is_transforming():
         return [piece.clone() for piece in whole.split(lengths, axis)]
     return cut(whole, lengths, axis)
 
 
 def _spread(dims: Any, structure: Any, name: str, what: str) -> list[Any]:
     for spelled in (dims, tuple(dims)) if isinstance(dims, list) else (dims,):
-        if (spread := torch_internals.spread(spelled, structure)) is not None:
+        if (spread := internals.spread(spelled, structure)) is not None:
             return spread
     raise ValueError(f"{name} {dims!r} does not match the {what}")
 
@@ -73,7 +73,7 @@ def batched(
             raise TypeError(
                 "a batched function takes a list with a tuple of arguments for each call"
             )
-        flattened = [torch_internals.flatten(tuple(arguments)) for arguments in calls]
+        flattened = [internals.flatten(tuple(arguments)) for arguments in calls]
         structure = flattened[0][1]
         if any(own != structure for _, own in flattened):
             raise ValueError("every call must have the same number and nesting of arguments")
@@ -89,8 +89,8 @@ def batched(
         if other := [own for own in all_lengths if own != lengths]:
             raise ValueError(f"the arguments have different numbers of rows: {lengths}, {other[0]}")
 
-        whole = fn(*torch_internals.unflatten([value for value, _ in joined], structure))
-        results, structure = torch_internals.flatten(whole)
+        whole = fn(*internals.unflatten([value for value, _ in joined], structure))
+        results, structure = internals.flatten(whole)
         dims = _spread(out_dims, structure, "out_dims", "results")
         columns = []
         for at, (result, dim) in enumerate(zip(results, dims, strict=True)):
@@ -102,6 +102,6 @@ def batched(
                 )
             columns.append([result] * len(calls) if axis is None else _cut(result, lengths, axis))
         rows = ([column[call] for column in columns] for call in range(len(calls)))
-        return [torch_internals.unflatten(row, structure) for row in rows]
+        return [internals.unflatten(row, structure) for row in rows]
 
     return run

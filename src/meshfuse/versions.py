@@ -40,11 +40,11 @@ def why_untested(package: str, version: str) -> str | None:
 
 
 def _missing_name(error: ImportError | AttributeError) -> str | None:
-    """The name in PyTorch that `torch_internals.py` looked for, or None for any other error."""
+    """The name in PyTorch that `internals` looked for, or None for any other error."""
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     # A module's or a class's own `__getattr__` may raise the error for its caller.
     lookups = [frame for frame in frames if frame.f_code.co_name != "__getattr__"]
-    if lookups[-1].f_globals.get("__name__") != "meshfuse.torch_internals":
+    if not lookups[-1].f_globals.get("__name__", "").startswith("meshfuse.internals."):
         return None
     if isinstance(error, ImportError):
         imported = re.match(r"cannot import name '(\w+)'", error.msg)
@@ -84,5 +84,5 @@ def explain_missing_names(module: ModuleType) -> None:
     A name is missed only when it is used, so a release that drops one breaks only what needs it.
     """
     for name, function in inspect.getmembers(module, inspect.isfunction):
-        if function.__module__ == module.__name__ and not name.startswith("_"):
+        if function.__module__.startswith(module.__name__) and not name.startswith("_"):
             setattr(module, name, _explaining(function))

@@ -17,7 +17,7 @@ from arraycontext import flatten
 from grudge import op
 from operators import CASES, box, centres, discretise
 
-from meshfuse import torch_internals
+from meshfuse import internals
 from meshfuse.arraycontext import TorchArrayContext
 from meshfuse.arraycontext.program import as_module, compile_trace, examples_of, shrink
 
@@ -25,7 +25,7 @@ from meshfuse.arraycontext.program import as_module, compile_trace, examples_of,
 def stock(trace):
     """What `torch.compile` does with a graph once it has captured it."""
     module = as_module(trace)
-    return torch_internals.compile_with_inductor(module, examples_of(module), {}, lambda *_: None)
+    return internals.compile_with_inductor(module, examples_of(module), {}, lambda *_: None)
 
 
 def context_with(backend):

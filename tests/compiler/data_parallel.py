@@ -35,7 +35,7 @@ def train(rank, rendezvous):
     loss(compile_for_real(parallel), meshes[rank]).backward()
     actual = tuple(parameter.grad for parameter in network.parameters())
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
-    assert "meshfuse.kernels.norm" in sys.modules
+    assert "meshfuse.kernels.norm.forward" in sys.modules
     dist.destroy_process_group()
 
 

@@ -150,7 +150,7 @@ def test_inductor_does_not_print_the_whole_graph_behind_a_new_operator(caplog, m
 
 
 def test_reduce_overhead(monkeypatch):
-    monkeypatch.setattr("meshfuse.rules.context.MIN_BYTES", 0)
+    monkeypatch.setattr("meshfuse.passes.profit.MIN_BYTES", 0)
     counters.clear()
     network = Network(2)
     assert meshfuse.explain(network, graph(), options={"triton.cudagraphs": True}).applied["norm"]

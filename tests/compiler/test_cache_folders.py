@@ -13,7 +13,7 @@ from support import run_python
 from torch._inductor.codecache import code_hash
 from torch._inductor.exc import CppCompileError
 
-from meshfuse import torch_internals
+from meshfuse import internals
 from meshfuse.bench.machine import why_cannot_compile
 from meshfuse.compiler.cache_folders import why_damaged
 
@@ -53,7 +53,7 @@ def library(tmp_path, monkeypatch):
         pytest.skip("only ELF libraries are examined")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     (tmp_path / "ab").mkdir()
-    path, compiler = tmp_path / "ab" / f"{KEY}.so", torch_internals.cpp_compiler()
+    path, compiler = tmp_path / "ab" / f"{KEY}.so", internals.cpp_compiler()
     subprocess.run([compiler, "-shared", "-xc++", os.devnull, "-o", path], check=True)
     os.utime(path, (0, 0))
     return path
@@ -103,7 +103,7 @@ def test_a_failed_compilation_blames_the_cache_only_if_it_is_damaged(library, mo
     def fail(*_):
         raise error
 
-    monkeypatch.setattr(torch_internals, "compile_with_inductor", fail)
+    monkeypatch.setattr(internals, "compile_with_inductor", fail)
     cause = str(error).partition("\n")[0]
     with pytest.raises(RuntimeError, match=re.escape(f"{type(error).__name__}: {cause}")):
         torch.compile(torch.sin, backend="meshfuse")(torch.ones(2))

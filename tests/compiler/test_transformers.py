@@ -31,7 +31,7 @@ def test_marian():
     report = str(backend.report)
     assert "merged 3 sibling linears" in report
     assert "merged 2 sibling linears" in report  # the key and the value of cross-attention
-    assert backend.calls("product_forward")[-1].meta["val"][0].shape == (18, 101)
+    assert backend.calls("matmul_forward")[-1].meta["val"][0].shape == (18, 101)
 
 
 def test_marian_in_training():
@@ -40,7 +40,7 @@ def test_marian_in_training():
     for name, parameter in model.named_parameters():
         if name.endswith("k_proj.bias"):  # its gradient is all rounding
             parameter.requires_grad_(False)
-    assert check(model, tokens(), eps=2e-6).calls("product_backward")
+    assert check(model, tokens(), eps=2e-6).calls("matmul_backward")
 
 
 def test_bert_in_training():
@@ -50,4 +50,4 @@ def test_bert_in_training():
     model.model.bert.encoder.layer[0].attention.self.key.bias.requires_grad_(False)  # all rounding
     backend = check(model, tokens(), eps=1e-6)
     assert backend.applied["affine"] >= 2
-    assert backend.calls("product_backward")
+    assert backend.calls("matmul_backward")

@@ -7,7 +7,7 @@ import torch
 from support import DEVICE
 from weather import CHECKPOINT, GOLDEN, STATISTICS, TASK, build
 
-from meshfuse.compiler.measure import extra_bytes
+from meshfuse.diagnostics.measure import extra_bytes
 from meshfuse.graphcast import (
     Architecture,
     Backbone,
@@ -133,6 +133,8 @@ def test_an_input_that_is_never_renewed_allows_one_step():
     [
         (lambda s: s.drop_sel(level=500), "stddev_by_level.nc lacks geopotential at 500 hPa"),
         (lambda s: s.assign(temperature=s["temperature"] * 0), "temperature .* must be positive"),
+        (lambda s: s.drop_vars("temperature"), "stddev_by_level.nc lacks temperature; give"),
+        (lambda s: s.drop_vars("land_sea_mask"), "lacks land_sea_mask; .* the value 1"),
     ],
 )
 def test_bad_statistics_are_named(change, named):

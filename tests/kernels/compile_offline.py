@@ -13,19 +13,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from meshfuse.kernels import (
-    norm,
-    norm_backward,
-    plan,
-    product,
-    segments,
-    siblings,
-    slopes,
-    sort,
-    strided,
-    winners,
-)
-from meshfuse.ops.product import MAX_DEPTH
+from meshfuse.kernels.graph import last_writer, plan, segments, sort
+from meshfuse.kernels.matmul import activation_backward, epilogue, shared_input_linears, strided
+from meshfuse.kernels.norm import backward, forward
+from meshfuse.ops.layer import MAX_DEPTH
 
 ROWS, SEGMENTS = 256, 64
 
@@ -88,29 +79,31 @@ def launch_all(dtype, width, activation):
     plan.work_items(sort.sort(index, order, SEGMENTS), items)
     segments.segment_sum(edges, order, items, nodes, True)
     fused = {"weight": row, "bias": row, "residual": edges, "order": order, "items": items}
-    norm.norm(norm.Outputs(edges, None, nodes, statistics, None), edges, 1e-5, True, **fused)
-    outputs = norm.Outputs(edges, edges, None, None, edges)
-    norm.norm(outputs, edges, 1e-5, True, addend=edges, weight=row, residual=edges)
+    forward.norm(forward.Outputs(edges, None, nodes, statistics, None), edges, 1e-5, True, **fused)
+    outputs = forward.Outputs(edges, edges, None, None, edges)
+    forward.norm(outputs, edges, 1e-5, True, addend=edges, weight=row, residual=edges)
     grads = {"weight": row, "grad_out": edges, "grad_sums": nodes, "index": index}
-    wanted = norm_backward.Gradients(edges, None, edges, *sums)
-    norm_backward.norm_backward(wanted, edges, statistics, True, **grads)
+    wanted = backward.Gradients(edges, None, edges, *sums)
+    backward.norm_backward(wanted, edges, statistics, True, **grads)
     if width > MAX_DEPTH:
         return
     gathered = {"bias": row, "addends": [nodes, nodes], "indices": [index, index]}
-    product.product([edges], [square], edges, activation=activation, side=edges, **gathered)
-    product.product([edges] * 3, [square.T] * 3, edges, bias=row, addends=[edges])
-    backward = {"saved": edges, "side": edges, "column_sums": sums[0]}
-    product.product([edges], [square.T], edges, activation=activation, **backward)
+    epilogue.epilogue_matmul(
+        [edges], [square], edges, activation=activation, side=edges, **gathered
+    )
+    epilogue.epilogue_matmul([edges] * 3, [square.T] * 3, edges, bias=row, addends=[edges])
+    saved = {"saved": edges, "side": edges, "column_sums": sums[0]}
+    epilogue.epilogue_matmul([edges], [square.T], edges, activation=activation, **saved)
 
 
 def launch_streamed():
     """For the other chips these go to the plain kernel."""
     edges, square, row = (torch.empty(n, 512, dtype=torch.half) for n in (1 << 15, 512, 1))
-    product.product([edges], [square], edges, activation="gelu", side=edges, bias=row)
-    backward = {"saved": edges, "column_sums": row[0]}
-    product.product([edges], [square.T], edges, activation="silu", **backward)
+    epilogue.epilogue_matmul([edges], [square], edges, activation="gelu", side=edges, bias=row)
+    saved = {"saved": edges, "column_sums": row[0]}
+    epilogue.epilogue_matmul([edges], [square.T], edges, activation="silu", **saved)
     tall, odd = torch.empty(1 << 17, 512, dtype=torch.half), torch.empty(1 << 17, 227).half()
-    product.product([tall], [square[:227]], odd, activation="gelu", bias=row)
+    epilogue.epilogue_matmul([tall], [square[:227]], odd, activation="gelu", bias=row)
 
 
 def launch_dense_layers():
@@ -118,28 +111,30 @@ def launch_dense_layers():
         return torch.empty(shape, dtype=torch.half)
 
     weights, biases = [empty(512, 512)] * 3, [empty(512)] * 3
-    siblings.siblings(empty(4, 512), weights, biases, [empty(4, 512)] * 3)
-    product.product([empty(40, 512)], weights[:1], empty(40, 512), activation="gelu")
+    shared_input_linears.shared_input_linears(empty(4, 512), weights, biases, [empty(4, 512)] * 3)
+    epilogue.epilogue_matmul([empty(40, 512)], weights[:1], empty(40, 512), activation="gelu")
     odd = empty(1024, 227)
-    product.product([empty(1024, 512)], [empty(227, 512)], odd, activation="silu", side=odd)
-    product.product(
+    epilogue.epilogue_matmul(
+        [empty(1024, 512)], [empty(227, 512)], odd, activation="silu", side=odd
+    )
+    epilogue.epilogue_matmul(
         [empty(1024, 512)], [empty(20_001, 512)], empty(1024, 20_001), activation="gelu"
     )
-    winners.winners(torch.empty(9, dtype=torch.int64), torch.empty(9, dtype=torch.int64))
-    slopes.slopes(weights[0], weights[0], "gelu", weights[0], biases[0])
+    last_writer.last_writer(torch.empty(9, dtype=torch.int64), torch.empty(9, dtype=torch.int64))
+    activation_backward.activation_backward(weights[0], weights[0], "gelu", weights[0], biases[0])
     matrix = [(256, 1024, 0, 256), (256, 0, 1024, 1), (128, 1, 1, 0)]
     batch = [(8, 128, 128, 65536), (4, 262144, 262144, 524288)]
-    strided.strided_product(*weights, matrix, batch[:1], batch[1:], 0.5, torch.empty(()))
+    strided.strided_matmul(*weights, matrix, batch[:1], batch[1:], 0.5, torch.empty(()))
 
 
 def launch_plain_norm(dtype, count, width, after_add=False):
     x, row = (torch.empty(n, width, dtype=dtype) for n in (count, 1))
     x = x[::2] if after_add else x  # with a stride of its own
     statistics, added = torch.empty(count, 2), x if after_add else None
-    outputs = norm.Outputs(x, None, None, statistics, added)
-    norm.norm(outputs, x, 1e-5, True, addend=added, weight=row, bias=row)
-    wanted = norm_backward.Gradients(x, None, None, row[0], row[0], row[0] if after_add else None)
-    norm_backward.norm_backward(wanted, x, statistics, True, weight=row, grad_out=x, grad_pre=added)
+    outputs = forward.Outputs(x, None, None, statistics, added)
+    forward.norm(outputs, x, 1e-5, True, addend=added, weight=row, bias=row)
+    wanted = backward.Gradients(x, None, None, row[0], row[0], row[0] if after_add else None)
+    backward.norm_backward(wanted, x, statistics, True, weight=row, grad_out=x, grad_pre=added)
 
 
 if __name__ == "__main__":

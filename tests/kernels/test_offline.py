@@ -15,11 +15,11 @@ WITH_ROWS = {
         "norm_backward",
         "few_rows",
         "segment_sum",
-        "slopes",
-        "uneven",
-        "siblings",
-        "strided",
-        "product",
+        "activation_backward",
+        "unaligned_matmul",
+        "shared_input_linears",
+        "strided_matmul",
+        "epilogue_matmul",
     )
 }
 
@@ -32,9 +32,9 @@ def test_kernels_compile_for(capability):
     assert finished.returncode == 0, finished.stderr
     kernels = [json.loads(line) for line in finished.stdout.splitlines()]
     assert {facts["kernel"] for facts in kernels} > WITH_ROWS
-    assert any(facts["kernel"] == "streamed_kernel" for facts in kernels) == (capability == 90)
+    assert any(facts["kernel"] == "tma_matmul_kernel" for facts in kernels) == (capability == 90)
     for facts in kernels:
-        if facts["kernel"] == "streamed_kernel":  # two to a multiprocessor
+        if facts["kernel"] == "tma_matmul_kernel":  # two to a multiprocessor
             assert facts["shared"] <= 113 * 1024, facts
         instructions = facts["instructions"]
         assert facts["shared"] <= SHARED_MEMORY[capability] * 1024, facts
@@ -51,6 +51,10 @@ def test_kernels_compile_for(capability):
         ):
             # Rows, weights and biases move 128 bits at a time; indices and statistics singly.
             assert set(facts["loads"]) <= {"ld.global.v4.b32", "ld.global.b32"}, facts
-        if facts["kernel"] in ("product_kernel", "uneven_kernel", "strided_kernel"):
+        if facts["kernel"] in (
+            "epilogue_matmul_kernel",
+            "unaligned_matmul_kernel",
+            "strided_matmul_kernel",
+        ):
             tensor_cores = TENSOR_CORES.get(capability, {"mma."})
             assert bool(tensor_cores.intersection(instructions)) == facts["half"], facts

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from meshfuse.kernels import replay
-from meshfuse.kernels.launch import describe
+from meshfuse.kernels.runtime import replay
+from meshfuse.kernels.runtime.launch import describe
 
 
 class Kernel:
@@ -22,8 +22,8 @@ def operator(monkeypatch):
     def allocate(shape, strides, dtype):
         return torch.empty_strided(shape, strides, dtype=dtype)
 
-    monkeypatch.setattr("meshfuse.torch_internals.empty_on_current_gpu", allocate)
-    monkeypatch.setattr("meshfuse.torch_internals.raw_stream", lambda device: 0)
+    monkeypatch.setattr("meshfuse.internals.empty_on_current_gpu", allocate)
+    monkeypatch.setattr("meshfuse.internals.raw_stream", lambda device: 0)
     kernel = Kernel()
 
     def run(inputs, bias, scale):
@@ -99,7 +99,7 @@ def test_old_tapes_are_dropped(operator):
 
 
 def test_a_descriptor_is_made_anew_for_its_tensor(monkeypatch):
-    monkeypatch.setattr("meshfuse.torch_internals.raw_stream", lambda device: 0)
+    monkeypatch.setattr("meshfuse.internals.raw_stream", lambda device: 0)
     kernel = Kernel()
 
     def run(x):

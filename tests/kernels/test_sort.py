@@ -2,7 +2,7 @@ import pytest
 import torch
 from support import index
 
-from meshfuse.kernels.sort import sort
+from meshfuse.kernels.graph.sort import sort
 
 ON_A_GPU = pytest.param(3_000_001, 70_000, marks=pytest.mark.gpu)  # several steps of the scan
 

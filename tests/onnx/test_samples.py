@@ -20,8 +20,8 @@ def loaded(path):
 
 def is_transposed(node):
     is_permuted = "permute" in str(node.target) and node.args[1] != sorted(node.args[1])
-    is_product = any(name in str(node.target) for name in ("mm", "sum", "meshfuse"))
-    return is_permuted or (not is_product and any(map(is_transposed, node.all_input_nodes)))
+    is_matmul = any(name in str(node.target) for name in ("mm", "sum", "meshfuse"))
+    return is_permuted or (not is_matmul and any(map(is_transposed, node.all_input_nodes)))
 
 
 def copies_for_products(backend):

@@ -70,18 +70,18 @@ ARGUMENTS = {
     "planned_gather": lambda: (nodes(True), plan(), [EDGES, WIDTH]),
     "reference_sum": lambda: (edges(True), index(), 0, NODES, True, True),
     "sum_by_index": lambda: (edges(True), index(), NODES),
-    "product_forward": lambda: (
+    "matmul_forward": lambda: (
         *([edges()], [square()], vector(), [nodes()], plan()[:1]),
         *("gelu", F32, True),
     ),
-    "product_backward": lambda: (edges(), square(), edges(), "silu", True, True),
-    "library_product": lambda: (edges(), square(), vector()),
-    "library_activation": lambda: (edges(), square(), vector(), "relu"),
+    "matmul_backward": lambda: (edges(), square(), edges(), "silu", True, True),
+    "cublas_matmul": lambda: (edges(), square(), vector()),
+    "cublas_activation": lambda: (edges(), square(), vector(), "relu"),
     "activation_backward": lambda: (edges(), edges(), "gelu", True),
-    "plain_affine": lambda: (edges(True), square(True), vector(True), "silu"),
-    "sibling_products": lambda: (edges(), [square(), square()], [vector(), vector()]),
-    "siblings": lambda: (edges(True), [square(True), square(True)], [], F32),
-    "strided_product": lambda: (edges(), nodes(), "ek,nk->en", "ne", 0.5, None, True, []),
+    "functional_affine": lambda: (edges(True), square(True), vector(True), "silu"),
+    "shared_input_matmuls": lambda: (edges(), [square(), square()], [vector(), vector()]),
+    "shared_input_linears": lambda: (edges(True), [square(True), square(True)], [], F32),
+    "strided_matmul": lambda: (edges(), nodes(), "ek,nk->en", "ne", 0.5, None, True, []),
     "contraction": lambda: (
         *(edges(True), nodes(True), "ek,nk->en", "ne", F32),
         *(0.5, [rand(1, grad=False)], [], True, [], []),
@@ -94,7 +94,10 @@ ARGUMENTS = {
     "cut": lambda: (edges(True), [EDGES - 5, 5], 0),
     "stack_fields": lambda: ([edges(True), edges(True)], 0),
     "copy_in_order": lambda: (nodes(True), 0, index(), edges(True)),
-    "last_rows": lambda: (torch.arange(EDGES, device=DEVICE) % NODES, NODES),  # names every target
+    "last_writers": lambda: (
+        torch.arange(EDGES, device=DEVICE) % NODES,
+        NODES,
+    ),  # names every target
     "cast_each": lambda: ([square(), vector()], torch.half),
     "region_mark": lambda: (edges(),),
     "region_result": lambda: (edges(True),),
@@ -107,13 +110,13 @@ ARGUMENTS = {
     "gathered_rows": lambda: (index(), NODES),
     "project": lambda: (nodes(True), square(True), ops.gathered_rows(index(), NODES), 0),
     "sum_terms": lambda: ([edges(True)], [edges(True)], [square(True)], vector(True), F32),
-    "float32_product": lambda: (edges().half(), square().half()),
+    "float32_matmul": lambda: (edges().half(), square().half()),
     "write_back_": lambda: ([edges(), nodes()], [edges(), nodes()], [vector()]),
     "mlp": mlp,
     "norm_forward": norm_forward,
     "norm_backward": norm_backward,
     "norm": norm,
-    "plain_norm": lambda: (edges(True), [WIDTH], vector(True), vector(True), 1e-5, True),
+    "functional_norm": lambda: (edges(True), [WIDTH], vector(True), vector(True), 1e-5, True),
 }
 # Only ever added to graphs that autograd has traced. It refuses to trace a view that is not ATen's.
 LATE_VIEWS = ("one_tensor", "tracked_view")

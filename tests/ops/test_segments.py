@@ -2,7 +2,7 @@ import pytest
 import torch
 from support import DEVICE, DTYPES, assert_same, index, rand, run_python
 
-from meshfuse.kernels.limits import CHUNK_ROWS as CHUNK
+from meshfuse.kernels.runtime.limits import CHUNK_ROWS as CHUNK
 from meshfuse.ops import segment_sum
 
 

@@ -21,7 +21,7 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from meshfuse import torch_internals
+from meshfuse import internals
 from meshfuse.arraycontext.array import TorchArray
 from meshfuse.arraycontext.buffers import HostArray, pack, unpack
 from meshfuse.arraycontext.elementwise import filled, torch_dtype
@@ -215,7 +215,7 @@ class Communicator:
         self, trace: Trace, name: str, arguments: tuple[Any, ...], shape: tuple[int, ...]
     ) -> tuple[Node, Node]:
         """The node that starts it, and the one that waits for it."""
-        like, operator = example(arguments[0]), torch_internals.collective_operator
+        like, operator = example(arguments[0]), internals.collective_operator
         start = trace.add_call(operator(name), (*arguments, self._group), trace.blank(shape, like))
         return start, trace.add_call(operator("wait_tensor"), (start,), trace.blank(shape, like))
 

@@ -19,10 +19,10 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from meshfuse import torch_internals
+from meshfuse import internals
 from meshfuse.arraycontext.tracing import Trace, run
 from meshfuse.graph.values import example, tensor
-from meshfuse.ops.pieces import cut, join
+from meshfuse.ops.concat_split import cut, join
 
 _VIEWS = ("reshape", "permute", "expand", "select", operator.getitem)
 _JOINS = (torch.cat, join)
@@ -100,9 +100,7 @@ class _Folder:
         run_of = torch.arange(first, first + count, device=positions.device)
         if not torch.equal(positions.flatten(), run_of):
             index = self._constant(positions.int() if size < 1 << 31 else positions)
-            return self._emit(
-                torch_internals.UNCHECKED_INDEX, self._reshaped(table, [size]), [index]
-            )
+            return self._emit(internals.UNCHECKED_INDEX, self._reshaped(table, [size]), [index])
         if count < size:
             rows = slice(first, first + count)
             table = self._emit(operator.getitem, self._reshaped(table, [size]), rows)
@@ -139,7 +137,7 @@ class _Folder:
         """`batch` joins the constants of its subgraphs, and computes with them."""
         sources = node.all_input_nodes
         is_known = sources and all(source in self.constants for source in sources)
-        if not is_known or torch_internals.is_collective(node.target):
+        if not is_known or internals.is_collective(node.target):
             return False
         value = run(node.target, map_arg(node.args, self.constants.__getitem__))
         if not isinstance(value, Tensor):

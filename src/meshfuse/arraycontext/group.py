@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from meshfuse import torch_internals
+from meshfuse import internals
 from meshfuse.distributed.launchers import LaunchError, timeout
 
 _stores: Any = dist  # which does not declare them
@@ -66,4 +66,4 @@ def group_of(comm: Any, device: torch.device) -> str:
             f"torch.distributed is running on other ranks than the communicator's {size}; a "
             "process can compile for one set of ranks only"
         )
-    return torch_internals.group_name(None)
+    return internals.group_name(None)

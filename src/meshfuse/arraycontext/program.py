@@ -15,13 +15,13 @@ from meshfuse.arraycontext.elementwise import common_dtype, filled
 from meshfuse.arraycontext.exchange import Communicator
 from meshfuse.arraycontext.gathers import fold_gathers
 from meshfuse.arraycontext.tracing import Trace, TracingError, concrete
-from meshfuse.compiler.report import Report
+from meshfuse.diagnostics.report import Report
 from meshfuse.graph.decisions import Record, sketch
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.values import tensor
-from meshfuse.rules.batch import batch_twins
-from meshfuse.rules.context import Context, Settings
-from meshfuse.torch_internals import is_collective
+from meshfuse.internals import is_collective
+from meshfuse.passes.context import Context, Settings
+from meshfuse.passes.simplify.batch.join import batch_whole_subgraphs
 
 logger = logging.getLogger("meshfuse")
 
@@ -42,7 +42,7 @@ def shrink(trace: Trace) -> GraphModule:
     """Share the arithmetic of all neighbours and boundaries, and then their gathers."""
     record = Record()
     sketch(trace.graph, record.before)
-    batch_twins(Context(Editor(as_module(trace), checkpointed=False), Settings(), record))
+    batch_whole_subgraphs(Context(Editor(as_module(trace), checkpointed=False), Settings(), record))
     fold_gathers(trace)
     module = as_module(trace)
     sketch(trace.graph, record.after)

@@ -19,7 +19,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 from torch.utils.weak import WeakIdKeyDictionary
 
-from meshfuse import torch_internals
+from meshfuse import internals
 from meshfuse.graph.rowwise import frozen
 from meshfuse.graph.values import tensor
 
@@ -61,7 +61,7 @@ class Trace:
     def __init__(self) -> None:
         self.graph = Graph()
         self.constants: dict[Node, Tensor] = {}
-        self._fake_mode = torch_internals.new_fake_mode()
+        self._fake_mode = internals.new_fake_mode()
         self._last_input: Node | None = None
         self._nodes: dict[Hashable, Node] = {}
         self._results: dict[Hashable, Tensor] = {}  # examples of the calls that give new tensors
@@ -81,7 +81,7 @@ class Trace:
 
     def blank(self, shape: Sequence[int], like: Tensor) -> Tensor:
         """A contiguous example."""
-        return torch_internals.fake_tensor(self._fake_mode, shape, like.dtype, like.device)
+        return internals.fake_tensor(self._fake_mode, shape, like.dtype, like.device)
 
     def add_input(self, like: Tensor) -> Node:
         last = self._last_input
@@ -114,7 +114,7 @@ class Trace:
 
     def prune(self) -> None:
         """Erase what the output does not need, but for the arguments."""
-        output, wait = self.graph.output_node(), torch_internals.collective_operator("wait_tensor")
+        output, wait = self.graph.output_node(), internals.collective_operator("wait_tensor")
         for node in reversed(self.graph.nodes):
             if node.target is wait and not node.users:  # other ranks need the exchange all the same
                 results: Any = output.args
@@ -146,9 +146,9 @@ class Trace:
         examples = map_arg(arguments, tensor)
         with self._fake_mode:
             result: Tensor = run(target, examples)
-        own = torch_internals.storage_keys(result)
-        sources = (each for each in torch_internals.tree_leaves(examples) if torch.is_tensor(each))
-        if result.is_contiguous() and all(own != torch_internals.storage_keys(s) for s in sources):
+        own = internals.storage_keys(result)
+        sources = (each for each in internals.tree_leaves(examples) if torch.is_tensor(each))
+        if result.is_contiguous() and all(own != internals.storage_keys(s) for s in sources):
             self._results[key] = result
         return result
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from meshfuse.bench.icosahedron import multimesh
 from meshfuse.bench.models import Processor
-from meshfuse.kernels.limits import why_no_kernels
+from meshfuse.kernels.runtime.limits import why_no_kernels
 
 WAVES = 4
 

@@ -6,13 +6,13 @@ from importlib import metadata
 
 import torch
 
-from meshfuse import __version__, torch_internals, versions
+from meshfuse import __version__, internals, versions
 from meshfuse.compiler.cache_folders import why_damaged, why_unwritable
-from meshfuse.kernels.limits import triton_installed, why_no_kernels
+from meshfuse.kernels.runtime.limits import triton_installed, why_no_kernels
 
 
 def describe() -> dict[str, str]:
-    compiler = "unknown" if why_unwritable() else torch_internals.cpp_compiler() or "none"
+    compiler = "unknown" if why_unwritable() else internals.cpp_compiler() or "none"
     facts = {
         "meshfuse": __version__,
         "Python": platform.python_version(),
@@ -43,7 +43,7 @@ def why_cannot_compile() -> str | None:
         return problem
     if torch.cuda.is_available() and not triton_installed():
         return "Triton is missing, and a GPU needs it: pip install triton"
-    if torch_internals.cpp_compiler() is None:
+    if internals.cpp_compiler() is None:
         return "No C++ compiler was found, and torch.compile needs one: install g++, or set CXX"
     return None
 

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 
 import torch.distributed as dist
 
-from meshfuse import torch_internals
+from meshfuse import internals
 from meshfuse.distributed import World
 
 
 @contextmanager
 def simulated(rank: int, size: int) -> Iterator[World]:
     """Collectives return at once, with whatever their buffers held."""
-    torch_internals.start_fake_group(rank, size)
+    internals.start_fake_group(rank, size)
     try:
         yield World(rank, size, group=dist.group.WORLD)
     finally:

@@ -5,8 +5,8 @@ from rich.console import Console
 
 from meshfuse.bench.demo import Demo
 from meshfuse.cli.doctor import require_compiler
-from meshfuse.compiler.compare import compare
-from meshfuse.compiler.explain import explain
+from meshfuse.diagnostics.compare import compare
+from meshfuse.diagnostics.explain import explain
 
 STEPS = 20
 

@@ -1,1 +1,1 @@
-"""The backend, and the two ways to look into it: `explain` and `compare`."""
+"""The backend, its options, and the table of passes (`pipeline`)."""

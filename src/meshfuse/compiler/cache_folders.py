@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from itertools import chain
 from pathlib import Path
 
-from meshfuse import torch_internals
+from meshfuse import internals
 
 _INDUCTOR, _TRITON = "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"
 _HASHED = f"??/c{'[a-z2-7]' * 51}*"  # Inductor's names: the folder may hold a user's files too
@@ -22,7 +22,7 @@ def why_unwritable() -> str | None:
     """PyTorch cannot even import its compiler without a folder to write to."""
     if _INDUCTOR not in os.environ:
         with suppress(OSError):  # met again below
-            torch_internals.set_default_cache_folder()
+            internals.set_default_cache_folder()
     for name in (_INDUCTOR, _TRITON):
         if folder := os.environ.get(name):
             try:
@@ -64,7 +64,7 @@ def why_damaged() -> str | None:
 
 @contextmanager
 def naming_cache_faults() -> Iterator[None]:
-    symptoms = torch_internals.inductor_errors()
+    symptoms = internals.inductor_errors()
     symptoms += AttributeError, ImportError, OSError  # from loading what is in the cache
     try:
         yield

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from meshfuse import torch_internals
+from meshfuse import internals
 from meshfuse.compiler.pipeline import ordered_rules
-from meshfuse.rules.context import Settings
+from meshfuse.passes.context import Settings
 
 DISABLE, FORCE = "meshfuse.disable", "meshfuse.force"
 
@@ -35,6 +35,6 @@ def read_options(
             )
     if not isinstance(force, bool):
         raise TypeError(f"{FORCE!r} takes True or False, got {force!r}")
-    config = torch_internals.inductor_config(mode, theirs)
-    cuda_graphs = torch_internals.inductor_flag(config, "triton.cudagraphs")
+    config = internals.inductor_config(mode, theirs)
+    cuda_graphs = internals.inductor_flag(config, "triton.cudagraphs")
     return Settings(frozenset(disabled), force, cuda_graphs), config

@@ -2,38 +2,39 @@
 
 from torch.fx import GraphModule
 
-from meshfuse import torch_internals
-from meshfuse.compiler.negated import reader_of_negated_input
+from meshfuse import internals
 from meshfuse.graph.decisions import Record, sketch
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.effects import subgraphs, why_beyond_analysis
 from meshfuse.graph.normalise import normalise
 from meshfuse.graph.values import example
-from meshfuse.rules.affine import affine
-from meshfuse.rules.attention import unmask_attention
-from meshfuse.rules.batch import batch
-from meshfuse.rules.bounds import check_cpu_indices
-from meshfuse.rules.casts import merge_casts
-from meshfuse.rules.context import Context, Pass, Rule, Settings
-from meshfuse.rules.dedupe import Repeats, merge_constants
-from meshfuse.rules.fields import keep_fields
-from meshfuse.rules.gradients import separate_gradients
-from meshfuse.rules.matmul import matmul
-from meshfuse.rules.neighbours import absorb_neighbours
-from meshfuse.rules.norm import norm
-from meshfuse.rules.operands import separate_operands
-from meshfuse.rules.overwritten import keep_overwritten
-from meshfuse.rules.plans import hoist_plans, share_plans
-from meshfuse.rules.regions import mark_results, remove_marks
-from meshfuse.rules.results import separate_from_inputs, separate_results
-from meshfuse.rules.saved import track_saved_views
-from meshfuse.rules.scatters import merge_scatters
-from meshfuse.rules.segment_sum import segment_sum
-from meshfuse.rules.siblings import merge_siblings
-from meshfuse.rules.softmax import fuse_attention
-from meshfuse.rules.split_linear import split_linear
-from meshfuse.rules.write_back import write_back_last
-from meshfuse.torch_internals import Phase
+from meshfuse.internals import Phase
+from meshfuse.passes.after_autograd.absorb_epilogues import absorb_epilogues
+from meshfuse.passes.after_autograd.casts import merge_casts
+from meshfuse.passes.context import Context, Pass, Rule, Settings
+from meshfuse.passes.fuse.affine import affine
+from meshfuse.passes.fuse.matmul import fold_into_matmul
+from meshfuse.passes.fuse.norm import norm
+from meshfuse.passes.fuse.row_mask import unmask_attention
+from meshfuse.passes.fuse.segment_sum import segment_sum
+from meshfuse.passes.fuse.shared_input_linears import merge_shared_input_linears
+from meshfuse.passes.lower.plans import hoist_plans, share_plans
+from meshfuse.passes.lower.regions import mark_results, remove_marks
+from meshfuse.passes.simplify.attention import fuse_attention
+from meshfuse.passes.simplify.batch.join import batch
+from meshfuse.passes.simplify.batch.scatters import merge_scatters
+from meshfuse.passes.simplify.dedupe import Repeats, merge_constants
+from meshfuse.passes.simplify.fields import keep_fields
+from meshfuse.passes.simplify.split_linear import split_linear
+from meshfuse.workarounds.aliased_operands import separate_operands
+from meshfuse.workarounds.cpu_bounds import check_cpu_indices
+from meshfuse.workarounds.merged_results import separate_results
+from meshfuse.workarounds.negative_bit import reader_of_negated_input
+from meshfuse.workarounds.overwritten_inputs import keep_overwritten
+from meshfuse.workarounds.returned_inputs import separate_from_inputs
+from meshfuse.workarounds.saved_views import track_saved_views
+from meshfuse.workarounds.shared_gradients import separate_gradients
+from meshfuse.workarounds.write_back import write_back_last
 
 
 def _each_call(name: str, rule: Rule) -> tuple[str, Pass]:
@@ -53,17 +54,17 @@ def ordered_rules() -> list[tuple[str, Pass]]:
         _each_call("dedupe", Repeats()),  # these two repeat casts, slices and masks
         # Fusion, where there are kernels.
         _each_call("affine", affine),  # takes the split's gathers before `segment_sum` does
-        _each_call("affine", merge_siblings),  # of the linears that are left
+        _each_call("affine", merge_shared_input_linears),  # of the linears that are left
         _each_call("norm", norm),  # takes the sum that follows it, likewise
         _each_call("segment_sum", segment_sum),
-        _each_call("matmul", matmul),
+        _each_call("matmul", fold_into_matmul),
         _each_call("attention", unmask_attention),
     ]
 
 
 def checkpointed_bodies(module: GraphModule) -> list[GraphModule]:
     """The subgraphs that are rewritten too. Those of an `autograd.Function` are left alone."""
-    calls = (node for node in module.graph.nodes if torch_internals.is_checkpoint(node.target))
+    calls = (node for node in module.graph.nodes if internals.is_checkpoint(node.target))
     return [body for call in calls for body in subgraphs(call)]
 
 
@@ -96,7 +97,7 @@ def _rewrite_graph(
 def _note_subclasses(module: GraphModule, record: Record) -> None:
     """No rule recognises a call that reads one, so none is there to decline it."""
     for node in module.graph.find_nodes(op="placeholder"):
-        if node.users and (name := torch_internals.subclass_name(example(node))):
+        if node.users and (name := internals.subclass_name(example(node))):
             reason = f"calls that read the tensor subclass {name} are left as they are"
             record.decline("any", next(iter(node.users)), reason)
 
@@ -130,7 +131,7 @@ def after_autograd(module: GraphModule, phase: Phase, has_wrappers: bool = False
     if phase != "backward":
         separate_from_inputs(module)
     remove_marks(module)
-    absorb_neighbours(module)
+    absorb_epilogues(module)
     keep_overwritten(module)
     merge_casts(module)
     if phase == "forward":

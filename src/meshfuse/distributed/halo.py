@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from meshfuse import torch_internals
+from meshfuse import internals
 
 
 class Halo(nn.Module):
@@ -34,7 +34,7 @@ class Halo(nn.Module):
         self.sent = nn.Buffer(sent, persistent=False)
         self.group_name = None  # without a group, a lone rank receives what it sends
         if dist.is_initialized() and (group is not None or len(self.send_counts) > 1):
-            self.group_name = torch_internals.group_name(group)
+            self.group_name = internals.group_name(group)
         ranks = dist.get_world_size(group) if self.group_name else 1
         if not len(self.send_counts) == len(self.receive_counts) == ranks:
             raise ValueError(
@@ -45,7 +45,7 @@ class Halo(nn.Module):
     def _swap(self, rows: Tensor, outgoing: list[int], incoming: list[int]) -> Tensor:
         if self.group_name is None:
             return rows
-        return torch_internals.all_to_all(rows.contiguous(), incoming, outgoing, self.group_name)
+        return internals.all_to_all(rows.contiguous(), incoming, outgoing, self.group_name)
 
     def start(self, x: Tensor, dim: int = 0) -> Tensor:
         """Begin to send this rank's rows. Only `wait` may read the result."""
@@ -54,7 +54,7 @@ class Halo(nn.Module):
 
     def wait(self, pending: Tensor, dim: int = 0) -> Tensor:
         """The rows that were received, by rank."""
-        rows = pending if self.group_name is None else torch_internals.wait(pending)
+        rows = pending if self.group_name is None else internals.wait(pending)
         return rows.movedim(0, dim)
 
     def forward(self, x: Tensor, dim: int = 0) -> Tensor:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from meshfuse import torch_internals
+from meshfuse import internals
 from meshfuse.distributed.faults import Watch
 from meshfuse.distributed.launchers import Launch, LaunchError, detect, meeting_timeout, timeout
 from meshfuse.distributed.world import World
@@ -74,7 +74,7 @@ def _settle(rank: int, ranks_here: int) -> None:
         torch.set_num_threads(min(torch.get_num_threads(), share))
     if rank:
         own = f"rank-{rank}"
-        folders = {"TORCHINDUCTOR_CACHE_DIR": torch_internals.compile_cache_folder()}
+        folders = {"TORCHINDUCTOR_CACHE_DIR": internals.compile_cache_folder()}
         folders["TRITON_CACHE_DIR"] = os.environ.get("TRITON_CACHE_DIR", "")
         for name, folder in folders.items():
             if folder and own not in Path(folder).parts:

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from meshfuse import torch_internals
+from meshfuse import internals
 from meshfuse.graph.values import example
 
 _OPERATORS = {
@@ -61,7 +61,7 @@ def _function_name(target: Any) -> str | None:
         return target.__name__ if package == "torch" or target is getattr else None
     if inspect.isfunction(target):
         return target.__name__ if target in _PYTHON_FUNCTIONS else None
-    registered = torch_internals.operator_name(target)
+    registered = internals.operator_name(target)
     return registered[1] if registered and registered[0] == "aten" else None
 
 

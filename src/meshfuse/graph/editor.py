@@ -10,10 +10,10 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from meshfuse import torch_internals
+from meshfuse import internals
 from meshfuse.graph.decisions import Decline, source_line
 from meshfuse.graph.effects import Effects
-from meshfuse.graph.spellings import Linear
+from meshfuse.graph.recognise.spellings import Linear
 from meshfuse.graph.values import Size, example, fixed_size, is_tensor, tensor, tensors_in
 from meshfuse.ops.copies import snapshot
 from meshfuse.ops.views import columns
@@ -41,7 +41,7 @@ class Editor:
     def nodes(self) -> Iterable[Node]:
         """The present calls in order, less those that are erased on the way."""
         for node in list(self.graph.nodes):
-            if node.op.startswith("call") and not torch_internals.is_erased(node):
+            if node.op.startswith("call") and not internals.is_erased(node):
                 yield node
 
     def check_movable(self, source: Node, target: Node, values: Iterable[Node]) -> None:
@@ -78,9 +78,9 @@ class Editor:
         def matches(other: Any) -> bool:
             if not isinstance(other, torch.SymInt):
                 return False
-            hints = torch_internals.size_hint(other), torch_internals.size_hint(size)
+            hints = internals.size_hint(other), internals.size_hint(size)
             may_match = None in hints or hints[0] == hints[1]  # far quicker than the proof
-            return may_match and torch_internals.known_true(other == size)
+            return may_match and internals.known_true(other == size)
 
         for node in self.graph.nodes:
             if matches(example(node)):
@@ -109,7 +109,7 @@ class Editor:
             # The mode at the anchor is not the present one; its example tells if gradients flow.
             flows = any(part.requires_grad for part in tensors_in(example(anchor)))
             with torch.set_grad_enabled(flows):
-                like = torch_internals.run_on_examples(function, values, next(tensors_in(values)))
+                like = internals.run_on_examples(function, values, next(tensors_in(values)))
         node.meta["example_value"] = like
         return node
 

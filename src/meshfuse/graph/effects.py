@@ -21,10 +21,10 @@ import torch
 import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
-from meshfuse import torch_internals
+from meshfuse import internals
 from meshfuse.graph.calls import Call, as_call
 from meshfuse.graph.values import STALE_EXAMPLE, example, storages, tensors_in
-from meshfuse.torch_internals import is_checkpoint
+from meshfuse.internals import is_checkpoint
 
 _ANY_INPUT = -1  # stands for the storages of all graph inputs
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -61,8 +61,8 @@ class Kind(Enum):
 
 @functools.cache
 def _operator_kind(namespace: str, name: str) -> Kind:
-    overloads = torch_internals.overloads(namespace, name)
-    writes = any(map(torch_internals.writes_a_tensor, overloads))
+    overloads = internals.overloads(namespace, name)
+    writes = any(map(internals.writes_a_tensor, overloads))
     if not overloads or writes or _HIDDEN_WRITES.search(name):
         return Kind.WRITES_ANY
     random = any(torch.Tag.nondeterministic_seeded in overload.tags for overload in overloads)
@@ -73,7 +73,7 @@ def _operator_kind(namespace: str, name: str) -> Kind:
 
 @functools.cache
 def _reshapes_in_place(name: str) -> bool:
-    overloads = torch_internals.overloads("aten", f"{name}_")
+    overloads = internals.overloads("aten", f"{name}_")
     return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
 
 
@@ -114,7 +114,7 @@ def _kind(node: Node, call: Call | None) -> Kind:
         return Kind.PURE
     if call and (call.in_place or call.name == "setitem"):
         return Kind.WRITES_FIRST if isinstance(call.first, Node) else Kind.WRITES_ANY
-    if torch_internals.is_higher_order(node.target):
+    if internals.is_higher_order(node.target):
         bodies = [Effects(body) for body in subgraphs(node)]
         harmless = bodies and not any(body.writes_to_inputs for body in bodies)
         return Kind.KEPT if harmless else Kind.WRITES_ANY
@@ -126,7 +126,7 @@ def _kind(node: Node, call: Call | None) -> Kind:
         return Kind.PURE if arithmetic else Kind.KEPT
     if call:
         kind = Kind.PURE if call.name in _PURE else _operator_kind("aten", call.name)
-    elif (registered := torch_internals.operator_name(node.target)) and "out" not in node.kwargs:
+    elif (registered := internals.operator_name(node.target)) and "out" not in node.kwargs:
         kind = _operator_kind(*registered)
     else:
         return Kind.WRITES_ANY
@@ -187,7 +187,7 @@ class Effects:
                 for source in node.all_input_nodes:
                     self._overwritten |= storages(source)
                     self._record_write(node, source)
-            elif torch_internals.is_higher_order(node.target) and not is_checkpoint(node.target):
+            elif internals.is_higher_order(node.target) and not is_checkpoint(node.target):
                 # `cond`, `scan` and their kin refuse operands that alias: none may be merged.
                 self._overwritten.update(*map(storages, node.all_input_nodes))
             if not storages(node) and not isinstance(example(node), _NUMBERS):
@@ -195,7 +195,7 @@ class Effects:
 
     def _switch_mode(self, node: Node) -> None:
         """A call that returns nothing and is not a mere check is there to change some state."""
-        switch = torch_internals.mode_switch(node.target)
+        switch = internals.mode_switch(node.target)
         if switch == "grad":
             self._grad_enabled = node.args[0]
         elif switch == "exit" and node.args[0] is self._region:

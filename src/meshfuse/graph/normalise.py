@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
-from meshfuse import torch_internals
+from meshfuse import internals
 from meshfuse.graph.calls import Call, as_call, call_named
 from meshfuse.graph.values import example, is_row_major, is_tensor, same_shape, storages, tensor
 
@@ -18,7 +18,7 @@ def _returns_its_input(call: Call) -> bool:
         chance = call.argument(1, "p", default=0.5)
         if isinstance(chance, Node):  # a module's float under dynamic=True; comparing adds a guard
             chance = example(chance)
-            if torch_internals.size_hint(chance) != 0:
+            if internals.size_hint(chance) != 0:
                 chance = 0.5
         return call.argument(2, "training", "train") is False or bool(chance == 0)
     return (
@@ -49,7 +49,7 @@ def _restore_linear(node: Node) -> None:
     with node.graph.inserting_before(node):
         turned = node.graph.call_method("t", (weight,))
         linear = node.graph.call_function(F.linear, (x, turned, bias))
-    columns = torch_internals.run_on_examples(torch.t, [tensor(weight)], given)
+    columns = internals.run_on_examples(torch.t, [tensor(weight)], given)
     turned.meta = product.meta | {"example_value": columns}
     linear.meta = product.meta | {"example_value": result}
     node.replace_all_uses_with(linear)

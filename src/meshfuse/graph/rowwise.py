@@ -10,10 +10,10 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from meshfuse import torch_internals
+from meshfuse import internals
 from meshfuse.graph.calls import Call, as_call
 from meshfuse.graph.effects import Effects
-from meshfuse.graph.products import as_permutation, as_product
+from meshfuse.graph.recognise.matmuls import as_matmul, as_permutation
 from meshfuse.graph.values import elements, example, is_one, is_tensor, tensor
 
 RESHAPES = ("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze")
@@ -99,7 +99,7 @@ def operands_of(call: Call) -> list[Node]:
 
 @functools.cache
 def is_pointwise(name: str) -> bool:
-    overloads = torch_internals.overloads("aten", name)
+    overloads = internals.overloads("aten", name)
     return name in _ELEMENTWISE or any(torch.Tag.pointwise in each.tags for each in overloads)
 
 
@@ -110,7 +110,7 @@ def _broadcast(operand: Node, from_end: int) -> int | None:
 
 
 def _same(a: Any, b: Any) -> bool:
-    return torch_internals.known_true(a == b)
+    return internals.known_true(a == b)
 
 
 def _reshaped(source: torch.Tensor, result: torch.Tensor, axis: int) -> int | None:
@@ -200,7 +200,7 @@ def operand_axes(call: Call, operands: list[Node], axis: int, effects: Effects) 
         return [axis + (axis >= selection[1])]
     if is_pointwise(call.name):
         return [_broadcast(operand, axis - rank) for operand in operands]
-    if (product := as_product(node, effects)) and list(product.operands) == operands:
+    if (product := as_matmul(node, effects)) and list(product.operands) == operands:
         letter = product.result[axis]
         return [own.index(letter) if letter in own else None for own in product.letters]
     if call.name in ("stack", "cat", "concat", "concatenate"):

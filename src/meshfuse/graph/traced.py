@@ -7,7 +7,7 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from meshfuse import torch_internals
+from meshfuse import internals
 from meshfuse.graph.values import example, is_tensor, tensors_in
 
 CAST = torch.ops.prims.convert_element_type.default
@@ -18,7 +18,7 @@ def evaluate(node: Node) -> Node:
     values = list(map_arg(node.args, example))
     assert callable(node.target)
     with torch.no_grad():
-        value = torch_internals.run_on_examples(node.target, values, next(tensors_in(values)))
+        value = internals.run_on_examples(node.target, values, next(tensors_in(values)))
     node.meta["val"] = value
     node.meta.pop("eager_input_vals", None)
     return node
@@ -35,7 +35,7 @@ def emit(before: Node, target: Any, *arguments: Any) -> Node:
 
 def maker(node: Node) -> Node:
     """The call or the input whose memory `node` is."""
-    while node.target is operator.getitem or torch_internals.returns_a_view(node.target):
+    while node.target is operator.getitem or internals.returns_a_view(node.target):
         node = node.all_input_nodes[0]
     return node
 
@@ -58,7 +58,7 @@ def replay(view: Node, known: dict[Node, Any]) -> Any:
         node = node.all_input_nodes[0]
     for node in reversed(pending):
         arguments = map_arg((node.args, node.kwargs), lambda at: known.get(at, example(at)))
-        known[node] = torch_internals.view_again(node.target, *arguments, near=known[whole])
+        known[node] = internals.view_again(node.target, *arguments, near=known[whole])
     return known[view]
 
 

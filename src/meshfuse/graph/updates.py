@@ -11,7 +11,7 @@ from typing import Any
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from meshfuse import torch_internals
+from meshfuse import internals
 from meshfuse.graph.traced import emit
 from meshfuse.graph.values import example, is_tensor, tensor
 from meshfuse.ops.copies import opaque_copy, strided_copy
@@ -25,7 +25,7 @@ SCATTERS = frozenset(
 
 
 def is_scatter(node: Node) -> bool:
-    return torch_internals.operator_name(node.target) in SCATTERS
+    return internals.operator_name(node.target) in SCATTERS
 
 
 def written_operands(call: Node, kwargs: Any = None) -> dict[Any, Any]:
@@ -36,9 +36,9 @@ def written_operands(call: Node, kwargs: Any = None) -> dict[Any, Any]:
     if is_scatter(call):
         return {None: call.args[0]}
     kwargs = kwargs or call.kwargs
-    if torch_internals.wraps_writing_operator(call.target):
+    if internals.wraps_writing_operator(call.target):
         return dict(enumerate(kwargs["_all_bases"], len(example(call)) - len(kwargs["_all_bases"])))
-    if torch_internals.wraps_triton_kernel(call.target):
+    if internals.wraps_triton_kernel(call.target):
         return {name: kwargs["kwargs"][name] for name in kwargs["tensors_to_clone"]}
     return {}
 
@@ -55,7 +55,7 @@ def read_operands(call: Node, kwargs: Any = None) -> dict[Any, Any]:
     if is_scatter(call):
         return dict(enumerate(call.args[1:], 1))
     kwargs = kwargs or call.kwargs
-    if torch_internals.wraps_triton_kernel(call.target):
+    if internals.wraps_triton_kernel(call.target):
         return {k: v for k, v in kwargs["kwargs"].items() if k not in kwargs["tensors_to_clone"]}
     return {name: value for name, value in kwargs.items() if name != "_all_bases"}
 
@@ -74,7 +74,7 @@ def copy_read_operands(call: Node, keys: Iterable[Any], needs_copy: Callable[[No
         new = map_arg(read_operands(call)[key], copied)
         if is_scatter(call):
             call.update_arg(key, new)
-        elif torch_internals.wraps_triton_kernel(call.target):
+        elif internals.wraps_triton_kernel(call.target):
             operands: Any = call.kwargs["kwargs"]
             call.update_kwarg("kwargs", {**operands, key: new})
         else:

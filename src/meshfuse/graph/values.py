@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from meshfuse import torch_internals
+from meshfuse import internals
 
 Size = int | torch.SymInt
 
@@ -25,7 +25,7 @@ def is_tensor(value: Any) -> bool:
     """Whether `value` is a node for a plain, dense tensor whose example can be trusted."""
     return (
         isinstance(value, Node)
-        and torch_internals.is_plain_fake(example(value))
+        and internals.is_plain_fake(example(value))
         and STALE_EXAMPLE not in value.meta
     )
 
@@ -55,8 +55,8 @@ def storages(node: Node) -> set[int]:
 
 def storages_in(value: Any) -> set[int]:
     if isinstance(value, Tensor):
-        return torch_internals.storage_keys(value)
-    return {key for part in tensors_in(value) for key in torch_internals.storage_keys(part)}
+        return internals.storage_keys(value)
+    return {key for part in tensors_in(value) for key in internals.storage_keys(part)}
 
 
 def is_view(node: Node) -> bool:
@@ -70,10 +70,10 @@ def is_view(node: Node) -> bool:
 
 def same_size(a: Size, b: Size) -> bool:
     """Whether two sizes are equal. Adds a guard only to keep equal what is equal now."""
-    if torch_internals.known_true(a == b):
+    if internals.known_true(a == b):
         return True
-    hint = torch_internals.size_hint(a)
-    return hint is not None and hint == torch_internals.size_hint(b) and bool(a == b)
+    hint = internals.size_hint(a)
+    return hint is not None and hint == internals.size_hint(b) and bool(a == b)
 
 
 def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
@@ -82,25 +82,25 @@ def same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
 
 def fixed_size(size: Size) -> int | None:
     """The size, if it is the same in every call."""
-    hint = torch_internals.size_hint(size)
-    return hint if hint is not None and torch_internals.known_true(size == hint) else None
+    hint = internals.size_hint(size)
+    return hint if hint is not None and internals.known_true(size == hint) else None
 
 
 def traced_number(value: Any) -> float | None:
     """A number, or what a float that `dynamic=True` made a variable was in the traced call."""
     number = example(value) if isinstance(value, Node) else value
     if isinstance(number, torch.SymFloat):
-        return torch_internals.size_hint(number)  # type: ignore[arg-type]
+        return internals.size_hint(number)  # type: ignore[arg-type]
     return number if isinstance(number, int | float) else None
 
 
 def is_one(size: Size) -> bool:
-    return torch_internals.known_true(size == 1)
+    return internals.known_true(size == 1)
 
 
 def elements(shape: Sequence[Size]) -> int | None:
     """The number of elements in the call that was traced; None if it depends on data."""
-    hints = [torch_internals.size_hint(size) for size in shape]
+    hints = [internals.size_hint(size) for size in shape]
     return None if None in hints else math.prod(hint or 0 for hint in hints)
 
 
@@ -108,7 +108,7 @@ def is_row_major(value: Tensor) -> bool:
     """Whether the strides are those of a new tensor, without a guard."""
     expected: Size = 1
     for size, stride in zip(reversed(value.shape), reversed(value.stride()), strict=True):
-        hint = torch_internals.size_hint
+        hint = internals.size_hint
         if not is_one(size) and hint(stride) != hint(expected) and hint(size) != 0:
             return False
         expected = expected * (1 if hint(size) == 0 else size)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from meshfuse import torch_internals
+from meshfuse import internals
 from meshfuse.graphcast.backbone import Backbone, Edges, Embeddings, Graphs
 from meshfuse.graphcast.config import require_choice, require_whole
 from meshfuse.graphcast.splitting import Halos
@@ -147,9 +147,9 @@ class Scheduled(nn.Module):
             )
         ]
         for chunk in chunks:
-            torch_internals.mark_varying(chunk.x, x.ndim - 2)
+            internals.mark_varying(chunk.x, x.ndim - 2)
             for tensor in (chunk.features, *chunk.grid2mesh, *chunk.mesh2grid):
-                torch_internals.mark_varying(tensor, 0)
+                internals.mark_varying(tensor, 0)
         return chunks
 
     def _blank_mesh(self, dtype: torch.dtype) -> Tensor:

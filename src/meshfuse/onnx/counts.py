@@ -7,15 +7,16 @@ from torch.fx import GraphModule, Node
 from meshfuse.graph.calls import call_named
 from meshfuse.graph.decisions import source_line
 from meshfuse.graph.effects import Effects
-from meshfuse.graph.products import as_permutation
+from meshfuse.graph.recognise.matmuls import as_permutation
 from meshfuse.ops.contraction import contraction
 from meshfuse.ops.mlp import mlp
-from meshfuse.ops.projection import project, sum_terms
+from meshfuse.ops.projection import project
+from meshfuse.ops.shared_input_linears import shared_input_linears
 from meshfuse.ops.short_contraction import short_contraction
-from meshfuse.ops.siblings import siblings
+from meshfuse.ops.sum_terms import sum_terms
 
 _PLAIN = ("linear", "matmul", "addmm", "einsum")
-_FUSED = (contraction, mlp, project, short_contraction, siblings, sum_terms)
+_FUSED = (contraction, mlp, project, short_contraction, shared_input_linears, sum_terms)
 
 
 def _is_attention(node: Node) -> bool:

@@ -9,10 +9,10 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from meshfuse.kernels.limits import MAX_PROGRAMS
+from meshfuse.kernels.runtime.limits import MAX_PROGRAMS
 
 # Multiply-adds in the time of one byte, for elements of 2 and of 4 bytes. Measured on an H100.
-_LIBRARY_RATE = {2: 115, 4: 8}
+_CUBLAS_RATE = {2: 115, 4: 8}
 _TF32_RATE = 50
 _KERNEL_RATE = {2: 85, 4: 2.5}
 _PROGRAMS_TO_FILL = 128
@@ -99,7 +99,7 @@ class Arrangement(NamedTuple):
         return matrices
 
     @property
-    def fits_library(self) -> bool:
+    def fits_cublas(self) -> bool:
         """Whether cuBLAS can walk it: one batch stride, and dense rows or columns."""
         return (
             not self.summed
@@ -125,12 +125,12 @@ class Arrangement(NamedTuple):
 
     def bare_cost(self, element_size: int, tf32: bool) -> float:
         """The library's, if the matrices were dense and aligned."""
-        rate = _TF32_RATE if tf32 and element_size == 4 else _LIBRARY_RATE[element_size]
+        rate = _TF32_RATE if tf32 and element_size == 4 else _CUBLAS_RATE[element_size]
         work = self._members() * self.rows.size * self.columns.size * self.depth.size
         return max(sum(self._bytes(element_size)), work / rate)
 
-    def library_cost(self, element_size: int, tf32: bool) -> float:
-        if not self.fits_library:
+    def cublas_cost(self, element_size: int, tf32: bool) -> float:
+        if not self.fits_cublas:
             return math.inf
         slowdown = 1 if self._is_aligned(element_size) else _UNALIGNED
         return slowdown * self.bare_cost(element_size, tf32)

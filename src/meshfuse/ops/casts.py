@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from meshfuse import torch_internals
-from meshfuse.ops.library import kernel_operator
+from meshfuse import internals
+from meshfuse.ops.registration import kernel_operator
 
 
 @kernel_operator(
@@ -13,4 +13,4 @@ from meshfuse.ops.library import kernel_operator
     only_launches=False,
 )
 def cast_each(copies: list[Tensor], tensors: list[Tensor], dtype: torch.dtype) -> None:
-    torch_internals.copy_each(copies, tensors)
+    internals.copy_each(copies, tensors)

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from meshfuse import torch_internals
+from meshfuse import internals
 from meshfuse.ops.axes import Arrangement, Layout, arrange, memory_order
-from meshfuse.ops.library import fused_operator, kernel_operator
 from meshfuse.ops.copies import opaque_copy
+from meshfuse.ops.registration import fused_operator, kernel_operator
 
 
 def letters_of(equation: str) -> list[str]:
@@ -24,7 +24,7 @@ def letters_of(equation: str) -> list[str]:
 
 
 def order_of(tensor: Tensor, letters: str) -> str:
-    return memory_order(letters, torch_internals.size_hints(tensor.stride()))
+    return memory_order(letters, internals.size_hints(tensor.stride()))
 
 
 def lined_up(tensor: Tensor, letters: str, wanted: str) -> Tensor:
@@ -50,7 +50,7 @@ def way_costs(
     arranged: Arrangement, size: int, tf32: bool, has_factor: bool, insist: bool
 ) -> dict[str, float]:
     """cuBLAS can scale only by a number that the host knows."""
-    costs = {} if has_factor else {"library": arranged.library_cost(size, tf32)}
+    costs = {} if has_factor else {"library": arranged.cublas_cost(size, tf32)}
     costs["kernel"] = arranged.kernel_cost(size)
     # A batch that needs more programs than CUDA launches has no other way.
     if not (has_factor or insist) or math.isinf(min(costs.values())):
@@ -85,7 +85,7 @@ def _through_copies(out: Tensor, a: Tensor, b: Tensor, equation: str, scale: flo
     _allocate,
     only_launches=False,
 )
-def strided_product(
+def strided_matmul(
     out: Tensor,
     a: Tensor,
     b: Tensor,
@@ -103,7 +103,7 @@ def strided_product(
     tensors = (a, b, out)
     named = zip(letters_of(equation), tensors, strict=True)
     arranged = arrange(*(Layout(letters, tuple(t.shape), t.stride()) for letters, t in named))
-    tf32 = torch_internals.allows_tf32()
+    tf32 = internals.allows_tf32()
     costs = way_costs(arranged, a.element_size(), tf32, factor is not None, insist)
     way = min(costs, key=costs.__getitem__)
     if way == "library":
@@ -116,10 +116,10 @@ def strided_product(
         )
         result.baddbmm_(left, right, beta=0, alpha=scale)
     elif way == "kernel":
-        from meshfuse.kernels import strided
+        from meshfuse.kernels.matmul import strided
 
         matrix = arranged.rows, arranged.columns, arranged.depth
-        strided.strided_product(*tensors, matrix, arranged.summed, arranged.batch, scale, factor)
+        strided.strided_matmul(*tensors, matrix, arranged.summed, arranged.batch, scale, factor)
     else:
         _through_copies(out, a, b, equation, scale)
         if factor is not None:
@@ -135,7 +135,7 @@ class _Contraction(torch.autograd.Function):
         equation, order, scale, factor, insist, of_a, of_b = rest
         ctx.how = equation, scale, insist, len(of_a)
         ctx.save_for_backward(a, b, factor, *of_a, *of_b)
-        return strided_product(a, b, equation, order, scale, factor, insist, [])
+        return strided_matmul(a, b, equation, order, scale, factor, insist, [])
 
     @staticmethod
     @once_differentiable
@@ -146,7 +146,7 @@ class _Contraction(torch.autograd.Function):
 
         def gradient(own: Tensor, letters: str, other: Tensor, others: str, seen: Any) -> Tensor:
             how = f"{of_out},{others}->{letters}", order_of(own, letters), scale, factor, insist
-            return strided_product(grad, other, *how, seen)
+            return strided_matmul(grad, other, *how, seen)
 
         grad_a = gradient(a, of_a, b, of_b, witnesses[count:])
         return grad_a, gradient(b, of_b, a, of_a, witnesses[:count]), *[None] * 7

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuse import torch_internals
-from meshfuse.ops.library import fused_operator, kernel_operator, writing_operator
+from meshfuse import internals
+from meshfuse.ops.registration import fused_operator, kernel_operator, writing_operator
 
 
 @kernel_operator(
@@ -50,6 +50,6 @@ def write_back_(inputs: list[Tensor], values: list[Tensor], results: list[Tensor
 
     `results` are not read. As arguments, they have to be computed before any input changes.
     """
-    written = {key for tensor in inputs for key in torch_internals.storage_keys(tensor)}
-    apart = [v.clone() if torch_internals.storage_keys(v) & written else v for v in values]
-    torch_internals.copy_each(inputs, apart)
+    written = {key for tensor in inputs for key in internals.storage_keys(tensor)}
+    apart = [v.clone() if internals.storage_keys(v) & written else v for v in values]
+    internals.copy_each(inputs, apart)

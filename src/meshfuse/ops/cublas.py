@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from meshfuse import torch_internals
-from meshfuse.ops.library import kernel_operator
+from meshfuse import internals
+from meshfuse.ops.registration import kernel_operator
 
 # A shallower product is bound by memory, where our kernel is as fast.
 MIN_DEPTH = 256
@@ -21,7 +21,7 @@ _keeps_nan: dict[Hashable, bool] = {}
     lambda left, right, bias: left.new_empty((left.shape[0], right.shape[1])),
     only_launches=False,
 )
-def library_product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> None:
+def cublas_matmul(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> None:
     """cuBLAS's product under a name of ours, until `rules.neighbours` gives it its own back.
 
     In between, Inductor would try padding the row count, which copies the rows and aligns nothing.
@@ -35,7 +35,7 @@ def library_product(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | Non
 def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, *, layer: Tensor) -> Tensor:
     """left @ right + bias, in a layer whose weight is `layer`. Odd widths do gain from padding."""
     if all(size % 8 == 0 for size in layer.shape):
-        return library_product(left, right, bias)
+        return cublas_matmul(left, right, bias)
     return left @ right if bias is None else torch.addmm(bias, left, right)
 
 
@@ -44,7 +44,7 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, *, layer: Te
     lambda left, right: left.new_empty((left.shape[0], right.shape[1]), dtype=torch.float32),
     only_launches=False,
 )
-def float32_product(out: Tensor, left: Tensor, right: Tensor) -> None:
+def float32_matmul(out: Tensor, left: Tensor, right: Tensor) -> None:
     """Of half-precision matrices. cuBLAS writes its accumulators as they are; a CPU cannot."""
     if left.is_cuda:
         torch.mm(left, right, torch.float32, out=out)
@@ -55,7 +55,7 @@ def float32_product(out: Tensor, left: Tensor, right: Tensor) -> None:
 def unrounded_matmul(x: Tensor, weight: Tensor) -> Tensor:
     """x W^T in float32 or better, for a term of a sum in which it may cancel."""
     is_half = x.dtype in (torch.float16, torch.bfloat16)
-    return float32_product(x, weight.T) if is_half else matmul(x, weight.T, layer=weight)
+    return float32_matmul(x, weight.T) if is_half else matmul(x, weight.T, layer=weight)
 
 
 def has_epilogue_for(
@@ -73,13 +73,13 @@ def has_epilogue_for(
 def _relu_keeps_nan(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor) -> bool:
     """Some of cuBLASLt's kernels turn NaN into zero, so the one for each problem is tried once."""
     layouts = ((t.shape, t.stride(), t.data_ptr() % 256) for t in (x, weight, bias))
-    problem = (x.device, x.dtype, torch_internals.allows_tf32(), *layouts)
+    problem = (x.device, x.dtype, internals.allows_tf32(), *layouts)
     if problem not in _keeps_nan:
-        if len(_keeps_nan) >= MAX_PROBES or torch_internals.is_capturing(x):
+        if len(_keeps_nan) >= MAX_PROBES or internals.is_capturing(x):
             return False
         lead = bias.data_ptr() % 256 // bias.element_size()
         poisoned = bias.new_full((lead + len(bias),), torch.nan)[lead:]
-        torch_internals.addmm_activation(poisoned, x, weight.T, False, out)
+        internals.addmm_activation(poisoned, x, weight.T, False, out)
         _keeps_nan[problem] = bool(out.isnan().all())
     return _keeps_nan[problem]
 
@@ -89,7 +89,7 @@ def _relu_keeps_nan(out: Tensor, x: Tensor, weight: Tensor, bias: Tensor) -> boo
     lambda x, weight, bias, activation: x.new_empty((x.shape[0], weight.shape[0])),
     only_launches=False,
 )
-def library_activation(
+def cublas_activation(
     out: Tensor, x: Tensor, weight: Tensor, bias: Tensor, activation: str
 ) -> None:
     """act(x W^T + b). The epilogue faults on a bias that is not aligned, so each call checks."""
@@ -97,6 +97,6 @@ def library_activation(
     if bias.data_ptr() % 16 or bias.stride(0) != 1:
         bias = bias.clone(memory_format=torch.contiguous_format)
     if is_gelu or _relu_keeps_nan(out, x, weight, bias):
-        torch_internals.addmm_activation(bias, x, weight.T, is_gelu, out)
+        internals.addmm_activation(bias, x, weight.T, is_gelu, out)
     else:
         F.relu_(torch.addmm(bias, x, weight.T, out=out))

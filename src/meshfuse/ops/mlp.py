@@ -19,19 +19,13 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from meshfuse.ops.activations import GRADIENTS, activation_backward
+from meshfuse.ops.alignment import aligned, padded
 from meshfuse.ops.cublas import matmul
-from meshfuse.ops.library import as_rows, fused_operator, with_shape, without_autocast
+from meshfuse.ops.layer import judged_width, kernel_wins, layer, through_layer
+from meshfuse.ops.matrices import as_rows, with_shape
 from meshfuse.ops.plan import Plan
-from meshfuse.ops.product import (
-    GRADIENTS,
-    activation_backward,
-    aligned,
-    judged_width,
-    kernel_wins,
-    layer,
-    padded,
-    through_layer,
-)
+from meshfuse.ops.registration import fused_operator, without_autocast
 from meshfuse.ops.segments import sum_segments
 
 IDENTITY = "identity"  # stands for no activation; only the last layer may have none

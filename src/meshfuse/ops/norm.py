@@ -15,16 +15,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from meshfuse import torch_internals
-from meshfuse.ops.library import (
-    as_rows,
-    dense_rows,
-    fused_operator,
-    kernel_operator,
-    optional_rows,
-    with_shape,
-)
+from meshfuse import internals
+from meshfuse.ops.matrices import as_rows, dense_rows, optional_rows, with_shape
 from meshfuse.ops.plan import Plan
+from meshfuse.ops.registration import fused_operator, kernel_operator
 
 _Optionals = tuple[Tensor | None, ...]
 
@@ -68,7 +62,7 @@ def _allocate_forward(x: Tensor, *arguments: Any) -> _Optionals:
     _allocate_forward,
 )
 def norm_forward(outputs: _Optionals, x: Tensor, *arguments: Any) -> None:
-    from meshfuse.kernels.norm import Outputs, norm
+    from meshfuse.kernels.norm.forward import Outputs, norm
 
     addend, weight, bias, residual, order, items, eps, centre, sum_residual, mean = arguments[6:-1]
     wanted, axes = Outputs(*outputs), arguments[-1]
@@ -102,7 +96,7 @@ def _allocate_backward(x: Tensor, *arguments: Any) -> _Optionals:
     _allocate_backward,
 )
 def norm_backward(outputs: _Optionals, x: Tensor, *arguments: Any) -> None:
-    from meshfuse.kernels import norm_backward as kernel
+    from meshfuse.kernels.norm import backward as kernel
 
     grad_out, grad_sums, index, grad_pre, statistics, weight, centre, axes = arguments[6:]
     kernel.norm_backward(
@@ -192,7 +186,7 @@ def shaped(grads: Sequence[Tensor | None], shapes: Sequence[Any]) -> list[Tensor
 def reshaped(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """`tensor` itself, and no view, if it has that shape."""
     is_same = tensor.ndim == len(shape) and all(
-        torch_internals.known_true(a == b) for a, b in zip(tensor.shape, shape, strict=True)
+        internals.known_true(a == b) for a, b in zip(tensor.shape, shape, strict=True)
     )
     return tensor if is_same else tensor.reshape(shape)
 

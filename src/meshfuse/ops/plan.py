@@ -10,18 +10,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from meshfuse.kernels.limits import MAX_ROWS, piece_count
-from meshfuse.ops.library import fused_operator, kernel_operator
+from meshfuse.kernels.runtime.limits import MAX_ROWS, partial_count
+from meshfuse.ops.registration import fused_operator, kernel_operator
 
 
 class Plan(NamedTuple):
     index: Tensor  # type: ignore[assignment]  # int32 [rows]: each row's segment, in range
     order: Tensor  # int32 [rows]: the rows, stably sorted by segment
-    items: Tensor  # int32 [pieces + segments, 4]: see `kernels.plan`
+    items: Tensor  # int32 [partials + segments, 4]: see `kernels.plan`
 
     def counts(self, segments: int) -> Tensor:
         """The divisor of each segment's mean, [segments, 1]."""
-        own = self.items.narrow(0, piece_count(self.index.shape[0]), segments)
+        own = self.items.narrow(0, partial_count(self.index.shape[0]), segments)
         return (own[:, 3:] - own[:, :1]).clamp(min=1)
 
 
@@ -53,7 +53,7 @@ def _allocate_flat(index: Tensor, size: int, outer: int, inner: int, wrap: bool)
     "(Tensor index, SymInt size, SymInt outer, SymInt inner, bool wrap) -> Tensor", _allocate_flat
 )
 def flat_index(flat: Tensor, index: Tensor, size: int, outer: int, inner: int, wrap: bool) -> None:
-    from meshfuse.kernels import plan
+    from meshfuse.kernels.graph import plan
 
     if (rows := max(flat.shape[0], outer * size * inner)) > MAX_ROWS:
         raise ValueError(f"meshfuse indexes at most {MAX_ROWS:,} rows, got {rows:,}")
@@ -64,12 +64,12 @@ def flat_index(flat: Tensor, index: Tensor, size: int, outer: int, inner: int, w
 
 def _allocate_sorted(flat: Tensor, segments: int) -> tuple[Tensor, Tensor]:
     rows = flat.shape[0]
-    return flat.new_empty(rows), flat.new_empty((piece_count(rows) + segments, 4))
+    return flat.new_empty(rows), flat.new_empty((partial_count(rows) + segments, 4))
 
 
 @kernel_operator("(Tensor flat, SymInt segments) -> (Tensor, Tensor)", _allocate_sorted)
 def sort_index(outputs: tuple[Tensor, Tensor], flat: Tensor, segments: int) -> None:
-    from meshfuse.kernels import plan, sort
+    from meshfuse.kernels.graph import plan, sort
 
     order, items = outputs
     plan.work_items(sort.sort(flat, order, segments), items)

@@ -4,14 +4,14 @@ A linear rounds its result once. Its terms can be far larger than that result, a
 takes the difference of two neighbours, so in half precision they are kept in float32.
 """
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from meshfuse.ops.cublas import matmul, unrounded_matmul
-from meshfuse.ops.library import as_rows, fused_operator, with_shape, without_autocast
+from meshfuse.ops.matrices import as_rows, with_shape
+from meshfuse.ops.registration import fused_operator, without_autocast
 
 
 @fused_operator("(Tensor index, SymInt size) -> Tensor")
@@ -51,20 +51,3 @@ def project(table: Tensor, weight: Tensor, is_gathered: Tensor | None, dim: int)
         is_gathered = as_rows(line.expand(*table.shape[:-1], 1))
     rows = _Project.apply(as_rows(table), weight, is_gathered)
     return with_shape(rows, [*table.shape[:-1], weight.shape[0]])
-
-
-@fused_operator(
-    "(Tensor[] gathered, Tensor[] inputs, Tensor[] weights, Tensor? bias, ScalarType dtype)"
-    " -> Tensor"
-)
-def sum_terms(
-    gathered: list[Tensor],
-    inputs: list[Tensor],
-    weights: list[Tensor],
-    bias: Tensor | None,
-    dtype: torch.dtype,
-) -> Tensor:
-    """sum(gathered) + sum(x W^T) + bias, rounded once to `dtype`."""
-    products = [project(x, weight, None, 0) for x, weight in zip(inputs, weights, strict=True)]
-    terms = [*gathered, *products, *([] if bias is None else [bias])]
-    return functools.reduce(torch.add, terms).to(dtype, copy=True)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuse.ops.library import fused_operator, kernel_operator
+from meshfuse.ops.registration import fused_operator, kernel_operator
 
 
 @kernel_operator(

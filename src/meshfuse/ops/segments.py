@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuse.kernels.limits import why_no_kernels
-from meshfuse.ops.library import as_rows, dense_rows, fused_operator, kernel_operator, with_shape
+from meshfuse.kernels.runtime.limits import why_no_kernels
+from meshfuse.ops.matrices import as_rows, dense_rows, with_shape
 from meshfuse.ops.plan import Plan, checked_index, index_plan
+from meshfuse.ops.registration import fused_operator, kernel_operator
 
 
 def _allocate(values: Tensor, order: Tensor, items: Tensor, segments: int, mean: bool) -> Tensor:
@@ -21,7 +22,7 @@ def _allocate(values: Tensor, order: Tensor, items: Tensor, segments: int, mean:
 def sum_segments(
     sums: Tensor, values: Tensor, order: Tensor, items: Tensor, segments: int, mean: bool
 ) -> None:
-    from meshfuse.kernels.segments import segment_sum
+    from meshfuse.kernels.graph.segments import segment_sum
 
     if sums.numel():
         segment_sum(dense_rows(values), order, items, sums, mean)

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from meshfuse import torch_internals
+from meshfuse import internals
 from meshfuse.ops.contraction import letters_of, lined_up, order_of
-from meshfuse.ops.library import fused_operator, without_autocast
+from meshfuse.ops.registration import fused_operator, without_autocast
 
 MAX_DEPTH = 32  # where one operand is a vector
 MAX_SIDE = 8  # where both are matrices
@@ -57,7 +57,7 @@ def _einsum(equation: str, a: Tensor, b: Tensor) -> Tensor:
 
 def _gradient(equation: str, grad: Tensor, other: Tensor, own: Tensor) -> Tensor:
     of_grad, of_other, of_own = letters_of(equation)
-    hints = torch_internals.size_hints((*grad.shape, *other.shape))
+    hints = internals.size_hints((*grad.shape, *other.shape))
     sizes = dict(zip(of_grad + of_other, hints, strict=True))
     is_outer = all(sizes[letter] == 1 or letter in of_own for letter in sizes)
     if is_outer or is_short(equation, sizes):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from meshfuse import torch_internals
-from meshfuse.ops.library import fused_operator, opaque_operator
+from meshfuse import internals
+from meshfuse.ops.registration import fused_operator, opaque_operator
 
 
 @opaque_operator("(Tensor(a) view) -> Tensor(a)")
@@ -19,7 +19,7 @@ def one_tensor(view: Tensor) -> Tensor:
 @opaque_operator("(Tensor(a) view, Tensor base) -> Tensor(a)")
 def tracked_view(view: Tensor, base: Tensor) -> Tensor:
     """`view`, sharing the count of writes to `base`, unless Inductor has made it a copy."""
-    if base.is_inference() or not torch_internals.shares_memory(view, base):
+    if base.is_inference() or not internals.shares_memory(view, base):
         return view.detach()
     return base.as_strided(view.shape, view.stride(), view.storage_offset()).detach()
 

@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from meshfuse.internals import known_true
 from meshfuse.onnx.host import Host, Place, as_tensor, axis_of, common_shape, filled
 from meshfuse.onnx.operators.table import Number, Numbers, Operand, on_tensors
-from meshfuse.torch_internals import known_true
 
 Shape = Sequence[int]
 

@@ -1,0 +1,1 @@
+"""Looking into the backend: `explain`, `compare`, and the report with its picture."""

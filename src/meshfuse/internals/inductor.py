@@ -1,0 +1,160 @@
+"""Inductor: its settings, its entry point, and hooks into its code generation."""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Literal
+
+import torch
+from torch import fx
+
+Phase = Literal["inference", "forward", "backward"]
+GraphPass = Callable[[fx.GraphModule, Phase], None]
+
+# Inductor's settings that start each collective early and wait for it late.
+OVERLAP = {
+    "reorder_for_compute_comm_overlap": True,
+    "reorder_for_compute_comm_overlap_passes": ["sink_waits", "raise_comms"],
+}
+
+# `x[indices]`, for which Inductor generates no check of bounds.
+UNCHECKED_INDEX: Any = torch.ops.aten._unsafe_index.Tensor
+
+
+def inductor_config(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Inductor's settings for a mode and options, checked as `torch.compile` checks them."""
+    return dict(torch._TorchCompileInductorWrapper(mode, dict(options), None).config)
+
+
+def inductor_flag(config: Mapping[str, Any], name: str) -> bool:
+    """As `config` sets it, or else the program or its environment."""
+    from torch._inductor import config as defaults
+
+    return bool(config.get(name, getattr(defaults, name)))
+
+
+@contextmanager
+def _replaced(owner: type, name: str, value: Any) -> Iterator[None]:
+    original = vars(owner)[name]
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+def _writes_stay_ordered() -> AbstractContextManager[Any]:
+    """To fuse two loops on a CPU, Inductor gives one of them the other's ranges.
+
+    Before PyTorch 2.16 that loop then forgets which in-place writes it has to follow, and may read
+    a tensor before a scatter has added to it.
+    """
+    from torch._inductor.scheduler import SchedulerNode
+
+    recompute = SchedulerNode.recompute_size_and_body
+
+    def recompute_in_order(node: Any, *args: Any, **kwargs: Any) -> None:
+        earlier = [dep for dep in node.read_writes.reads if type(dep).__name__ != "MemoryDep"]
+        recompute(node, *args, **kwargs)
+        for dep in earlier:
+            node.add_fake_dep(dep)
+        node.set_read_writes(node.read_writes.rename(node.mutation_renames))
+
+    if torch.__version__ >= (2, 16):  # type: ignore[operator]
+        return nullcontext()
+    return _replaced(SchedulerNode, "recompute_size_and_body", recompute_in_order)
+
+
+def _operators_named_briefly() -> AbstractContextManager[Any]:
+    """For its log and its errors, Inductor prints a call's arguments, theirs, and so on.
+
+    A result with two readers is printed twice, so this takes exponential time in a chain of opaque
+    calls such as ours. PyTorch 2.11 does it for each operator that is new to it, even with no log.
+    """
+    from torch._inductor.exc import OperatorIssue
+
+    brief = staticmethod(lambda target, _args, _kwargs: f"  target: {target}")
+    return _replaced(OperatorIssue, "operator_str", brief, create=True)
+
+
+def compile_with_inductor(
+    module: fx.GraphModule, inputs: Sequence[Any], config: dict[str, Any], after_autograd: GraphPass
+) -> Any:
+    """Compile `module`; `after_autograd` sees each forward and backward graph before Inductor."""
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    general: Any = torch.compiler.config
+    tag = general.cache_key_tag  # a backward may be compiled later, when it is first called
+
+    def inner_compile(graph: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        trained: Phase = "backward" if kwargs.get("is_backward") else "forward"
+        after_autograd(graph, "inference" if kwargs.get("is_inference") else trained)
+        with _operators_named_briefly(), _writes_stay_ordered(), general.patch(cache_key_tag=tag):
+            return compile_fx_inner(graph, *args, **kwargs)
+
+    return compile_fx(module, inputs, inner_compile=inner_compile, config_patches=config)
+
+
+def traced_kwargs(call: fx.Node) -> Any:
+    """The fake values of its keyword arguments before any pass ran, or None."""
+    return call.meta.get("eager_input_vals", (None, None))[1]
+
+
+def remove_no_ops(module: fx.GraphModule) -> None:
+    """The copies and casts that Inductor is about to remove."""
+    from torch._inductor.fx_passes.post_grad import remove_noop_ops
+
+    remove_noop_ops(module.graph)
+
+
+def call_directly(implementations: Mapping[Any, Callable[..., Any]], home: str) -> None:
+    """Have Inductor's generated code call these operators' functions, skipping the dispatcher.
+
+    That code imports the module `home`, for a process that loads it without having compiled.
+    """
+    from torch._inductor.codegen import custom_extern_kernel_codegen as custom
+    from torch._inductor.virtualized import V
+
+    def write_call(node: Any, write_line: Callable[[str], None]) -> None:
+        V.graph.wrapper_code.add_import_once(f"import {home}")
+        arguments = ", ".join([*node.codegen_args(), *node.codegen_kwargs()])
+        write_line(f"{node.get_name()} = {node.python_kernel_name}.directly({arguments})")
+        for output in node.outputs:  # the fake implementation is the code that allocates them
+            if output is not None:
+                output.skip_size_stride_alignment_checks = True
+
+    for operator, function in implementations.items():
+        operator.directly = function
+        name = f"torch.ops.{operator}"
+        custom.CUSTOM_EXTERN_KERNEL_CODEGEN[name] = custom.CustomCodegen(python=write_call)
+
+
+def lower_as_concatenation(operator: Any) -> None:
+    """Have Inductor compute each piece of `operator(pieces, axis)` straight into the result."""
+    from torch._inductor import ir, lowering
+
+    @lowering.register_lowering(operator, type_promotion_kind=None)
+    def concatenate(pieces: list[Any], axis: int) -> Any:
+        return ir.TensorBox(ir.ConcatKernel.create(pieces, axis))
+
+
+def reset_cuda_graphs() -> None:
+    if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+        trees.reset_cudagraph_trees()
+
+
+def inductor_errors() -> tuple[type[Exception], ...]:
+    from torch._inductor.exc import CppCompileError, InductorError
+
+    return CppCompileError, InductorError
+
+
+def cpp_compiler() -> str | None:
+    """The C++ compiler that Inductor would use."""
+    from torch._inductor.cpp_builder import get_cpp_compiler
+    from torch._inductor.exc import InvalidCxxCompiler
+
+    try:
+        return get_cpp_compiler()
+    except InvalidCxxCompiler:
+        return None

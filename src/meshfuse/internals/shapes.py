@@ -1,0 +1,25 @@
+"""Symbolic sizes, read without adding a guard."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+def size_hint(size: int | torch.SymInt) -> int | None:
+    """The size in the call that was traced, without a guard; None if it depends on data."""
+    return size if isinstance(size, int) else size.node.hint
+
+
+def size_hints(sizes: Sequence[int | torch.SymInt]) -> tuple[int, ...]:
+    """For sizes or strides that do not depend on data."""
+    return tuple(size_hint(size) or 0 for size in sizes)
+
+
+def known_true(condition: Any) -> bool:
+    """Whether a symbolic condition holds at every size, without a guard."""
+    if isinstance(condition, bool) and not torch.compiler.is_dynamo_compiling():
+        return condition
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)

@@ -1,0 +1,1 @@
+"""Kernels that follow an index: plans, sorting and segment sums."""

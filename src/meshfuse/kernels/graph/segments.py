@@ -1,0 +1,192 @@
+"""Sums over the work items of an index plan (see `plan`), without atomics."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from meshfuse.kernels.graph.plan import CHUNK
+from meshfuse.kernels.norm.rows import place_columns
+from meshfuse.kernels.runtime.launch import ceil_div, launch, power_of_two
+from meshfuse.kernels.runtime.limits import partial_count
+from meshfuse.kernels.runtime.replay import scratch
+
+MAX_COLUMNS = 1024  # wider rows are split over programs
+JOINED_CHUNKS = 16
+
+
+class Walk(NamedTuple):
+    """A program's tile: `items` work items, `lanes` rows of each at a time."""
+
+    items: int
+    lanes: int
+    warps: int
+
+
+@triton.jit
+def claim_items(
+    items: tl.tensor, band: tl.tensor, count: tl.tensor, ITEMS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The band's items, and their ranges of sorted positions, each [ITEMS]."""
+    # Indices are loaded at their own rank: a trailing axis of one would repeat every load.
+    item = band.to(tl.int64) * ITEMS + tl.arange(0, ITEMS)
+    start = tl.load(items + 4 * item, item < count, other=0)
+    stop = tl.load(items + 4 * item + 1, item < count, other=0)
+    return item, start, stop
+
+
+@triton.jit
+def store_totals(
+    sums: tl.tensor,
+    partials: tl.tensor,
+    lane_totals: tl.tensor,
+    band: tl.tensor,
+    item: tl.tensor,
+    length: tl.tensor,
+    partial_count: tl.tensor,
+    count: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    MEAN: tl.constexpr,
+) -> None:
+    """Write each item's total: a partial's to `partials`, a segment's to `sums`."""
+    total = tl.sum(lane_totals, 1)
+    item, length, column = item[:, None], length[:, None], column[None, :]
+    is_partial = item < partial_count
+    if band * item.shape[0] < partial_count:
+        tl.store(
+            partials + item * WIDTH + column, total, is_partial & (length > 0) & (column < WIDTH)
+        )
+    if MEAN:
+        total /= tl.maximum(length, 1)
+    is_segment = ~is_partial & (item < count)
+    tl.store(sums + (item - partial_count) * WIDTH + column, total, is_segment & (column < WIDTH))
+
+
+@triton.jit(do_not_specialize=["partial_count", "count"])
+def segment_sum_kernel(
+    values: tl.tensor,
+    order: tl.tensor,
+    items: tl.tensor,
+    sums: tl.tensor,
+    partials: tl.tensor,
+    partial_count: tl.tensor,
+    count: tl.tensor,
+    WIDTH: tl.constexpr,
+    STRIDE: tl.constexpr,
+    MEAN: tl.constexpr,
+    ITEMS: tl.constexpr,
+    LANES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    band, column = place_columns(WIDTH, COLUMNS)
+    item, start, stop = claim_items(items, band, count, ITEMS)
+    totals = tl.zeros((ITEMS, LANES, COLUMNS), tl.float32)
+    for step in range(0, tl.max(stop - start), LANES):
+        position = start[:, None] + step + tl.arange(0, LANES)[None, :]
+        live = position < stop[:, None]
+        row = tl.load(order + position, live, other=0).to(tl.int64)
+        source = values + row[:, :, None] * STRIDE + column[None, None, :]
+        mask = live[:, :, None] & (column < WIDTH)[None, None, :]
+        totals += tl.load(source, mask, other=0.0).to(tl.float32)
+    length = stop - start
+    store_totals(
+        sums, partials, totals, band, item, length, partial_count, count, column, WIDTH, MEAN
+    )
+
+
+@triton.jit
+def join_segment(
+    partials: tl.tensor,
+    items: tl.tensor,
+    sums: tl.tensor,
+    chunk: tl.tensor,
+    column: tl.tensor,
+    WIDTH: tl.constexpr,
+    MEAN: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Finish the long segment that starts in `chunk`, if one does."""
+    item = items + 4 * (2 * chunk + 1)
+    start = tl.load(item)
+    if tl.load(item + 1) > start:
+        segment = tl.load(item + 2).to(tl.int64)
+        stop = tl.load(item + 3)
+        end = tl.cdiv(stop, CHUNK)
+        totals = tl.zeros((LANES, column.shape[0]), tl.float32)
+        for first in range(chunk, end, LANES):
+            source = first + tl.arange(0, LANES)[:, None]
+            partial = 2 * source.to(tl.int64) + (source == chunk)
+            mask = (source < end) & (column < WIDTH)[None, :]
+            totals += tl.load(partials + partial * WIDTH + column[None, :], mask, other=0.0)
+        total = tl.sum(totals, 0)
+        if MEAN:
+            total /= stop - start
+        tl.store(sums + segment * WIDTH + column, total, column < WIDTH)
+
+
+@triton.jit(do_not_specialize=["chunks"])
+def join_partials_kernel(
+    partials: tl.tensor,
+    items: tl.tensor,
+    sums: tl.tensor,
+    chunks: tl.tensor,
+    WIDTH: tl.constexpr,
+    MEAN: tl.constexpr,
+    CHUNKS: tl.constexpr,
+    LANES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """On most meshes no segment is long, and one look at its chunks tells a program so."""
+    band, column = place_columns(WIDTH, COLUMNS)
+    first = band * CHUNKS
+    own = first + tl.arange(0, CHUNKS)
+    item = items + 4 * (2 * own + 1)
+    lengths = tl.load(item + 1, own < chunks, other=0) - tl.load(item, own < chunks, other=0)
+    if tl.max(lengths) > 0:
+        for chunk in range(first, tl.minimum(first + CHUNKS, chunks)):
+            join_segment(partials, items, sums, chunk, column, WIDTH, MEAN, LANES)
+
+
+def choose_walk(columns: int) -> Walk:
+    lanes = 4 if columns <= 256 else 2
+    return Walk(min(max(1, 256 // columns), 32), lanes, warps=max(1, columns // 512))
+
+
+def allocate_partials(values: Tensor) -> Tensor:
+    """Room for the partials of long segments. Only the rows of real partials are ever touched."""
+    rows, width = values.shape
+    return scratch(values, partial_count(rows), width)
+
+
+def join_partials(partials: Tensor, items: Tensor, sums: Tensor, mean: bool) -> None:
+    width, chunks = sums.shape[1], partials.shape[0] // 2
+    columns = min(
+        power_of_two(width), 128
+    )  # a tall tile: one segment may have thousands of partials
+    launch(
+        join_partials_kernel,
+        ceil_div(chunks, JOINED_CHUNKS) * ceil_div(width, columns),
+        (partials, items, sums),
+        (chunks,),
+        (width, mean, JOINED_CHUNKS, 64, columns),
+        num_warps=4,
+    )
+
+
+def segment_sum(values: Tensor, order: Tensor, items: Tensor, sums: Tensor, mean: bool) -> None:
+    """Fill `sums` [segments, width] from `values` [rows, width]."""
+    width, count = values.shape[1], items.shape[0]
+    columns = min(power_of_two(width), MAX_COLUMNS)
+    walk = choose_walk(columns)
+    partials = allocate_partials(values)
+    launch(
+        segment_sum_kernel,
+        ceil_div(count, walk.items) * ceil_div(width, columns),
+        (values, order, items, sums, partials),
+        (partials.shape[0], count),
+        (width, values.stride(0), mean, walk.items, walk.lanes, columns),
+        num_warps=walk.warps,
+    )
+    join_partials(partials, items, sums, mean)

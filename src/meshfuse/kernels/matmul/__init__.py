@@ -1,0 +1,1 @@
+"""Matmuls with an epilogue. `epilogue` is the general kernel, and hands special cases on."""

@@ -1,0 +1,1 @@
+"""Launching kernels. `limits` and `replay` can be imported without Triton."""

@@ -1,0 +1,75 @@
+"""The one place where kernels are launched, and the arithmetic that launch code shares."""
+
+import functools
+from typing import Any
+
+import torch
+import triton
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from meshfuse.kernels.runtime import replay
+from meshfuse.kernels.runtime.limits import MAX_PROGRAMS, interpreting
+
+# triton.cdiv and triton.next_power_of_2 cost microseconds a call on the host.
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return 1
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
+def is_hopper() -> bool:
+    """Whether the current GPU is sm_90, for which some kernels and tiles are tuned.
+
+    A later architecture is no superset of it: sm_100 accumulates in tensor memory, and sm_120 has
+    the tensor cores and the small shared memory of sm_89. The interpreter runs Hopper's kernels.
+    """
+    return interpreting() or triton.runtime.driver.active.get_current_target().arch == 90
+
+
+def can_describe(matrix: torch.Tensor) -> bool:
+    row_bytes = matrix.stride(0) * matrix.element_size()
+    is_aligned = matrix.data_ptr() % 16 == row_bytes % 16 == 0
+    return is_aligned and matrix.stride(1) == 1 and matrix.stride(0) >= matrix.shape[1]
+
+
+def describe(matrix: torch.Tensor, *block: int) -> TensorDescriptor:
+    """`matrix` as Hopper's copy engine takes it, a block at a time."""
+    return TensorDescriptor(matrix, list(matrix.shape), list(matrix.stride()), list(block))
+
+
+def launch(
+    kernel: Any,
+    programs: int,
+    tensors: tuple[Any, ...],
+    counts: tuple[Any, ...],
+    constants: tuple[Any, ...],
+    **options: int | None,
+) -> None:
+    """Run `kernel(*tensors, *counts, *constants)` on the current stream; `options` are Triton's.
+
+    Entries of `tensors` and `counts` may also be None or tuples, and the former descriptors.
+    The grid has one side, `programs` long, because CUDA limits the other two sides to 65,535.
+    """
+    if programs > MAX_PROGRAMS:
+        raise ValueError(
+            f"these tensors need {programs:,} blocks of {kernel.__name__}, and CUDA launches at "
+            f"most {MAX_PROGRAMS:,}: split them into parts"
+        )
+    if programs:
+        if any(isinstance(tensor, TensorDescriptor) for tensor in tensors):
+            replay.bind_context()
+        # The kernels are written for fused multiply-adds, which Triton 3.10 turns off by default.
+        options["enable_fp_fusion"] = True
+        compiled = kernel[(programs,)](*tensors, *counts, *constants, **options)
+        replay.note(replay.Launch(compiled, programs, tensors, (*counts, *constants)))

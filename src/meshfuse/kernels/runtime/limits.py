@@ -1,0 +1,49 @@
+"""What the kernels can take. Importable without Triton."""
+
+import functools
+import importlib.util
+import os
+
+import torch
+
+CHUNK_ROWS = 64
+# Rows and segments are numbered in 32 bits, with room for a plan's partials. Offsets are 64-bit.
+MAX_ROWS = 2_000_000_000
+# CUDA takes this many programs along a grid's first side, but only 65,535 along the others.
+MAX_PROGRAMS = (1 << 31) - 1
+MAX_NORM_WIDTH = 1 << 30  # columns are numbered in 32 bits too
+# A norm that also sums segments keeps rows, parameters and totals in registers.
+MAX_SUMMED_WIDTH = 2048
+# Each operand of a fused product is a pipelined loop of its own.
+MAX_MATMUL_INPUTS = 4
+
+
+def partial_count(rows: int) -> int:
+    """How many work items a plan sets aside for the partials of long segments."""
+    return 2 * ((rows + CHUNK_ROWS - 1) // CHUNK_ROWS)
+
+
+def interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@functools.cache
+def triton_installed() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the kernels cannot run on such tensors, or None if they can."""
+    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        return f"there are no kernels for {dtype}"
+    if device.type != "cuda" and not (device.type == "cpu" and interpreting()):
+        return f"there are no kernels for the {device.type} device"
+    if not triton_installed():
+        return "Triton is not installed"
+    if interpreting():
+        return (
+            "Triton's interpreter cannot compute in bfloat16" if dtype == torch.bfloat16 else None
+        )
+    if torch.version.hip is not None or torch.cuda.get_device_capability(device) < (8, 0):
+        return "the kernels need an NVIDIA GPU of compute capability 8.0 or later"
+    return None

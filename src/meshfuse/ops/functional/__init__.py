@@ -1,0 +1,1 @@
+"""The public operators, which work with or without compiling."""

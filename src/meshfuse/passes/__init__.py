@@ -1,0 +1,1 @@
+"""Edits to a graph, in a folder for each phase. `compiler.pipeline` lists them in order."""

@@ -1,0 +1,98 @@
+"""Index plans in the graph: one for each index, shared by all layers.
+
+Each fusing rule asks for the plan that it needs, where it needs it. Lowering then lifts the plans
+out of checkpointed regions, so that backward does not sort again, and merges the equal ones.
+"""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Node
+
+from meshfuse import internals
+from meshfuse.graph.decisions import Decline
+from meshfuse.graph.editor import Editor, SizeSource, source_nodes
+from meshfuse.graph.effects import Effects, subgraphs
+from meshfuse.graph.values import is_integer, tensor
+from meshfuse.ops.plan import checked_index, index_plan
+from meshfuse.passes.simplify.dedupe import Repeats
+
+
+@dataclass(frozen=True)
+class PlanRequest:
+    """An index into axis `dim` of a tensor whose sizes are `shape`."""
+
+    index: Node
+    shape: list[SizeSource]
+    dim: int
+    wrap: bool
+
+    @staticmethod
+    def of(editor: Editor, index: Node, indexed: Node, dim: int, wrap: bool) -> "PlanRequest":
+        *leading, width = tensor(indexed).shape
+        if dim == len(leading):
+            raise Decline("it indexes the last axis, so there are no rows to move")
+        return PlanRequest(index, [*map(editor.locate, leading), int(width)], dim, wrap)
+
+    @property
+    def inputs(self) -> list[Node]:
+        return [self.index, *source_nodes(self.shape)]
+
+    def emit(self, editor: Editor, anchor: Node) -> list[Node]:
+        sizes = editor.emit_sizes(anchor, self.shape[:-1])
+        around = sizes[: self.dim], sizes[self.dim + 1 :]
+        plan = editor.emit(anchor, index_plan, self.index, sizes[self.dim], *around, self.wrap)
+        return editor.emit_items(anchor, plan)
+
+
+def _derivation(plan: Node, effects: Effects) -> list[Node] | None:
+    """The calls that lead from a body's inputs to `plan`, if all are pure integer work."""
+    steps, pending = set(), [plan]
+    while pending:
+        node = pending.pop()
+        if node.op == "placeholder" or node in steps:
+            continue
+        if not effects.is_removable(node) or effects.is_overwritten(node) or not is_integer(node):
+            return None
+        steps.add(node)
+        pending += node.all_input_nodes
+    return sorted(steps)
+
+
+def hoist_plans(editor: Editor) -> None:
+    """Build the plans of checkpointed regions outside them, and pass them in."""
+    for call in editor.nodes():
+        if not internals.is_checkpoint(call.target):
+            continue
+        [body] = subgraphs(call)
+        inner = Editor(body, checkpointed=True)
+        inputs = body.graph.find_nodes(op="placeholder")
+        outside: dict[Node, Any] = dict(zip(inputs, call.args[1:], strict=True))
+        for plan in body.graph.find_nodes(op="call_function", target=index_plan):
+            steps = _derivation(plan, inner.effects)
+            if steps is None or inner.effects.writes_to_inputs:
+                continue
+            for step in steps:
+                with editor.graph.inserting_before(call):
+                    outside[step] = editor.graph.node_copy(step, outside.__getitem__)
+                editor.effects.add_pure(outside[step], call)
+            parts = editor.emit_items(call, outside[plan])
+            for item in list(plan.users):
+                with body.graph.inserting_after(inputs[-1]):
+                    inputs.append(body.graph.placeholder(f"plan_{len(inputs)}"))
+                call.args = (*call.args, parts[item.args[1]])
+                inner.replace((item, inputs[-1]))
+        body.recompile()
+
+
+def share_plans(editor: Editor) -> None:
+    """Merge equal plans and checks, and the integer work that leads to them."""
+    repeats = Repeats(ignore_last_argument_of=(index_plan, checked_index))
+    for node in editor.nodes():
+        with suppress(Decline):
+            wrap = node.args[-1] if node.target in (index_plan, checked_index) else None
+            earlier = repeats.merge(node, editor) if is_integer(node) else None
+            # If any use of an index refuses negative entries, the program does: all uses may.
+            if earlier and wrap is False:
+                earlier.update_arg(len(earlier.args) - 1, False)

@@ -1,0 +1,1 @@
+"""Phase 1: algebra that does less work, on any device."""

@@ -1,0 +1,1 @@
+"""The `batch` rule: `join` rewrites the subgraphs that the two searches beside it find."""

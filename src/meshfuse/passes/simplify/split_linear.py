@@ -1,0 +1,157 @@
+"""split_linear: project each node once and then gather, instead of projecting once per edge.
+
+    linear(cat(e, x[s], x[r]), W, b)   ->   e We^T + b + (x Ws^T)[s] + (x Wr^T)[r]
+
+W's columns are cut as the concatenation is, in any order, and `linear(x[s])` is the case of one
+piece. The terms stay in float32 until they are summed, since large ones may cancel.
+Near miss: a table with more rows than are gathered from it.
+"""
+
+import operator
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+from torch.fx import Node
+
+from meshfuse import internals
+from meshfuse.graph.decisions import Decline
+from meshfuse.graph.editor import Editor
+from meshfuse.graph.recognise.spellings import (
+    Gather,
+    Linear,
+    as_concatenation,
+    as_gather,
+    as_linear,
+)
+from meshfuse.graph.values import elements, tensor
+from meshfuse.ops.projection import gathered_rows, project
+from meshfuse.ops.sum_terms import sum_terms
+from meshfuse.passes.checks import require_regular
+from meshfuse.passes.context import Context
+from meshfuse.passes.profit import MIN_BYTES_WITH_PLAN
+
+# The gather moves rows of the output's width instead of the table's, so thin tables stay.
+MAX_WIDENING = 4
+MIN_CPU_MULTIPLIES = 1 << 21
+# A CPU computes unrounded terms in float32. With AMX, half precision is several times as fast.
+AMX_SPEED = 4
+# With dynamic shapes, the graph is kept until a table has this many times the gathered rows.
+MAX_TABLE_GROWTH = 1.25
+
+
+@dataclass(frozen=True)
+class _Term:
+    pieces: list[Node]
+    gather: Gather | None  # set if the one piece is projected before it is gathered
+
+
+def _saved_multiplies(gather: Gather, outputs: int) -> int:
+    """What projecting the table saves over projecting the gathered rows; 0 if it would not pay."""
+    table = tensor(gather.table).shape
+    before, after, width = (
+        elements(tensor(gather.node).shape),
+        elements(table),
+        elements(table[-1:]),
+    )
+    if before is None or after is None or (width or 0) * MAX_WIDENING < outputs:
+        return 0
+    return max(before - after, 0) * outputs
+
+
+def _require_cpu_gain(linear: Linear, saved: int, context: Context) -> None:
+    context.require_gain(saved >= MIN_CPU_MULTIPLIES, "it would save too little")
+    result = tensor(linear.node)
+    if result.element_size() == 2 and internals.has_amx(result.dtype):
+        whole = (elements(tensor(linear.x).shape) or 0) * (elements(result.shape[-1:]) or 0)
+        context.require_gain(
+            (whole - saved) * AMX_SPEED < whole, "this CPU is faster on all rows in half precision"
+        )
+
+
+def _guard_proportions(gather: Gather) -> None:
+    """Have Dynamo compile again for a call that takes a few rows of a large table.
+
+    Projecting the whole table for those can take hundreds of times as long as the linear did.
+    """
+    rows, taken = (tensor(each).shape[gather.dim] for each in (gather.table, gather.node))
+    over, under = MAX_TABLE_GROWTH.as_integer_ratio()
+    bool(rows * under <= taken * over)  # asking a symbolic size adds the guard
+
+
+def split_linear(node: Node, context: Context) -> str | None:
+    editor, effects = context.editor, context.editor.effects
+    if (linear := as_linear(node, effects)) is None:
+        return None
+    last_axis = tensor(node).ndim - 1
+    pieces, axis = as_concatenation(linear.x, effects) or ([linear.x], last_axis)
+    gathers = {piece: gather for piece in pieces if (gather := as_gather(piece, effects))}
+    gathers = {piece: gather for piece, gather in gathers.items() if gather.dim != last_axis}
+    if not gathers:
+        return None
+    if axis != last_axis:
+        raise Decline("the concatenation is not along the features")
+    require_regular(node)
+
+    outputs = elements(tensor(node).shape[-1:]) or 0
+    saved = {piece: _saved_multiplies(gather, outputs) for piece, gather in gathers.items()}
+    context.require_gain(
+        any(saved.values()), "each table is too thin, or has no fewer rows than are gathered"
+    )
+    context.require_large(node, MIN_BYTES_WITH_PLAN)
+    if tensor(node).is_cpu:
+        _require_cpu_gain(linear, sum(saved.values()), context)
+    if not context.settings.force:
+        gathers = {piece: gather for piece, gather in gathers.items() if saved[piece]}
+
+    # Everything is read at the linear now, so it must still be what the gathers and `cat` read.
+    for gather in gathers.values():
+        editor.check_movable(gather.node, node, [gather.table, gather.index, gather.node])
+    if linear.x not in pieces:
+        editor.check_movable(linear.x, node, [*pieces, linear.x])
+
+    if not context.settings.force:
+        for gather in gathers.values():
+            _guard_proportions(gather)
+    terms: list[_Term] = []
+    for projected, group in groupby(pieces, key=gathers.__contains__):
+        run = list(group)
+        terms += [_Term([p], gathers[p]) for p in run] if projected else [_Term(run, None)]
+    _rewrite(editor, linear, terms)
+    return f"projected {len(gathers)} of {len(pieces)} inputs before gathering"
+
+
+def _rewrite(editor: Editor, linear: Linear, terms: list[_Term]) -> None:
+    node, dtype = linear.node, tensor(linear.node).dtype
+    widths = [sum(int(tensor(piece).shape[-1]) for piece in term.pieces) for term in terms]
+    gathered, inputs, weights = [], [], []
+    for term, columns in zip(terms, editor.emit_columns(node, linear, widths), strict=True):
+        weight = editor.emit_cast(node, columns, dtype)
+        if term.gather:
+            projected = _emit_projection(editor, linear, term.gather, weight)
+            gathered.append(_emit_gather(editor, node, projected, term.gather))
+        else:
+            x = term.pieces[0]
+            x = editor.emit(node, torch.cat, term.pieces, -1) if len(term.pieces) > 1 else x
+            inputs.append(editor.emit_kept(node, x, linear))
+            weights.append(weight)
+    bias = linear.bias and editor.emit_cast(node, linear.bias, dtype)
+    editor.replace((node, editor.emit(node, sum_terms, gathered, inputs, weights, bias, dtype)))
+
+
+def _emit_projection(editor: Editor, linear: Linear, gather: Gather, weight: Node) -> Node:
+    node, is_gathered = linear.node, None
+    if tensor(node).requires_grad and tensor(weight).requires_grad:
+        size = editor.emit(node, "size", gather.table, gather.dim)
+        is_gathered = editor.emit(node, gathered_rows, gather.index, size)
+    table = editor.emit_kept(node, gather.table, linear)
+    return editor.emit(node, project, table, weight, is_gathered, gather.dim)
+
+
+def _emit_gather(editor: Editor, anchor: Node, table: Node, like: Gather) -> Node:
+    index = (
+        like.index if tensor(like.index).ndim == 1 else editor.emit(anchor, "flatten", like.index)
+    )
+    if like.wrap:
+        return editor.emit(anchor, operator.getitem, table, (*[slice(None)] * like.dim, index))
+    return editor.emit(anchor, "index_select", table, like.dim, index)

@@ -1,1 +1,0 @@
-"""One rewrite a file. `compiler.pipeline` lists them in order."""

@@ -1,0 +1,46 @@
+"""Hooks on saved tensors, such as `save_on_cpu`, may hand back a copy with other strides.
+
+A compiled backward insists on the strides that forward saved, and ours may save a view where the
+program had a whole tensor. So the strides are put back.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+from torch.fx import GraphModule
+
+from meshfuse import internals
+from meshfuse.graph.values import example, tensors_in
+
+
+def _pack(pack: Callable[[Tensor], Any], tensor: Tensor) -> tuple[Any, tuple[int, ...]]:
+    return pack(tensor), tensor.stride()
+
+
+@internals.never_compiled_alone  # backward may be called from a compiled function
+def _unpack(unpack: Callable[[Any], Tensor], packed: tuple[Any, tuple[int, ...]]) -> Tensor:
+    tensor, strides = unpack(packed[0]), packed[1]
+    if tensor.stride() == strides:
+        return tensor
+    restored = tensor.new_empty_strided(tensor.shape, strides)
+    distinct = tuple(slice(None if stride else 1) for stride in strides)  # of an expanded tensor
+    restored[distinct].copy_(tensor.detach()[distinct])
+    return restored
+
+
+def keep_saved_strides(module: GraphModule, compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """`compiled`, for any hooks: no guard tells if a later call has them."""
+
+    def call(*given: Any) -> Any:
+        if (hooks := internals.saved_tensor_hooks()) is None:
+            return compiled(*given)
+        with saved_tensors_hooks(partial(_pack, hooks[0]), partial(_unpack, hooks[1])):
+            return compiled(*given)
+
+    internals.store_as(call, compiled)
+    results = (example(node) for node in module.graph.nodes if node.op.startswith("call"))
+    has_backward = any(part.requires_grad for result in results for part in tensors_in(result))
+    return call if has_backward else compiled
