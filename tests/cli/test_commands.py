@@ -1,13 +1,10 @@
-import json
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
 from support import run_python
 from typer.testing import CliRunner
 
-from meshfuse.bench import cases, demo
+from meshfuse.bench import demo
 from meshfuse.bench.icosahedron import multimesh
 from meshfuse.cli.app import app
 
@@ -41,26 +38,6 @@ def test_the_demo_trains(plain_cpu, monkeypatch):
     assert all(word in result.output for word in ("split_linear", "torch.compile", "Peak memory"))
     losses = [float(line.split()[-1]) for line in result.output.splitlines() if " loss " in line]
     assert losses[-1] < losses[0] / 2
-
-
-def test_bench_writes_json(plain_cpu, monkeypatch, tmp_path):
-    small = replace(cases.CASES["cpu"][0], width=64, layers=1, level=3, training=False)
-    monkeypatch.setitem(cases.CASES, "cpu", [small])
-    result = run("bench", "cpu", "--json", tmp_path / "out.json")
-    assert result.exit_code == 0, result.output
-    [measured] = json.loads((tmp_path / "out.json").read_text())["results"]
-    assert measured["accurate"]
-    assert f"{measured['speedup']:.2f}x" in result.output
-
-
-@pytest.mark.parametrize(
-    ("arguments", "named"),
-    [(["gpus"], "unknown suite 'gpus'"), (["cpu", "--json", "absent/x.json"], "absent/x.json")],
-)
-def test_bench_refuses_before_measuring(arguments, named):
-    result = run("bench", *arguments)
-    assert result.exit_code == 2
-    assert named in result.output
 
 
 @pytest.mark.parametrize("level", [0, 3])

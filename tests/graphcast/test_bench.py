@@ -1,10 +1,13 @@
 """The suite's own code, at a size that a CPU runs."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import meshfuse
 from meshfuse.bench import graphcast as suite
+from meshfuse.bench.job import Job
 from meshfuse.bench.weather import Weather, globe
 from meshfuse.distributed import World
 from meshfuse.graphcast import Architecture, Schedule, Task
@@ -20,21 +23,26 @@ SMALL = suite.Setup(
 )
 
 
-@pytest.mark.parametrize("measure", [lambda s: suite.one_step(s, 1), suite.forward_and_backward])
+@pytest.mark.parametrize(
+    "measure", [partial(suite.one_step, SMALL, 1), partial(suite.forward_and_backward, SMALL)]
+)
 def test_a_measurement_checks_its_results(measure):
-    result = measure(SMALL)
+    result = measure(Job())
     assert result.accurate
     assert 1e-4 < result.figures["error"] < 0.1
     assert result.figures["peak_bytes"] > 684 * 3 * 32 * 2
 
 
 def test_fine_tuning_and_the_whole_command_run():
-    assert suite.fine_tuning(SMALL).figures["seconds"] > 0
-    assert suite.whole_command(SMALL).figures["bytes_written"] == 2 * 11 * 684 * 4
+    assert suite.fine_tuning(SMALL, Job()).figures["seconds"] > 0
+    assert suite.whole_command(SMALL, Job()).figures["bytes_written"] == 2 * 11 * 684 * 4
 
 
 def test_a_rank_of_four_holds_less():
-    assert suite.one_of_four(SMALL).figures["peak_bytes"] < 0.6 * suite._training(SMALL, World())[3]
+    assert (
+        suite.one_of_four(SMALL, Job()).figures["peak_bytes"]
+        < 0.6 * suite._training(SMALL, World())[3]
+    )
 
 
 def test_the_plain_network_is_fused_throughout():

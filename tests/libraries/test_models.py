@@ -7,6 +7,7 @@ import torch
 from support import DEVICE, Traced, check
 
 from meshfuse.bench import libraries, library_suite
+from meshfuse.bench.job import Job
 
 
 def needs(*modules):
@@ -89,8 +90,8 @@ def test_the_suite_times_changing_meshes_and_judges_them(plain_cpu, monkeypatch)
     monkeypatch.setattr(library_suite, "SECONDS", 0)
     model = libraries.message_passing(16)
     next(model.module.parameters()).requires_grad_(False)  # as Marian's positions are
-    case = library_suite.Case("small", "", lambda: model, (90, 120))
+    case = library_suite.Workload("small", "", lambda: model, (90, 120))
     for scale in (1, 1.5):
-        result = library_suite.measure(case, torch.device(DEVICE), {})
+        result = library_suite.measure(case, torch.device(DEVICE), Job())
         assert result.accurate == (scale == 1)
         assert result.figures["speedup"] > 0

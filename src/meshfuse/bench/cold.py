@@ -1,50 +1,66 @@
-"""Cold compile time: the first step of a case, in a new process whose caches are empty."""
+"""Cold compile time: the first step of a model, in a new process whose caches are empty."""
 
-import json
-import os
-import subprocess
-import sys
+import multiprocessing
 import tempfile
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
-import torch
+from torch import Tensor, nn
 
-from meshfuse.bench.cases import CASES
-from meshfuse.compiler.measure import wall_seconds
+from meshfuse.bench import memory
+from meshfuse.bench.cases import COLD_COMPILE, Case
+from meshfuse.bench.harness import environment
+from meshfuse.bench.job import Job
+from meshfuse.bench.results import Result, skipped
+from meshfuse.diagnostics.compare import first_step
+from meshfuse.diagnostics.measure import wall_seconds
+
+T = TypeVar("T")
 
 
-def in_a_new_process(module: str, *arguments: object) -> Any:
-    """The JSON on the last line that `module` prints, when it is run with empty caches."""
+class Workload(Protocol):
+    def build(self) -> tuple[nn.Module, tuple[Tensor, ...]]: ...
+
+    def modes(self) -> AbstractContextManager[None]: ...
+
+
+def with_empty_caches(function: Callable[..., T], *arguments: Any) -> T:
+    """Call `function` in a new process, whose Inductor and Triton caches are empty."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        caches = {
-            name: str(Path(folder, name))
-            for name in ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-        }
-        command = [sys.executable, "-m", module, *map(str, arguments)]
-        printed = subprocess.check_output(command, env=os.environ | caches, text=True)
-    return json.loads(printed.splitlines()[-1])
+        names = ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+        with (
+            environment({name: str(Path(folder, name)) for name in names}),
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process,
+        ):
+            return process.submit(function, *arguments).result()
 
 
-def cold_seconds(suite: str, position: int, backend: str) -> float:
-    return in_a_new_process(__name__, suite, position, backend)
+def _first_step_seconds(workload: Workload, backend: str) -> float:
+    model, arguments = workload.build()
+    step = partial(first_step, model, arguments, {})
+    with workload.modes():
+        step()  # starting CUDA and cuBLAS is no part of compiling
+        memory.release()
+        model.compile()  # nor is importing the compiler, which this does for both backends
+        model.compile(backend=backend)
+        return wall_seconds(step, arguments[0].device)
 
 
-def _first_step(suite: str, position: int, backend: str) -> float:
-    case = CASES[suite][position]
-    model, arguments = case.build()
-
-    def step() -> None:
-        with case.modes():
-            outputs = model(*arguments)
-        if case.training:
-            torch.autograd.backward(outputs, [torch.ones_like(output) for output in outputs])
-
-    step()  # starting CUDA and cuBLAS is no part of compiling
-    model.compile()  # nor is importing the compiler, which this does for both backends
-    model.compile(backend=backend)
-    return wall_seconds(step, torch.device(case.device))
+def measure(workload: Workload, job: Job) -> Result:
+    if job.options:
+        return skipped("a cold compile is timed with Inductor's defaults")
+    stock, ours = (
+        with_empty_caches(_first_step_seconds, workload, backend)
+        for backend in ("inductor", "meshfuse")
+    )
+    cells = {"stock s": f"{stock:.1f}", "ours s": f"{ours:.1f}", "ratio": f"{ours / stock:.2f}"}
+    figures = {"stock_seconds": stock, "meshfuse_seconds": ours, "at_once": job.at_once}
+    return Result(cells, figures, None)
 
 
-if __name__ == "__main__":
-    print(_first_step(sys.argv[1], int(sys.argv[2]), sys.argv[3]))
+def case(name: str, workload: Workload) -> Case:
+    return Case(f"cold compile, {name}", partial(measure, workload), slots=COLD_COMPILE)

@@ -1,7 +1,6 @@
 """GraphCast with random weights on random weather: steps, training, and the whole command."""
 
 import functools
-import gc
 import os
 import shutil
 import subprocess
@@ -17,11 +16,13 @@ import torch
 import xarray as xr
 from torch import Tensor
 
-from meshfuse.bench.results import Result, compared, gibibytes
+from meshfuse.bench.cases import WHOLE_MACHINE, Case
+from meshfuse.bench.comparing import beside_stock
+from meshfuse.bench.job import Job
+from meshfuse.bench.results import Result, gibibytes, skipped
 from meshfuse.bench.simulation import simulated
 from meshfuse.bench.weather import Weather, globe
-from meshfuse.compiler.compare import compare
-from meshfuse.compiler.measure import (
+from meshfuse.diagnostics.measure import (
     extra_bytes,
     is_accurate,
     median_milliseconds,
@@ -41,7 +42,6 @@ from meshfuse.graphcast import (
 )
 from meshfuse.graphcast.layout import Layout
 from meshfuse.graphcast.memory import GIB, total_memory
-from meshfuse.graphcast.output import Contents
 from meshfuse.graphcast.running import Runtime
 from meshfuse.graphcast.variables import SOLAR, STATIC, Frame
 
@@ -107,11 +107,12 @@ Probe = Callable[[GraphCast], list[Tensor]]
 
 
 def _judged(
-    name: str, setup: Setup, model: GraphCast, probe: Probe, steps: int, step: Any, peak: int
+    job: Job, setup: Setup, model: GraphCast, probe: Probe, steps: int, step: Any, peak: int
 ) -> Result:
     """Time `step`, and judge `model` as `compare` does but against float32, which fits."""
     runtime = Runtime(DTYPE, total_memory(Runtime().device) / GIB / 2, compile=False)
     [milliseconds] = median_milliseconds([step], runtime.device)
+    job.profile({"ours": step}, runtime.device)
     ours, again = probe(model), probe(model)
     torch.use_deterministic_algorithms(False)  # as eager users run it
     exact = probe(setup.model(replace(runtime, dtype=torch.float32), steps))
@@ -124,7 +125,7 @@ def _judged(
     cells["same bits"] = "yes" if same_bits else "NO"
     figures = {"milliseconds": milliseconds, "peak_bytes": peak, "chunks": chunks}
     figures |= {"eager_error": max(errors[0]), "error": max(errors[1]), "same_bits": same_bits}
-    return Result(name, cells, figures, within and same_bits)
+    return Result(cells, figures, within and same_bits)
 
 
 def _peak(model: GraphCast, work: Callable[[], Any], device: torch.device) -> int:
@@ -132,7 +133,7 @@ def _peak(model: GraphCast, work: Callable[[], Any], device: torch.device) -> in
     return held + extra_bytes(work, device)
 
 
-def one_step(setup: Setup, max_memory: float | None) -> Result:
+def one_step(setup: Setup, max_memory: float | None, job: Job) -> Result:
     runtime = Runtime(DTYPE, max_memory)
     model = setup.model(runtime)
 
@@ -149,9 +150,8 @@ def one_step(setup: Setup, max_memory: float | None) -> Result:
             increments(model)
             peak = _peak(model, lambda: sum(1 for _ in rollout(model, 4)), runtime.device)
         with Runtime().settings():
-            name = "one step" + (f" within {max_memory:g} GiB" if max_memory else "")
             endless = rollout(model, sys.maxsize)
-            return _judged(name, setup, model, increments, 0, endless.__next__, peak)
+            return _judged(job, setup, model, increments, 0, endless.__next__, peak)
 
 
 def _sample(setup: Setup, steps: int, device: torch.device) -> tuple[Any, ...]:
@@ -180,23 +180,24 @@ def _training(setup: Setup, world: World) -> tuple[GraphCast, Probe, Callable[[]
     return model, gradients, functools.partial(step, model, sample(), criterion), peak
 
 
-def forward_and_backward(setup: Setup) -> Result:
+def forward_and_backward(setup: Setup, job: Job) -> Result:
     with Runtime().settings():
         model, gradients, step, peak = _training(setup, World())
-        return _judged("forward and backward", setup, model, gradients, 1, step, peak)
+        return _judged(job, setup, model, gradients, 1, step, peak)
 
 
-def one_of_four(setup: Setup) -> Result:
+def one_of_four(setup: Setup, job: Job) -> Result:
     """A rank at the equator, whose halo is the largest. What it receives is not real."""
     with Runtime().settings(), simulated(1, 4) as world:
         _, _, step, peak = _training(setup, world)
         [milliseconds] = median_milliseconds([step], world.device)
+        job.profile({"ours": step}, world.device)
     cells = {"ms": f"{milliseconds:.1f}", "GiB": gibibytes(peak)}
     figures = {"milliseconds": milliseconds, "peak_bytes": peak}
-    return Result("the same, on one simulated rank of four", cells, figures, None)
+    return Result(cells, figures, None)
 
 
-def fine_tuning(setup: Setup) -> Result:
+def fine_tuning(setup: Setup, job: Job) -> Result:
     runtime, steps = Runtime(DTYPE), setup.long_rollout
     model = setup.model(runtime, training_steps=steps)
     criterion = runtime.compiled(model.criterion())
@@ -211,10 +212,11 @@ def fine_tuning(setup: Setup) -> Result:
     with runtime.settings():
         peak = _peak(model, step, runtime.device)
         seconds = wall_seconds(step, runtime.device)
+        job.profile({"ours": step}, runtime.device)
     cells = {"s": f"{seconds:.2f}", "GiB": gibibytes(peak)}
     is_finite = all(parameter.isfinite().all() for parameter in model.parameters())
     figures = {"seconds": seconds, "peak_bytes": peak}
-    return Result(f"AdamW on a {steps}-step loss", cells, figures, None if is_finite else False)
+    return Result(cells, figures, None if is_finite else False)
 
 
 def _write_input(setup: Setup, path: Path) -> None:
@@ -231,13 +233,14 @@ def _write_input(setup: Setup, path: Path) -> None:
     dataset.assign_coords(axes).to_netcdf(path)
 
 
-def whole_command(setup: Setup) -> Result:
+def whole_command(setup: Setup, _job: Job) -> Result:
     """With PyTorch's compile caches as they are: warm, after `one_step`."""
-    name = f"the command, {setup.forecast_steps} steps"
-    size = Contents(setup.task, setup.domain, 1, setup.forecast_steps, {}).bytes
+    levels, (rows, columns) = Layout(setup.task, setup.domain).levels, setup.domain.grid.shape
+    fields = setup.forecast_steps * sum(levels[name] for name in setup.task.targets)
+    size = 4 * fields * rows * columns  # in float32
     with tempfile.TemporaryDirectory() as folder:
         if shutil.disk_usage(folder).free < 1.1 * size:
-            return Result(name, {"skipped": f"TMPDIR lacks {gibibytes(size)} GiB"}, {}, None)
+            return skipped(f"TMPDIR lacks {gibibytes(size)} GiB")
         setup.checkpoint.save(Path(folder, "c.npz"))
         setup.statistics.save(folder)
         _write_input(setup, Path(folder, "in.nc"))
@@ -248,10 +251,10 @@ def whole_command(setup: Setup) -> Result:
         run = functools.partial(subprocess.run, command, check=True, stdout=subprocess.DEVNULL)
         seconds = wall_seconds(run, torch.device("cpu"))
     cells = {"s": f"{seconds:.1f}", "GiB written": gibibytes(size)}
-    return Result(name, cells, {"seconds": seconds, "bytes_written": size}, None)
+    return Result(cells, {"seconds": seconds, "bytes_written": size}, None)
 
 
-def plain_network(setup: Setup, options: dict[str, Any]) -> Result:
+def plain_network(setup: Setup, job: Job) -> Result:
     torch.manual_seed(0)
     model, layout, device = setup.architecture, Layout(setup.task, setup.domain), Runtime().device
     grid_nodes, mesh_nodes, graphs = globe(model.mesh_level, setup.resolution)
@@ -259,21 +262,20 @@ def plain_network(setup: Setup, options: dict[str, Any]) -> Result:
     network = Weather(mesh_nodes, graphs, inputs, layout.outputs, model.width, model.depth)
     x = torch.randn(grid_nodes, inputs, device=device, dtype=DTYPE)
     with torch.no_grad():
-        measured = compare(network.to(device, DTYPE), (x,), options=options)
-    return compared("a plain network, inference", measured)
+        return beside_stock(job, network.to(device, DTYPE), (x,))
 
 
-def run(setup: Setup, options: dict[str, Any]) -> Iterator[Result]:
-    for measure in (
-        lambda: one_step(setup, None),
-        lambda: one_step(setup, setup.small_memory),
-        lambda: forward_and_backward(setup),
-        lambda: one_of_four(setup),
-        lambda: fine_tuning(setup),
-        lambda: whole_command(setup),
-        lambda: plain_network(setup, options),
-    ):
-        yield measure()
-        torch.compiler.reset()
-        gc.collect()
-        torch.cuda.empty_cache()
+def cases(setup: Setup = PUBLISHED) -> list[Case]:
+    """Each case, or its reference, takes most of a GPU's memory, so it runs alone."""
+    measures: dict[str, Callable[[Job], Result]] = {
+        "one step": functools.partial(one_step, setup, None),
+        f"one step within {setup.small_memory:g} GiB": functools.partial(
+            one_step, setup, setup.small_memory
+        ),
+        "forward and backward": functools.partial(forward_and_backward, setup),
+        "the same, on one simulated rank of four": functools.partial(one_of_four, setup),
+        f"AdamW on a {setup.long_rollout}-step loss": functools.partial(fine_tuning, setup),
+        f"the command, {setup.forecast_steps} steps": functools.partial(whole_command, setup),
+        "a plain network, inference": functools.partial(plain_network, setup),
+    }
+    return [Case(name, measure, slots=WHOLE_MACHINE) for name, measure in measures.items()]

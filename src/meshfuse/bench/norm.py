@@ -2,7 +2,8 @@
 
 import importlib.util
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from meshfuse import ops
+from meshfuse.bench.cases import Case, Summary
 from meshfuse.bench.contest import compiled_variants, race
+from meshfuse.bench.job import Job
 from meshfuse.bench.results import Result
 from meshfuse.bench.timing import copy_bandwidth
-from meshfuse.compiler.explain import explain
-from meshfuse.compiler.measure import wall_seconds
-from meshfuse.ops.library import MIN_EAGER_BYTES
+from meshfuse.diagnostics.explain import explain
+from meshfuse.diagnostics.measure import wall_seconds
+from meshfuse.ops.functional.dispatch import MIN_EAGER_BYTES
 
 Shape = tuple[int, int]
 Norm = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -52,21 +55,14 @@ def _variants(width: int, options: dict[str, Any]) -> dict[str, Norm]:
     return variants
 
 
-def measure(
-    shape: Shape,
-    dtype: torch.dtype,
-    device: torch.device,
-    bandwidth: float,
-    options: dict[str, Any],
-) -> Result:
-    """`bandwidth` is in bytes a second."""
+def measure(shape: Shape, dtype: torch.dtype, device: torch.device, job: Job) -> Result:
     torch.manual_seed(0)
     sizes = (shape, shape[1:], shape[1:], shape)
     *operands, grad = (torch.randn(size, device=device, dtype=dtype) for size in sizes)
     leaves = [operand.detach().requires_grad_() for operand in operands]
-    is_fused = "norm" in explain(layer_norm, leaves).applied
-    times, error, accurate = race(_variants(shape[1], options), leaves, grad)
-    floor = 1e3 * PASSES * grad.nbytes / bandwidth
+    is_fused = "norm" in job.when_memory_allows(lambda: explain(layer_norm, leaves)).applied
+    times, error, accurate = race(job, _variants(shape[1], job.options), leaves, grad)
+    floor = 1e3 * PASSES * grad.nbytes / copy_bandwidth(device)
 
     names = ("eager", "stock", "liger", "ours")
     cells = {f"{name} µs": f"{1e3 * times[name]:.1f}" if name in times else "-" for name in names}
@@ -77,10 +73,10 @@ def measure(
     figures = {"rows": shape[0], "width": shape[1], "dtype": precision, "bytes": grad.nbytes}
     figures |= {"milliseconds": times, "floor_milliseconds": floor, "error": error}
     figures["fused"], cells["fused"] = is_fused, "yes" if is_fused else "NO"
-    return Result(f"{shape[0]} x {shape[1]}, {precision}", cells, figures, accurate)
+    return Result(cells, figures, accurate)
 
 
-def summary(name: str, results: list[Result]) -> Result:
+def summary(results: list[Result]) -> Result:
     """Geometric means, and the worst shape."""
     times = [
         r.figures["milliseconds"] | {"floor": r.figures["floor_milliseconds"]} for r in results
@@ -95,13 +91,16 @@ def summary(name: str, results: list[Result]) -> Result:
     figures["speedup"] = ratio("stock", "ours")
     figures["worst_of_the_best"] = min(min(t["eager"], t["stock"]) / t["ours"] for t in times)
     cells = {key.replace("_", " "): f"{value:.2f}" for key, value in figures.items()}
-    return Result(f"{name}, {results[0].figures['dtype']}", cells, figures, None)
+    return Result(cells, figures, None)
 
 
-def uncompiled_call(device: torch.device, rows: int, calls: int = 200) -> Result:
+def uncompiled_call(device: torch.device, rows: int, job: Job, calls: int = 200) -> Result:
     """By the wall clock. A small input goes to PyTorch's kernels, and a large one to ours."""
     sizes = (rows, 512), (512,), (512,)
     x, *vectors = (torch.randn(size, device=device, requires_grad=True) for size in sizes)
+
+    job.when_memory_allows(lambda: ops.layer_norm(x, (512,), vectors[0], vectors[1]))
+    job.wait_for_turn()
 
     def seconds(norm: Any) -> float:
         return wall_seconds(lambda: [norm(x, (512,), *vectors).shape for _ in range(calls)], device)
@@ -113,24 +112,25 @@ def uncompiled_call(device: torch.device, rows: int, calls: int = 200) -> Result
         "ours µs": f"{1e3 * ours:.1f}",
         "ratio": f"{ours / eager:.2f}",
     }
-    return Result(
-        f"an uncompiled call, {rows} x 512",
-        cells,
-        {"milliseconds": {"eager": eager, "ours": ours}},
-        None,
-    )
+    return Result(cells, {"milliseconds": {"eager": eager, "ours": ours}}, None)
 
 
-def run(options: dict[str, Any]) -> Iterator[Result]:
-    device = torch.device("cuda")
+def copy(device: torch.device, job: Job) -> Result:
+    job.wait_for_turn()
     bandwidth = copy_bandwidth(device)
-    yield Result("copy", {"TB/s": f"{bandwidth / 1e12:.2f}"}, {"bytes_a_second": bandwidth}, None)
-    for name, shapes, dtype in GROUPS:
-        results = []
-        for shape in shapes:
-            results.append(measure(shape, dtype, device, bandwidth, options))
-            yield results[-1]
-            torch.cuda.empty_cache()
-        yield summary(name, results)
-    for rows in (64, MIN_EAGER_BYTES // (4 * 512)):
-        yield uncompiled_call(device, rows)
+    return Result({"TB/s": f"{bandwidth / 1e12:.2f}"}, {"bytes_a_second": bandwidth}, None)
+
+
+def cases() -> list[Case | Summary]:
+    device = torch.device("cuda")
+    rows: list[Case | Summary] = [Case("copy", partial(copy, device))]
+    for group, shapes, dtype in GROUPS:
+        precision = str(dtype).removeprefix("torch.")
+        names = [f"{count} x {width}, {precision}" for count, width in shapes]
+        for name, shape in zip(names, shapes, strict=True):
+            rows.append(Case(name, partial(measure, shape, dtype, device)))
+        rows.append(Summary(f"{group}, {precision}", names, summary))
+    for count in (64, MIN_EAGER_BYTES // (4 * 512)):
+        name = f"an uncompiled call, {count} x 512"
+        rows.append(Case(name, partial(uncompiled_call, device, count)))
+    return rows

@@ -1,14 +1,16 @@
 """Bandwidth against shape: `python -m meshfuse.bench.norm_plot RESULTS.json OUT.svg`."""
 
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
+import typer
+
 from meshfuse.bench.norm import PASSES
 from meshfuse.extras import require_extra
-from meshfuse.files import drafted
+from meshfuse.outputs import check_output, figure_objection, save_figure, stamp
 
+_STAMP = stamp("bench norm")
 _LABELS = {"eager": "eager", "stock": "torch.compile", "liger": "Liger-Kernel", "ours": "meshfuse"}
 
 
@@ -36,9 +38,16 @@ def draw(results: list[dict[str, Any]], path: Path) -> None:
     figure.supxlabel("Bytes in the input")
     figure.supylabel("TB/s (grey: a copy)")
     figure.colorbar(points, ax=grid, label="Width")
-    with drafted(path) as draft:
-        figure.savefig(draft, format=path.suffix[1:])
+    save_figure(figure, path, _STAMP)
+
+
+def main(results: Path, output: Path, overwrite: bool = False) -> None:
+    try:
+        check_output(output, figure_objection(_STAMP), inputs=[results], overwrite=overwrite)
+    except OSError as error:
+        raise typer.BadParameter(str(error)) from error
+    draw(json.loads(results.read_bytes())["results"], output)
 
 
 if __name__ == "__main__":
-    draw(json.loads(Path(sys.argv[1]).read_bytes())["results"], Path(sys.argv[2]))
+    typer.run(main)

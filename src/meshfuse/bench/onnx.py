@@ -1,19 +1,19 @@
 """Imported ONNX models: an encoder of BERT's size on a GPU, and MiniLM beside ONNX Runtime."""
 
 import tempfile
-from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from meshfuse.bench.cases import Case, Needs
+from meshfuse.bench.comparing import beside_stock
+from meshfuse.bench.job import Job
 from meshfuse.bench.onnx_encoder import Sizes, encoder
-from meshfuse.bench.results import Result, compared
-from meshfuse.compiler.compare import compare
-from meshfuse.compiler.measure import Step, median_milliseconds
+from meshfuse.bench.results import Result, skipped
+from meshfuse.diagnostics.measure import Step, median_milliseconds
 from meshfuse.extras import MissingExtraError, require_extra
 from meshfuse.onnx import load
 
@@ -34,9 +34,7 @@ def _sentences(batch: int, length: int, words: int, device: str) -> dict[str, Te
     }
 
 
-def beside_stock(
-    sizes: Sizes, batch: int, length: int, device: str, options: dict[str, Any]
-) -> Result:
+def imported_encoder(sizes: Sizes, batch: int, length: int, device: str, job: Job) -> Result:
     """Inference in float16. Both compilers get the same imported module."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "encoder.onnx"
@@ -44,8 +42,7 @@ def beside_stock(
         model = load(path).to(device)
     inputs = _sentences(batch, length, sizes.vocabulary, device)
     with torch.no_grad():
-        measured = compare(model, (), inputs, options=options)
-    return compared(f"encoder, {batch} x {length}, float16", measured)
+        return beside_stock(job, model, (), inputs)
 
 
 def _runtime_step(path: Path, inputs: dict[str, Tensor], *, optimised: bool) -> Step:
@@ -62,21 +59,21 @@ def _runtime_step(path: Path, inputs: dict[str, Tensor], *, optimised: bool) -> 
     return partial(session.run, None, {name: value.numpy() for name, value in inputs.items()})
 
 
-def beside_runtime(
-    name: str, path: Path, batch: int, length: int, options: dict[str, Any]
-) -> Result:
+def beside_runtime(path: Path, batch: int, length: int, job: Job) -> Result:
     """A text encoder on the CPU. ONNX Runtime is timed with its optimiser, and judges without."""
     model, given = load(path), _sentences(batch, length, _WORDS, "cpu")
     inputs = {n: given.get(n, torch.zeros_like(given["input_ids"])) for n in model.input_names}
     torch.compiler.reset()
     steps: dict[str, Step] = {"eager": partial(model, **inputs)}
     for variant, backend in (("stock", "inductor"), ("ours", "meshfuse")):
-        compiled = torch.compile(model, backend=backend, fullgraph=True, options=options)
+        compiled = torch.compile(model, backend=backend, fullgraph=True, options=job.options)
         steps[variant] = partial(compiled, **inputs)
     steps["ORT"] = _runtime_step(path, inputs, optimised=True)
     with torch.no_grad():
+        job.prepare({variant: steps[variant] for variant in ("stock", "ours")})
         results = {variant: step()[0] for variant, step in steps.items()}
         medians = median_milliseconds([*steps.values()], torch.device("cpu"), SECONDS_A_ROUND)
+        job.profile(steps, torch.device("cpu"))
     times = dict(zip(steps, medians, strict=True))
     expected = _runtime_step(path, inputs, optimised=False)()[0]
     error = float(np.abs(results["ours"].numpy() - expected).max())
@@ -89,7 +86,7 @@ def beside_runtime(
         "over_runtime": over_runtime,
         "error": error,
     }
-    return Result(f"{name}, {batch} x {length}, CPU", cells, figures, error <= TOLERANCE)
+    return Result(cells, figures, error <= TOLERANCE)
 
 
 def fetch_minilm() -> Path:
@@ -99,13 +96,20 @@ def fetch_minilm() -> Path:
     return Path(hf_hub_download(*MINILM))
 
 
-def run(options: dict[str, Any]) -> Iterator[Result]:
-    if torch.cuda.is_available():
-        yield beside_stock(BERT, 64, 128, "cuda", options)
+def minilm(batch: int, length: int, job: Job) -> Result:
     try:
         path = fetch_minilm()
     except (MissingExtraError, OSError) as error:  # the hub's errors are OSErrors
-        yield Result("MiniLM", {"skipped": f" {error}"}, {"skipped": str(error)}, None)
-        return
-    for batch, length in ((1, 32), (8, 128)):
-        yield beside_runtime("MiniLM", path, batch, length, options)
+        return skipped(str(error))
+    return beside_runtime(path, batch, length, job)
+
+
+def cases() -> list[Case]:
+    on_gpu = partial(imported_encoder, BERT, 64, 128, "cuda")
+    return [
+        Case("encoder, 64 x 128, float16", on_gpu, Needs(gpu=True)),
+        *(
+            Case(f"MiniLM, {batch} x {length}, CPU", partial(minilm, batch, length))
+            for batch, length in ((1, 32), (8, 128))
+        ),
+    ]

@@ -1,15 +1,18 @@
 """Matrix products with what surrounds them: activations, permutations and scales."""
 
-from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from meshfuse.bench.cases import Case, Summary
 from meshfuse.bench.contest import contest, geometric_mean
+from meshfuse.bench.job import Job
 from meshfuse.bench.results import Result
-from meshfuse.ops.product import ACTIVATIONS, padded
+from meshfuse.ops.activations import ACTIVATIONS
+from meshfuse.ops.alignment import padded
 
 # Rows, inputs and outputs.
 ALIGNED = [
@@ -30,11 +33,7 @@ MIXTURE = (16, 7840, 2048)
 
 
 def layer(
-    shape: tuple[int, int, int],
-    activation: str,
-    training: bool,
-    device: str,
-    options: dict[str, Any],
+    shape: tuple[int, int, int], activation: str, training: bool, device: str, job: Job
 ) -> Result:
     def function(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return ACTIVATIONS[activation](F.linear(x, weight, bias))
@@ -46,50 +45,52 @@ def layer(
     weight /= depth**0.5
     left, right = padded(x), padded(padded(weight), -2).T
     operands = [operand.detach().requires_grad_(training) for operand in (x, weight, bias)]
-    name = f"{' x '.join(map(str, shape))}, {activation}"
-    return contest(name, function, operands, options, None if training else lambda: left @ right)
+    return contest(job, function, operands, None if training else lambda: left @ right)
 
 
-def affine(options: dict[str, Any]) -> Iterator[Result]:
+def affine() -> list[Case | Summary]:
+    rows: list[Case | Summary] = []
     for training, activations in ((False, ("relu", "silu", "gelu")), (True, ("relu", "silu"))):
         for activation in activations:
-            results = []
-            for shape in ALIGNED + ODD:
-                results.append(layer(shape, activation, training, "cuda", options))
-                yield results[-1]
-                torch.cuda.empty_cache()
+            kind = activation + ", training" * training
+            names = [f"{' x '.join(map(str, shape))}, {kind}" for shape in ALIGNED + ODD]
+            for name, shape in zip(names, ALIGNED + ODD, strict=True):
+                rows.append(Case(name, partial(layer, shape, activation, training, "cuda")))
             if training:
-                yield geometric_mean(f"{activation}, training", results)
+                rows.append(Summary(kind, names, geometric_mean))
             else:
-                yield geometric_mean(f"{activation}, aligned", results[: len(ALIGNED)])
+                rows.append(Summary(f"{kind}, aligned", names[: len(ALIGNED)], geometric_mean))
+    return rows
 
 
-def scores(
-    shape: tuple[int, ...], orders: Any, training: bool, device: str, options: dict[str, Any]
-) -> Result:
+def scores(shape: tuple[int, ...], orders: Any, training: bool, device: str, job: Job) -> Result:
     def function(q: Tensor, k: Tensor) -> Tensor:
         return q.permute(orders[0]) @ k.permute(orders[1]) * 0.125
 
     torch.manual_seed(0)
     q, k = (torch.randn(shape, device=device, dtype=torch.half) for _ in "qk")
     left, right = q.permute(orders[0]).contiguous(), k.permute(orders[1]).mT.contiguous().mT
-    name = " @ ".join("".join(map(str, order)) for order in orders) + ", training" * training
     operands = [operand.requires_grad_(training) for operand in (q, k)]
-    return contest(name, function, operands, options, None if training else lambda: left @ right)
+    return contest(job, function, operands, None if training else lambda: left @ right)
 
 
-def mixture(shape: tuple[int, int, int], device: str, options: dict[str, Any]) -> Result:
+def mixture(shape: tuple[int, int, int], device: str, job: Job) -> Result:
     def loss(a: Tensor, x: Tensor, y: Tensor, target: Tensor) -> Tensor:
         return F.mse_loss(torch.einsum("ks,ksm->sm", a, x + y), target)
 
     torch.manual_seed(0)
     trained = [torch.randn(s, device=device, requires_grad=True) for s in (shape[:2], shape, shape)]
     target = torch.randn(shape[1:], device=device)
-    return contest("a short einsum, training", loss, [*trained, target], options)
+    return contest(job, loss, [*trained, target])
 
 
-def matmul(options: dict[str, Any]) -> Iterator[Result]:
-    for training in (False, True):
-        for orders in PERMUTES:
-            yield scores(HEADS, orders, training, "cuda", options)
-    yield mixture(MIXTURE, "cuda", options)
+def matmul() -> list[Case]:
+    permuted = [
+        Case(
+            " @ ".join("".join(map(str, order)) for order in orders) + ", training" * training,
+            partial(scores, HEADS, orders, training, "cuda"),
+        )
+        for training in (False, True)
+        for orders in PERMUTES
+    ]
+    return [*permuted, Case("a short einsum, training", partial(mixture, MIXTURE, "cuda"))]

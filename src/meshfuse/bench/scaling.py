@@ -3,10 +3,7 @@
 It measures everything but the network, and judges only the elements that touch no other rank.
 """
 
-import json
-import sys
 import time
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -14,17 +11,19 @@ import numpy as np
 import torch
 
 from meshfuse import dg
-from meshfuse.bench.cold import in_a_new_process
+from meshfuse.bench.cases import WHOLE_MACHINE, Case
+from meshfuse.bench.cold import with_empty_caches
+from meshfuse.bench.job import Job
 from meshfuse.bench.results import Result
 from meshfuse.bench.simulation import simulated
-from meshfuse.compiler.explain import explain
-from meshfuse.compiler.measure import median_milliseconds, relative_errors, wall_seconds
 from meshfuse.dg.cases import vortex
 from meshfuse.dg.joining import touching
 from meshfuse.dg.lattice import PeriodicBox, blocks_along_axes
 from meshfuse.dg.reference import reference
 from meshfuse.dg.solver import STAGES, one_stage
 from meshfuse.dg.topology import Division, Piece
+from meshfuse.diagnostics.explain import explain
+from meshfuse.diagnostics.measure import median_milliseconds, relative_errors, wall_seconds
 from meshfuse.distributed import partition
 
 CELLS = 20  # a side of each rank's block: 48,000 tetrahedra
@@ -83,7 +82,10 @@ def one_rank(cells: int, ranks: int, kind: str, backend: str) -> dict[str, Any]:
     return figures | {"halo_bytes": len(piece.sent) * face_bytes}
 
 
-def _result(ranks: int, kind: str, stock: dict[str, Any], ours: dict[str, Any]) -> Result:
+def measure(side: int, ranks: int, kind: str, _job: Job) -> Result:
+    stock, ours = (
+        with_empty_caches(one_rank, side, ranks, kind, name) for name in ("inductor", "meshfuse")
+    )
     cells = {"neighbours": str(ours["neighbours"]), "halo KiB": f"{ours['halo_bytes'] / 1024:.0f}"}
     cells["set-up s"] = f"{ours['setup_seconds']:.2f}"
     for name, own in (("stock", stock), ("ours", ours)):
@@ -91,14 +93,12 @@ def _result(ranks: int, kind: str, stock: dict[str, Any], ours: dict[str, Any]) 
         cells[f"{name} compile s"] = f"{own['compile_seconds']:.1f}"
         cells[f"{name} ms"] = f"{own['milliseconds']:.2f}"
     figures = {"stock": stock, "ours": ours}
-    return Result(f"{ranks} ranks, {kind}", cells, figures, ours["error"] < 1e-12)
+    return Result(cells, figures, ours["error"] < 1e-12)
 
 
-def run(cells: int = CELLS) -> Iterator[Result]:
-    for job in JOBS:
-        both = (in_a_new_process(__name__, cells, *job, name) for name in ("inductor", "meshfuse"))
-        yield _result(*job, *both)
-
-
-if __name__ == "__main__":
-    print(json.dumps(one_rank(int(sys.argv[1]), int(sys.argv[2]), *sys.argv[3:])))
+def cases() -> list[Case]:
+    """Each case times a cold compile and then a step, so it runs alone."""
+    return [
+        Case(f"{ranks} ranks, {kind}", partial(measure, CELLS, ranks, kind), slots=WHOLE_MACHINE)
+        for ranks, kind in JOBS
+    ]

@@ -1,78 +1,97 @@
-"""The suites behind `meshfuse bench`."""
+"""The suites behind `meshfuse bench`, and choosing cases from them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from fnmatch import fnmatchcase
+from pkgutil import resolve_name
 
-import torch
+from meshfuse.bench import harness
+from meshfuse.bench.cases import Case, Needs, Summary
+from meshfuse.bench.harness import Outcome
+from meshfuse.bench.job import Job
+from meshfuse.bench.results import Result, skipped
 
-from meshfuse.bench import dg, library_suite, message_passing, norm, products, transformer
-from meshfuse.bench.results import Result
-from meshfuse.extras import MissingExtraError, require_extra
+_A_GPU = Needs(gpu=True)
+
+
+class NoCaseError(LookupError):
+    """A pattern matches no case."""
 
 
 @dataclass(frozen=True)
 class Suite:
     about: str
-    run: Callable[[dict[str, Any]], Iterator[Result]]  # takes Inductor's options
-    needs_gpu: bool = True
-    extra: tuple[str, ...] = ()  # its name, and the modules that are needed of it
+    # The function that lists the suite. It is imported late, since its module may need an extra.
+    lister: str
+    needs: Needs = _A_GPU
 
-    def why_cannot_run(self) -> str | None:
-        if self.needs_gpu and not torch.cuda.is_available():
-            return "it needs a GPU, and PyTorch sees none"
-        try:
-            if self.extra:
-                require_extra(*self.extra)
-        except MissingExtraError as error:
-            return str(error)
-        return None
+    def rows(self) -> Sequence[Case | Summary]:
+        return resolve_name(f"{__package__}.{self.lister}")()
 
 
-def _graphcast(options: dict[str, Any]) -> Iterator[Result]:
-    from meshfuse.bench import graphcast
-
-    return graphcast.run(graphcast.PUBLISHED, options)
-
-
-def _onnx(options: dict[str, Any]) -> Iterator[Result]:
-    from meshfuse.bench import onnx
-
-    return onnx.run(options)
-
-
-def _scaling(_options: dict[str, Any]) -> Iterator[Result]:
-    from meshfuse.bench import scaling
-
-    return scaling.run()
-
-
+_GRAPH_LIBRARIES = Needs(True, ("scipy", "torch_geometric"), "bench")
 SUITES = {
-    "processor": Suite("GraphCast's layers; ms a layer", partial(message_passing.run, "processor")),
-    "layers": Suite(
-        "where there is little to gain; ms a layer", partial(message_passing.run, "layers")
-    ),
-    "cpu": Suite("ms a layer", partial(message_passing.run, "cpu"), needs_gpu=False),
-    "norm": Suite("LayerNorm, forward and backward", norm.run),
-    "affine": Suite("a linear and its activation, float16", products.affine),
-    "matmul": Suite("products with permutations and scales", products.matmul),
+    "processor": Suite("GraphCast's layers; ms a layer", "processors:processor"),
+    "layers": Suite("where there is little to gain; ms a layer", "processors:layers"),
+    "cpu": Suite("ms a layer", "processors:cpu", Needs()),
+    "networks": Suite("graph networks of the field", "networks.suite:steps", _GRAPH_LIBRARIES),
+    "compile": Suite("cold compiles of `networks`", "networks.suite:compiles", _GRAPH_LIBRARIES),
+    "norm": Suite("LayerNorm, forward and backward", "norm:cases"),
+    "affine": Suite("a linear and its activation, float16", "products:affine"),
+    "matmul": Suite("products with permutations and scales", "products:matmul"),
     "transformer": Suite(
-        "Hugging Face's models", transformer.run, extra=("transformers", "transformers")
+        "Hugging Face's models", "transformer:cases", Needs(True, ("transformers",), "transformers")
     ),
-    "onnx": Suite("imported models, inference", _onnx, needs_gpu=False, extra=("onnx", "onnx")),
-    "libraries": Suite("other people's models, training", library_suite.run),
-    "dg": Suite(
-        "many boundaries, and the solver", dg.run, extra=("dg", "meshio", "modepy", "scipy")
-    ),
+    "onnx": Suite("imported models, inference", "onnx:cases", Needs(False, ("onnx",), "onnx")),
+    "libraries": Suite("other people's models, training", "library_suite:cases"),
+    "dg": Suite("many boundaries, and the solver", "dg:cases"),
     "scaling": Suite(
         "one simulated rank of the solver; ms a step",
-        _scaling,
-        extra=("dg,distributed", "meshio", "modepy", "pymetis", "scipy"),
+        "scaling:cases",
+        Needs(True, ("meshio", "modepy", "pymetis", "scipy"), "dg,distributed"),
     ),
     "graphcast": Suite(
         "0.25°, 37 levels, bfloat16",
-        _graphcast,
-        extra=("distributed,graphcast", "pymetis", "scipy", "xarray", "netCDF4"),
+        "graphcast:cases",
+        Needs(True, ("pymetis", "scipy", "xarray", "netCDF4"), "distributed,graphcast"),
     ),
 }
+
+
+def matches(pattern: str, suite: str, case: str) -> bool:
+    """Whether the shell-style `pattern` matches the start of `case` or of `suite/case`."""
+    names = (case, f"{suite}/{case}") if "/" in pattern else (case,)
+    return any(fnmatchcase(name, f"{pattern}*") for name in names)
+
+
+def choose(suites: Sequence[str], patterns: Sequence[str]) -> list[tuple[str, Case]]:
+    """The cases that match any of the patterns, or all if there is none, with their suites."""
+    cases = [(name, row) for name in suites for row in SUITES[name].rows() if isinstance(row, Case)]
+    for pattern in patterns:
+        if not any(matches(pattern, suite, case.name) for suite, case in cases):
+            raise NoCaseError(f"no case matches {pattern!r}; --list names the cases")
+    wanted = patterns or [""]
+    return [(s, case) for s, case in cases if any(matches(p, s, case.name) for p in wanted)]
+
+
+def measure(
+    chosen: Sequence[tuple[str, Case]], job: Job, jobs: int
+) -> Iterator[tuple[str, str, Outcome]]:
+    """Yield each case's suite, name and outcome as it comes, and each summary when it is known."""
+    runnable = []
+    for suite, case in chosen:
+        if reason := case.needs.why_unmet():
+            yield suite, case.name, Outcome(skipped(reason))
+        else:
+            runnable.append((suite, case))
+    results: dict[str, dict[str, Result]] = {suite: {} for suite, _ in runnable}
+    for position, outcome in harness.run([case for _, case in runnable], job, jobs):
+        suite, case = runnable[position]
+        yield suite, case.name, outcome
+        if outcome.result is None:
+            continue
+        known = results[suite]
+        known[case.name] = outcome.result
+        for row in SUITES[suite].rows():
+            if isinstance(row, Summary) and case.name in row.cases and known.keys() >= {*row.cases}:
+                yield suite, row.name, Outcome(row.compute([known[name] for name in row.cases]))

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from meshfuse.compiler.measure import Step, median_milliseconds
+from meshfuse.diagnostics.measure import Step, median_milliseconds
 
 _IN_A_GRAPH_BELOW = 1.0  # ms
 _STEPS_A_GRAPH = 10  # so that starting the graph counts for little
@@ -35,5 +35,5 @@ def device_milliseconds(steps: Sequence[Step], device: torch.device) -> list[flo
 def copy_bandwidth(device: torch.device, size: int = 1 << 30) -> float:
     """Bytes read and written a second, in a copy that no cache holds."""
     source, target = torch.rand(2, size // 4, device=device)
-    [milliseconds] = median_milliseconds([lambda: target.copy_(source)], device)
+    [milliseconds] = median_milliseconds([lambda: target.copy_(source)], device, seconds=0.02)
     return 2e3 * size / milliseconds

@@ -1,16 +1,17 @@
 """Hugging Face's Marian and BERT with random weights, unchanged."""
 
 import importlib
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from meshfuse.bench.results import Result, compared
-from meshfuse.compiler.compare import compare
-from meshfuse.compiler.measure import median_milliseconds
+from meshfuse.bench.cases import Case
+from meshfuse.bench.comparing import CUDA_GRAPHS, beside_stock
+from meshfuse.bench.job import Job
+from meshfuse.bench.results import Result
+from meshfuse.diagnostics.measure import Step, median_milliseconds
 
 # The size of an OPUS-MT model.
 MARIAN = {
@@ -50,20 +51,20 @@ class _Field(nn.Module):
         return self.model(**dict.fromkeys(self.arguments, tokens))[self.field]
 
 
-def forward(settings: dict[str, Any], batch: int, device: str, options: dict[str, Any]) -> Result:
+def forward(settings: dict[str, Any], batch: int, device: str, job: Job) -> Result:
     model = _model("Marian", "MTModel", settings, device, torch.half).eval()
     logits = _Field(model, "logits", "input_ids", "decoder_input_ids")
     with torch.no_grad():
-        measured = compare(logits, (_tokens(model, batch, LENGTH),), options=options)
-    return compared(f"Marian, {batch} x {LENGTH} tokens", measured)
+        return beside_stock(job, logits, (_tokens(model, batch, LENGTH),), options=CUDA_GRAPHS)
 
 
 def generate(
-    settings: dict[str, Any], batch: int, device: str, dtype: torch.dtype, options: dict[str, Any]
+    settings: dict[str, Any], batch: int, device: str, dtype: torch.dtype, job: Job
 ) -> Result:
     """Greedy, with a static cache, for which `generate` compiles the decoding step itself."""
     torch.compiler.reset()
     models = [_model("Marian", "MTModel", settings, device, dtype).eval() for _ in range(3)]
+    options = job.options | CUDA_GRAPHS
     compiler = partial(
         importlib.import_module("transformers").CompileConfig, mode=None, options=options
     )
@@ -75,10 +76,13 @@ def generate(
         partial(model.generate, source, **how, **way)
         for model, way in zip(models, ways, strict=True)
     ]
-    for step in steps:  # the first call compiles, and the second records CUDA graphs
+    compiled: dict[str, Step] = {"stock": steps[1], "ours": steps[2]}
+    job.prepare(compiled)
+    for step in steps:  # this call records the CUDA graphs
         step()
     tokens = [step() for step in steps]
     eager, stock, ours = median_milliseconds(steps, torch.device(device))
+    job.profile(compiled, torch.device(device))
     # With random weights the logits are nearly tied, so rounding changes some tokens.
     same = [float((each == tokens[0]).float().mean()) for each in tokens[1:]]
     times = {"eager": eager, "stock": stock, "ours": ours}
@@ -86,22 +90,28 @@ def generate(
     cells |= {"speed": f"{stock / ours:.2f}x", "stock same": f"{same[0]:.0%}"}
     cells["ours same"] = f"{same[1]:.0%}"
     figures = {"milliseconds": times, "speedup": stock / ours, "tokens_as_eager": same}
-    return Result(f"generate, {batch}, {str(dtype).removeprefix('torch.')}", cells, figures, None)
+    return Result(cells, figures, None)
 
 
-def training(settings: dict[str, Any], batch: int, device: str, options: dict[str, Any]) -> Result:
+def training(settings: dict[str, Any], batch: int, device: str, job: Job) -> Result:
     """Under autocast. Dropout is on, so there is no reference to judge the results by."""
     model = _model("Bert", "ForMaskedLM", settings, device, torch.float32).train()
     loss = _Field(model, "loss", "input_ids", "labels")
     with torch.autocast(device, torch.bfloat16, cache_enabled=False):
-        measured = compare(loss, (_tokens(model, batch, 128),), options=options)
-    return compared(f"BERT, training, {batch} x 128", measured)
+        return beside_stock(job, loss, (_tokens(model, batch, 128),))
 
 
-def run(options: dict[str, Any]) -> Iterator[Result]:
-    in_graphs = options | {"triton.cudagraphs": True}
-    yield forward(MARIAN, 256, "cuda", in_graphs)
-    yield training({}, 64, "cuda", options)
-    for dtype in (torch.float32, torch.float16):
-        for batch in BATCHES:
-            yield generate(MARIAN, batch, "cuda", dtype, in_graphs)
+def cases() -> list[Case]:
+    generation = [
+        Case(
+            f"generate, {batch}, {str(dtype).removeprefix('torch.')}",
+            partial(generate, MARIAN, batch, "cuda", dtype),
+        )
+        for dtype in (torch.float32, torch.float16)
+        for batch in BATCHES
+    ]
+    return [
+        Case(f"Marian, 256 x {LENGTH} tokens", partial(forward, MARIAN, 256, "cuda")),
+        Case("BERT, training, 64 x 128", partial(training, {}, 64, "cuda")),
+        *generation,
+    ]
