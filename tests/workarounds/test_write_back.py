@@ -161,3 +161,19 @@ def test_an_optimiser_writes_in_place(foreach):
     torch.compile(optimiser.step, backend=(backend := Traced({})))()
     assert backend.calls("copy_")
     assert not backend.calls("write_back_")
+
+
+def test_a_loop_that_is_fused_with_one_scatter_still_follows_another():
+    """On a CPU, Inductor computes the last sum in the loop of `w`'s scatter, ahead of `u`'s."""
+
+    def step(u, v, w, x, i, order):
+        u.index_add_(0, order, u.clone())
+        w.add_(v).scatter_add_(0, i[:, None].expand_as(v), v)
+        x.add_(w.flip(0))
+        u.add_(v)
+
+    given = *(rand(5, 8, grad=False) for _ in range(4)), index(5, 5), index(5, 5)
+    ours, eager = ([*map(torch.clone, given)] for _ in range(2))
+    compile_for_real(step)(*ours)
+    step(*eager)
+    torch.testing.assert_close(ours, eager)
