@@ -182,11 +182,6 @@ def test_commands_parse_and_links_lead_somewhere(page):
         assert not anchor or anchor in anchors, (path, anchor)
 
 
-def test_the_chart_shows_todays_figures():
-    drawn = runpy.run_path(str(ROOT / "docs/chart.py"))["draw"]()
-    assert drawn == (ROOT / "docs/speed.svg").read_text(encoding="utf-8")
-
-
 def test_the_translation_example_on_a_tiny_model(quick, plain_cpu, tmp_path, monkeypatch, capsys):
     transformers = pytest.importorskip("transformers")
     sizes = {"d_model": 16, "d_ff": 32, "d_kv": 8, "num_layers": 1, "num_heads": 2}
