@@ -30,7 +30,7 @@ from support import run_python
 from meshfuse.arraycontext import TorchArrayContext
 from meshfuse.arraycontext.program import compile_trace
 
-HERE = Path(__file__).parent
+HERE, EXAMPLES = Path(__file__).parent, Path(operators.__file__).parent
 # Inductor takes minutes for each of the larger graphs on a CPU.
 QUICK = [] if os.environ.get("MESHFUSE_INDUCTOR") else ["--quick"]
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
@@ -38,7 +38,16 @@ pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::U
 
 def launch(ranks, script, *arguments, cwd=None):
     pytest.importorskip("mpi4py")
-    command = ["mpiexec", "-n", ranks, sys.executable, "-m", "mpi4py", HERE / script, *arguments]
+    command = [
+        "mpiexec",
+        "-n",
+        ranks,
+        sys.executable,
+        "-m",
+        "mpi4py",
+        EXAMPLES / script,
+        *arguments,
+    ]
     result = subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=cwd)
     assert result.returncode == 0, result.stderr
     return result.stdout
@@ -65,7 +74,7 @@ def test_the_graph_does_not_grow_with_the_neighbours():
 @pytest.mark.parametrize("backend", ["stock", "meshfuse"])
 def test_both_sides_of_the_timing_run(backend):
     small = "speed", "wave", "--cells=2", "--order=1"
-    finished = run_python(HERE / "measure.py", *small, f"--backend={backend}")
+    finished = run_python(EXAMPLES / "measure.py", *small, f"--backend={backend}")
     assert finished.returncode == 0, finished.stderr
     assert float(re.search(r"error (\S+)", finished.stdout)[1]) <= operators.TOLERANCE
 

@@ -8,15 +8,18 @@ prints each one's largest error against the NumPy context after ten steps, eager
 import argparse
 import time
 import warnings
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
-from arraycontext import flatten
+from arraycontext import ArrayContext, flatten
 from grudge import op
 from grudge.array_context import MPINumpyArrayContext, NumpyArrayContext
+from grudge.discretization import DiscretizationCollection
 from grudge.dof_desc import DISCR_TAG_BASE, DISCR_TAG_QUAD, BoundaryDomainTag
 from grudge.models import euler, wave
-from meshmode.mesh import BTAG_ALL
+from meshmode.mesh import BTAG_ALL, Mesh
 from meshmode.mesh.generation import generate_regular_rect_mesh
 from meshmode.mesh.processing import partition_mesh
 from mirgecom import boundary
@@ -35,8 +38,10 @@ from meshfuse.arraycontext import TorchArrayContext
 STEPS, STEP = 10, 1e-3
 TOLERANCE = 1e-11
 
+Problem = tuple[Callable[..., Any], Any]  # a right-hand side of time and state, and a first state
 
-def box(cells, dim=3):
+
+def box(cells: int, dim: int = 3) -> Mesh:
     """Of 6 * cells**3 tetrahedra."""
     sides = {
         "inlet": ["-x"],
@@ -48,17 +53,19 @@ def box(cells, dim=3):
     )
 
 
-def centres(mesh):
+def centres(mesh: Mesh) -> np.ndarray:
     return mesh.vertices[:, mesh.groups[0].vertex_indices].mean(-1)
 
 
-def wedges(mesh, count):
+def wedges(mesh: Mesh, count: int) -> np.ndarray:
     """Each element's rank. The parts are unequal, and have unequal numbers of neighbours."""
     x, y = centres(mesh)[:2]
     return np.minimum((x**1.2 * 0.7 + y * 0.3) * count, count - 1).astype(int)
 
 
-def discretise(actx, mesh, order, comm=None, owners=None):
+def discretise(
+    actx: ArrayContext, mesh: Mesh, order: int, comm: Any = None, owners: np.ndarray | None = None
+) -> DiscretizationCollection:
     if comm is not None and comm.size > 1:
         owners = wedges(mesh, comm.size) if owners is None else owners
         parts = {rank: np.flatnonzero(owners == rank) for rank in range(comm.size)}
@@ -66,7 +73,7 @@ def discretise(actx, mesh, order, comm=None, owners=None):
     return create_discretization_collection(actx, mesh, order)
 
 
-def _gas(actx, x):
+def _gas(actx: ArrayContext, x: np.ndarray) -> tuple[Any, Any, np.ndarray]:
     """Density, energy and momentum, all varying."""
     bump = actx.np.exp(-8 * np.dot(x - 0.4, x - 0.4))
     mass = 1 + 0.2 * bump
@@ -74,7 +81,7 @@ def _gas(actx, x):
     return mass, (1 + 0.3 * bump) / 0.4 + mass * np.dot(velocity, velocity) / 2, mass * velocity
 
 
-def grudge_wave(actx, dcoll):
+def grudge_wave(actx: ArrayContext, dcoll: DiscretizationCollection) -> Problem:
     x = actx.thaw(dcoll.nodes())
     bump = actx.np.exp(-8 * np.dot(x - 0.4, x - 0.4))
     model = wave.WeakWaveOperator(
@@ -87,7 +94,7 @@ def grudge_wave(actx, dcoll):
     return model.operator, new_1d([bump, *(0.1 * x * bump)])
 
 
-def grudge_euler(actx, dcoll):
+def grudge_euler(actx: ArrayContext, dcoll: DiscretizationCollection) -> Problem:
     """With overintegration."""
     mass, energy, momentum = _gas(actx, actx.thaw(dcoll.nodes()))
     walls = {BTAG_ALL: euler.InviscidWallBC()}
@@ -96,13 +103,19 @@ def grudge_euler(actx, dcoll):
     return partial(model.operator, actx), state
 
 
-def mirgecom(operator, gas, wall, actx, dcoll):
+def mirgecom(
+    operator: Callable[..., Any],
+    gas: GasModel,
+    wall: Any,
+    actx: ArrayContext,
+    dcoll: DiscretizationCollection,
+) -> Problem:
     mass, energy, momentum = _gas(actx, actx.thaw(dcoll.nodes()))
     far = boundary.FarfieldBoundary(1.0, np.full(dcoll.dim, 0.1), 1.0)
     sides = {"inlet": far, "outlet": far, "wall": wall}
     sides = {BoundaryDomainTag(name): side for name, side in sides.items()}
 
-    def rhs(t, cv):
+    def rhs(t: float, cv: Any) -> Any:
         state = make_fluid_state(cv, gas)
         return operator(
             dcoll,
@@ -128,7 +141,9 @@ CASES = {
 }
 
 
-def advance(actx, case, dcoll, compiled=False):
+def advance(
+    actx: ArrayContext, case: str, dcoll: DiscretizationCollection, compiled: bool = False
+) -> tuple[np.ndarray, float]:
     """Each field after the steps, and the norm of the first."""
     rhs, state = CASES[case](actx, dcoll)
     rhs = actx.compile(rhs) if compiled else rhs
@@ -138,7 +153,7 @@ def advance(actx, case, dcoll, compiled=False):
     return actx.to_numpy(flatten(state, actx)), float(actx.to_numpy(norm))
 
 
-def parity(case, context, comm, mesh, order):
+def parity(case: str, context: type, comm: Any, mesh: Mesh, order: int) -> np.ndarray:
     """The largest errors, eager and compiled, relative to the largest value."""
     host = MPINumpyArrayContext(comm) if comm else NumpyArrayContext()
     expected, norm = advance(host, case, discretise(host, mesh, order, comm))
@@ -149,14 +164,14 @@ def parity(case, context, comm, mesh, order):
     return np.max(comm.allgather(errors), 0) if comm else np.array(errors)
 
 
-def uncompiled_context():
+def uncompiled_context() -> type:
     """One that rewrites the graph as usual, and runs it without Inductor."""
     from meshfuse.arraycontext.program import shrink
 
     return type("Quick", (TorchArrayContext,), {"_backend": staticmethod(shrink)})
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="+", choices=CASES)
     parser.add_argument("--cells", type=int, default=3)

@@ -10,6 +10,8 @@ import statistics
 import time
 import warnings
 from collections import Counter
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -20,23 +22,26 @@ from operators import CASES, box, centres, discretise
 from meshfuse import internals
 from meshfuse.arraycontext import TorchArrayContext
 from meshfuse.arraycontext.program import as_module, compile_trace, examples_of, shrink
+from meshfuse.arraycontext.tracing import Trace
 
 
-def stock(trace):
+def stock(trace: Trace) -> Any:
     """What `torch.compile` does with a graph once it has captured it."""
     module = as_module(trace)
     return internals.compile_with_inductor(module, examples_of(module), {}, lambda *_: None)
 
 
-def context_with(backend):
+def context_with(backend: Callable[[Trace], Any]) -> type:
     return type("Measured", (TorchArrayContext,), {"_backend": staticmethod(backend)})
 
 
-def calls(graph):
+def calls(graph: torch.fx.Graph) -> Counter[str]:
     return Counter(str(node.target) for node in graph.nodes if node.op.startswith("call"))
 
 
-def seconds_per_call(rhs, state, device, repeats):
+def seconds_per_call(
+    rhs: Callable[..., Any], state: Any, device: torch.device, repeats: int
+) -> float:
     times = []
     for _ in range(7):
         torch.accelerator.synchronize() if device.type != "cpu" else None
@@ -48,7 +53,7 @@ def seconds_per_call(rhs, state, device, repeats):
     return statistics.median(times)
 
 
-def speed(options):
+def speed(options: argparse.Namespace) -> None:
     actx = context_with({"meshfuse": compile_trace, "stock": stock}[options.backend])()
     mesh = box(options.cells)
     rhs, state = CASES[options.case](actx, discretise(actx, mesh, options.order))
@@ -69,7 +74,7 @@ class Measured(Exception):
     pass
 
 
-def growth(options):
+def growth(options: argparse.Namespace) -> None:
     """Rank 0 keeps half of the box, and the other ranks share the face that it leaves open."""
     from mpi4py.MPI import COMM_WORLD as comm
 
@@ -78,7 +83,7 @@ def growth(options):
     rank_in_face = np.argsort(np.argsort(np.floor(y * options.cells) + z)) / mesh.nelements
     owners = np.where(x < 0.5, 0, 1 + (rank_in_face**1.3 * (comm.size - 1)).astype(int))
 
-    def backend(trace):
+    def backend(trace: Trace) -> NoReturn:
         if comm.rank == 0:
             traced, before = time.perf_counter() - start, calls(trace.graph).total()
             (shrink if options.quick else compile_trace)(trace)

@@ -8,6 +8,7 @@ import argparse
 import os
 import warnings
 from pathlib import Path
+from typing import Any
 
 import mirgecom.steppers
 import numpy as np
@@ -22,14 +23,14 @@ LINE = "actx = initialize_actx(actx_class, comm)"
 STEPS, STEP = 10, 1e-13  # the driver's own step
 
 
-def run(context, settings):
+def run(context: type, settings: list[str]) -> np.ndarray:
     """Each field before and after the steps."""
     source, states = DRIVER.read_text(), []
     assert source.count(LINE) == 1
     driver = {"__name__": "combozzle"}
     exec(compile(source.replace(LINE, "actx = actx_class(comm)"), DRIVER, "exec"), driver)
 
-    def advance_and_keep(state, **options):
+    def advance_and_keep(state: Any, **options: Any) -> tuple[int, float, Any]:
         steps, t, final = mirgecom.steppers.advance_state(state=state, **options)
         assert steps == STEPS
         for cv, _seed in (state, final):
@@ -45,7 +46,7 @@ def run(context, settings):
     return np.array(states)
 
 
-def errors(ours, theirs):
+def errors(ours: np.ndarray, theirs: np.ndarray) -> tuple[float, float]:
     """Of the final state, for each field by its size. Ten such steps change little, so also of the
     change in the species, by its size. The gas is at rest, so momentum goes by density x sound."""
     sizes = abs(theirs[1]).max(-1)
