@@ -39,9 +39,19 @@ def read_arrays(path: PathLike, problem: type[Exception]) -> Arrays:
     return arrays
 
 
-def write_archive(path: PathLike, arrays: Mapping[str, Any]) -> None:
-    """As `np.savez` writes one, which cannot take every name."""
+def read_comment(path: PathLike) -> str:
+    """Empty for a file that is no archive."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return archive.comment.decode(errors="replace")
+    except _DAMAGE:
+        return ""
+
+
+def write_archive(path: PathLike, arrays: Mapping[str, Any], comment: str = "") -> None:
+    """As `np.savez` writes one, which cannot take every name. NumPy ignores the comment."""
     with drafted(path) as draft, zipfile.ZipFile(draft, "w") as archive:
+        archive.comment = comment.encode()
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
                 np.lib.format.write_array(file, np.asanyarray(array), allow_pickle=False)

@@ -7,6 +7,7 @@
 A command that keeps writing to a folder also holds the folder's lock while it runs.
 """
 
+import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -16,10 +17,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from meshfuse.files import PathLike, check_writable, remove_drafts
+from meshfuse.files import PathLike, check_writable, drafted, remove_drafts
 
 LOCK_NAME = ".meshfuse.lock"
-_MAX_JSON_BYTES = 64 << 20
+_MAX_BYTES = 64 << 20  # of a summary or a figure that is read to recognise it
 
 # Looks at an existing output. It returns None for an earlier result of the same command and
 # problem, and otherwise says what the file is, such as "it is a forecast from another start".
@@ -90,13 +91,37 @@ def check_output(
 
 def read_json_object(path: Path) -> dict[str, Any]:
     """An earlier JSON result, for an `Objection` to look at. Any other file gives `{}`."""
-    if path.stat().st_size > _MAX_JSON_BYTES:
+    if path.stat().st_size > _MAX_BYTES:
         return {}
     try:
         document = json.loads(path.read_bytes())
     except (ValueError, RecursionError):
         return {}
     return document if isinstance(document, dict) else {}
+
+
+def stamp(command: str, *problem: object) -> str:
+    """A line for an output's metadata, which is equal for the same command and problem."""
+    return f"meshfuse {command} {hashlib.sha256(repr(problem).encode()).hexdigest()[:16]}"
+
+
+def save_figure(figure: Any, path: Path, line: str, **options: Any) -> None:
+    """Write a figure of Matplotlib with the stamp `line`, for `figure_objection` to find."""
+    kind = path.suffix[1:].lower()
+    if kind in ("png", "svg", "pdf"):
+        options["metadata"] = {"Subject" if kind == "pdf" else "Description": line}
+    elif kind in ("jpg", "jpeg"):
+        options["pil_kwargs"] = {"comment": line}
+    with drafted(path) as draft:
+        figure.savefig(draft, format=kind, **options)
+
+
+def figure_objection(line: str) -> Objection:
+    def objection(path: Path) -> str | None:
+        is_ours = path.stat().st_size <= _MAX_BYTES and line.encode() in path.read_bytes()
+        return None if is_ours else "it is no earlier plot of the same results"
+
+    return objection
 
 
 @contextmanager

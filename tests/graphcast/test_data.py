@@ -12,7 +12,7 @@ from weather import ERA5, GOLDEN, TASK, needs_era5
 from meshfuse.graphcast import Data, Grid, InputError, Task
 from meshfuse.graphcast.variables import PRECIPITATION, SOLAR, UPPER_AIR
 
-pytestmark = pytest.mark.filterwarnings("ignore:tp in .* is taken as")
+pytestmark = pytest.mark.filterwarnings("error::meshfuse.graphcast.InputWarning")
 
 CLEAN = Data(GOLDEN / "input.nc", TASK)
 SHORT = {
@@ -20,7 +20,7 @@ SHORT = {
     "mean_sea_level_pressure": "msl",
     "10m_u_component_of_wind": "u10",
     "10m_v_component_of_wind": "v10",
-    PRECIPITATION: "tp",
+    PRECIPITATION: "tp06",
     SOLAR: "tisr",
     "land_sea_mask": "lsm",
     "geopotential_at_surface": "z",
@@ -133,13 +133,13 @@ def test_other_units(golden):
 
 
 def write_grib(path, data):
-    """One file with everything, as ERA5's: totals are steps of forecasts from 06 and 18 UTC."""
+    """One file with everything. Totals are steps of forecasts, which do not say their windows."""
     eccodes = pytest.importorskip("eccodes")
     data = dated(data).isel(lat=slice(None, None, -1))
     grid = {"Ni": 36, "Nj": 19, "iDirectionIncrementInDegrees": 10}
     grid |= {"jDirectionIncrementInDegrees": 10, "latitudeOfFirstGridPointInDegrees": 90}
     grid |= {"latitudeOfLastGridPointInDegrees": -90, "longitudeOfLastGridPointInDegrees": 350}
-    names = {"t2m": "2t", "u10": "10u", "v10": "10v"}
+    names = {"tp06": "tp", "t2m": "2t", "u10": "10u", "v10": "10v"}
     with path.open("wb") as file:
         for name, values in data.items():
             for time in map(pd.Timestamp, data["time"].values):
@@ -162,7 +162,7 @@ def write_grib(path, data):
 
 def test_grib(golden, tmp_path):
     write_grib(tmp_path / "all.grib", golden)
-    assert_clean(Data(tmp_path / "all.grib", TASK), 1e-5)
+    assert_clean(Data(tmp_path / "all.grib", TASK, precipitation_window=6), 1e-5)
     assert [path.name for path in tmp_path.iterdir()] == ["all.grib"]
     (tmp_path / "cut.grib").write_bytes((tmp_path / "all.grib").read_bytes()[:-500])
     with pytest.raises(InputError, match=r"cannot read .*cut\.grib"):
@@ -186,11 +186,6 @@ def test_hourly_precipitation_is_added_up(golden):
     shares = xr.DataArray(np.tile([0.1, 0.3, 0, 0.2, 0.25, 0.15], 5), {"time": hours})
     hourly = data[PRECIPITATION].sel(time=hours, method="bfill").assign_coords(time=hours) * shares
     assert_clean(Data([data.drop_vars(PRECIPITATION), hourly.to_dataset(name="tp")], TASK), 1e-6)
-
-
-def test_precipitation_of_an_unknown_period_warns(golden):
-    with pytest.warns(UserWarning, match="total of 6 hours"):
-        Data(golden.rename({PRECIPITATION: "tp"}), TASK)
 
 
 def test_regridding_is_bilinear_and_periodic():
@@ -234,11 +229,6 @@ def test_a_classic_file_that_is_cut_short_is_refused(kind, golden, tmp_path):
     path.write_bytes(path.read_bytes()[: -5000 if kind.endswith("DATA") else -8])
     with pytest.raises(InputError, match="cut short"):
         Data(path, TASK)
-
-
-def test_units_that_are_not_known_warn(golden):
-    with pytest.warns(UserWarning, match="'furlongs' of geopotential"):
-        Data(with_units(golden, "geopotential", 1, 0, "furlongs"), TASK)
 
 
 def forecasts_of_rain(day, rate):

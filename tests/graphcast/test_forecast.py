@@ -3,12 +3,14 @@ import subprocess
 import sys
 import time
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import xarray as xr
 from variants import variant_input
 from weather import (
+    CHECKPOINT,
     GOLDEN,
     PREDICTIONS,
     TOLERANCE,
@@ -19,6 +21,7 @@ from weather import (
 )
 
 from meshfuse.graphcast import GraphCast
+from meshfuse.outputs import figure_objection, save_figure
 
 
 @pytest.mark.parametrize("name", ["out.nc", "out.zarr"])
@@ -58,9 +61,63 @@ def test_members_are_forecast_each_from_its_own_time(golden, tmp_path):
     both = variant_input("operational", golden)
     both.to_netcdf(tmp_path / "both.nc")
     both.isel(batch=[1]).to_netcdf(tmp_path / "one.nc")
-    ours, alone = (forecast(tmp_path / "out", inputs=[tmp_path / n]) for n in ("both.nc", "one.nc"))
+    ours, alone = (forecast(tmp_path / n, inputs=[tmp_path / f"{n}.nc"]) for n in ("both", "one"))
+    assert (ours["forecast_reference_time"].values == both["datetime"].values[:, 1]).all()
     assert deviation(ours.isel(batch=[0])) < TOLERANCE
     assert deviation(ours.isel(batch=[1]), alone) == 0
+
+
+@pytest.mark.parametrize("name", ["out.nc", "out.zarr"])
+def test_each_start_is_forecast_for_each_member_and_labelled(name, golden, tmp_path):
+    members = [golden.assign(temperature=golden["temperature"] + shift) for shift in (1, 0)]
+    ensemble = xr.concat(members, "batch", "minimal").assign_coords(number=("batch", [7, 3]))
+    ensemble.to_netcdf(tmp_path / "in.nc")
+    starts = "--start", "2022-01-01T12:00", "--start", "2022-01-01T06:00"
+    forecast(tmp_path / name, *starts, inputs=[tmp_path / "in.nc"], steps=1)
+    ours = forecast(tmp_path / name, *starts, inputs=[tmp_path / "in.nc"])
+    assert ours["member"].values.tolist() == [7, 3, 7, 3]
+    assert ours["forecast_reference_time"].dt.hour.values.tolist() == [12, 12, 6, 6]
+    assert [deviation(ours.isel(batch=[at])) < TOLERANCE for at in range(4)] == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("name", ["out.nc", "out.zarr"])
+def test_only_the_same_forecast_is_replaced_without_overwrite(name, golden, tmp_path):
+    path = tmp_path / name
+
+    def save(data, **options):
+        options |= {"zarr_format": 2} if path.suffix == ".zarr" else {}
+        (data.to_zarr if path.suffix == ".zarr" else data.to_netcdf)(path, **options)
+
+    def refusal(*extra, **options):
+        result = command(*forecast_arguments(path, *extra, **options))
+        assert (result.exit_code, "--overwrite" in result.output) == (1, True)
+        return result.output
+
+    save(golden)
+    assert "it is no forecast" in refusal()
+    forecast(path, "--overwrite", steps=1)
+    assert "another start, 2022-01-01T06:00" in refusal("--start", "2022-01-01T12:00")
+    weights = {key: 2 * values for key, values in CHECKPOINT.weights.items()}
+    replace(CHECKPOINT, weights=weights).save(tmp_path / "other.npz")
+    assert "another model's" in refusal(model=(tmp_path / "other.npz", GOLDEN))
+    save(golden.drop_dims("time"), mode="a", group="archive")
+    assert "holds other data" in refusal()
+
+
+@pytest.mark.parametrize("suffix", ["png", "pdf", "svg", "jpg"])
+def test_a_plot_is_known_again_by_its_stamp(suffix, tmp_path):
+    from matplotlib.figure import Figure
+
+    save_figure(Figure(), path := tmp_path / f"map.{suffix}", "meshfuse test 1")
+    assert figure_objection("meshfuse test 1")(path) is None
+    result = command(*forecast_arguments(tmp_path / "out.nc", "--plot", path))
+    assert "it is no earlier plot" in result.output
+
+
+def test_a_coarser_grid_is_used_only_on_request(tmp_path):
+    refusal = command(*forecast_arguments(tmp_path / "out.nc", "--resolution", 20))
+    assert (refusal.exit_code, "give --any-resolution" in refusal.output) == (1, True)
+    assert forecast(tmp_path / "out.nc", "--resolution", 20, "--any-resolution").sizes["lon"] == 18
 
 
 def test_a_finer_grid_is_regridded_only_on_request(golden, tmp_path):
@@ -72,11 +129,11 @@ def test_a_finer_grid_is_regridded_only_on_request(golden, tmp_path):
     assert deviation(forecast(tmp_path / "out.nc", "--resolution", 10, inputs=inputs)) < TOLERANCE
 
 
-def test_a_field_in_unstated_units_warns(golden, tmp_path):
+def test_a_field_in_unstated_units_is_refused(golden, tmp_path):
     golden["mean_sea_level_pressure"] /= 100
     golden.to_netcdf(tmp_path / "hpa.nc")
     result = command(*forecast_arguments(tmp_path / "out.nc", inputs=[tmp_path / "hpa.nc"]))
-    assert "Warning: mean_sea_level_pressure lies" in result.output
+    assert (result.exit_code, "hpa.nc' lies 111 standard" in result.output) == (1, True)
     assert "Warning" not in command(*forecast_arguments(tmp_path / "out.nc")).output
 
 
@@ -134,7 +191,10 @@ def test_an_interrupted_run_leaves_nothing_that_looks_complete(number, tmp_path)
         (["--stats", "."], "mean_by_level.nc"),
         (["--input", "absent.nc"], "'absent.nc': No such file"),
         (["--output", "absent/out.nc"], "its folder does not exist"),
-        (["--output", GOLDEN / "input.nc"], "would overwrite"),
+        (["--output", GOLDEN / "input.nc"], "it is the input"),
+        (["--output", "a.png", "--plot", "a.png"], "its own name"),
+        (["--steps", 1, "--steps", 2], "it is given 2 times"),
+        (["--precipitation-window", "0"], "a number of hours"),
         (["--plot", "map.bmp"], "map.bmp"),
         (["--start", "2022-01-01"], "at 2021-12-31 18:00:00"),
         (["--start", "01/02/2022"], "no ISO time"),

@@ -96,7 +96,13 @@ def test_bfloat16_is_as_near_as_theirs():
         assert 1e-4 < deviation(as_dataset(list(model.rollout(history, time, 3, truth)))) < 0.02
 
 
-@pytest.mark.filterwarnings("ignore:.*lacks (Ozone|Soil|lakes)")
+def with_neutral(statistics, *names):
+    """The reference does not normalise a variable that its statistics lack."""
+    parts = {"mean": 0.0, "stddev": 1.0, "diffs_stddev": 1.0}
+    neutral = (getattr(statistics, k).assign(dict.fromkeys(names, v)) for k, v in parts.items())
+    return type(statistics)(*neutral)
+
+
 @pytest.mark.parametrize("how", ["whole", "in chunks", "compiled"])
 @pytest.mark.parametrize("name", ["operational", "custom", "one_frame"])
 def test_other_configurations(name, how, golden, plain_cpu):
@@ -105,7 +111,7 @@ def test_other_configurations(name, how, golden, plain_cpu):
     data = Data(variant_input(name, golden), checkpoint.task)
     model = GraphCast(
         checkpoint,
-        STATISTICS,
+        with_neutral(STATISTICS, "Ozone", "Soil", "lakes"),
         data.domain,
         schedule=Schedule(chunks=3 if how == "in chunks" else 1),
     )

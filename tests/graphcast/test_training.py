@@ -1,4 +1,3 @@
-import json
 import shutil
 import subprocess
 import sys
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
+from runs import FINE_TUNING, FROM_SCRATCH, train, write_settings
 from weather import ERA5, GOLDEN, TASK, build, command, forecast, needs_era5
 
 from meshfuse.graphcast import Checkpoint, Data, InputError, Statistics
@@ -16,34 +16,6 @@ from meshfuse.graphcast.training.run import Run, learning_rate
 from meshfuse.graphcast.training.samples import Samples
 from meshfuse.graphcast.training.settings import TrainingSettings, read_settings
 from meshfuse.graphcast.training.state import State
-
-FINE_TUNING = {
-    "checkpoint": str(GOLDEN / "checkpoint.npz"),
-    "data.files": str(GOLDEN / "input.nc"),
-    "data.statistics": str(GOLDEN),
-}
-FROM_SCRATCH = {
-    "model.mesh_level": 1,
-    "model.width": 8,
-    "model.depth": 1,
-    "task.levels": [500],
-    "data.files": [str(GOLDEN / "inp*.nc")],
-}
-
-
-def write_settings(folder, base, extra=None, **training):
-    training = {"steps": 4, "compile": False} | training
-    keys = {"output": "run"} | base | {f"training.{k}": v for k, v in training.items()}
-    folder.mkdir(exist_ok=True)
-    lines = (f"{k} = {json.dumps(v)}\n" for k, v in (keys | (extra or {})).items() if v is not None)
-    (folder / "run.toml").write_text("".join(lines))
-    return folder / "run.toml"
-
-
-def train(folder, base, extra=None, **training):
-    result = command("train", write_settings(folder, base, extra, **training))
-    assert result.exit_code == 0, result.output
-    return [json.loads(line) for line in (folder / "run/log.jsonl").read_text().splitlines()]
 
 
 def weights(folder):
@@ -66,14 +38,17 @@ def test_training_lowers_the_loss_on_real_weather(dtype, tmp_path):
     assert 200 < ours["temperature"].min() < ours["temperature"].max() < 320
 
 
-def test_fine_tuning_starts_at_the_golden_loss_and_reports_rmse(tmp_path):
-    held_out = {"validation.files": str(GOLDEN / "input.nc"), "validation.every": 3}
+def test_fine_tuning_starts_at_the_golden_loss_and_reports_rmse(golden, tmp_path):
+    later = golden.assign_coords(datetime=golden["datetime"] + np.timedelta64(1461, "D"))
+    later.to_netcdf(tmp_path / "later.nc")
+    held_out = {"validation.files": "later.nc", "validation.every": 3}
     log = train(tmp_path, FINE_TUNING, held_out, rollout=3)
     assert log[0]["loss"] == pytest.approx(54.82968, rel=1e-5)
     assert [record["step"] for record in log if "rmse" in record] == [3, 4]
     assert log[-1]["validation_loss"] < 0.9 * log[0]["loss"]
 
-    ours = forecast(tmp_path / "out.nc", model=(tmp_path / "run/checkpoint.npz", GOLDEN))
+    model = tmp_path / "run/checkpoint.npz", GOLDEN
+    ours = forecast(tmp_path / "out.nc", model=model, inputs=[tmp_path / "later.nc"])
     truth = xr.load_dataset(GOLDEN / "input.nc", decode_timedelta=True)
     error = (ours["temperature"][0, -1] - truth["temperature"][0, -1]).sel(level=500)
     area = np.cos(np.deg2rad(error["lat"])).clip(min=np.tan(np.deg2rad(2.5)) / 2)
@@ -150,7 +125,7 @@ def test_a_state_of_version_one_opens_whole(tmp_path):
     """formats/state-1 is a run of `FROM_SCRATCH` after two of four steps. Never write it again."""
     shutil.copytree(GOLDEN.with_name("formats") / "state-1", tmp_path / "run")
     run = Run(read_settings(write_settings(tmp_path, FROM_SCRATCH)))
-    stored = dict(np.load(run.state_path))
+    stored = dict(np.load(run.folder.state))
     again = State.of(run.model, run.optimiser, run.recipe, run.log)
     for kind, arrays in {"checkpoint:params": again.checkpoint.weights, **again.moments}.items():
         assert len(arrays) == sum(key.startswith(f"{kind}:") for key in stored) > 0
@@ -169,19 +144,51 @@ def test_another_runs_folder_is_left_alone(tmp_path):
     (tmp_path / "run/state.npz").write_bytes(before[:-9])
     assert "cannot read" in command("train", write_settings(tmp_path, FROM_SCRATCH)).output
     (tmp_path / "run/state.npz").unlink()
-    assert "would be lost" in command("train", write_settings(tmp_path, FROM_SCRATCH)).output
+    assert "will not replace" in command("train", write_settings(tmp_path, FROM_SCRATCH)).output
+
+
+def test_overwrite_starts_again_only_where_it_cannot_resume(tmp_path):
+    train(tmp_path, FROM_SCRATCH, steps=1)
+    result = command("train", write_settings(tmp_path, FROM_SCRATCH, steps=2), "--overwrite")
+    assert "resuming after step 1" in result.output
+    result = command("train", write_settings(tmp_path, FINE_TUNING, steps=1), "--overwrite")
+    assert (result.exit_code, State.load(tmp_path / "run/state.npz").step) == (0, 1)
+    ours, given = (Statistics.load(folder) for folder in (tmp_path / "run/stats", GOLDEN))
+    assert ours.fingerprint() == given.fingerprint()
+
+
+def test_two_runs_do_not_share_a_folder(tmp_path):
+    first, second = (
+        Run(read_settings(write_settings(tmp_path, FROM_SCRATCH, seed=seed))) for seed in (0, 1)
+    )
+    steps = first.steps()
+    next(steps)
+    result = command("train", write_settings(tmp_path, FROM_SCRATCH), "--overwrite")
+    assert (result.exit_code, "another run is writing" in result.output) == (1, True)
+    assert len(list(steps)) == 3
+    with pytest.raises(OSError, match="another run wrote"):
+        next(second.steps())
+    assert State.load(first.folder.state).recipe["training.seed"] == 0
+
+
+def test_fine_tuning_needs_the_checkpoints_statistics(tmp_path):
+    result = command("train", write_settings(tmp_path, FINE_TUNING, {"data.statistics": None}))
+    assert (result.exit_code, "set data.statistics" in result.output) == (1, True)
+    assert not (tmp_path / "run").exists()
 
 
 def test_other_statistics_or_weights_are_neither_resumed_with_nor_overwritten(tmp_path):
     train(tmp_path, FINE_TUNING, steps=1)
+    shutil.copy(tmp_path / "run/checkpoint.npz", tmp_path / "tuned.npz")
     for change, named in (
         ({"data.statistics": None}, "the statistics from"),
-        ({"checkpoint": "run/checkpoint.npz"}, "the first weights from"),
+        ({"checkpoint": "tuned.npz"}, "the first weights from"),
+        ({"checkpoint": "run/checkpoint.npz"}, "it is the input"),
     ):
         assert named in command("train", write_settings(tmp_path, FINE_TUNING, change)).output
     shutil.copytree(tmp_path / "run/stats", tmp_path / "stats")
     result = command("train", write_settings(tmp_path, FROM_SCRATCH, {"output": "."}))
-    assert "mean_by_level.nc' would be lost" in result.output
+    assert "mean_by_level.nc': it does not hold this run's statistics" in result.output
 
 
 def test_the_validations_period_is_not_trained_on(golden, tmp_path):
@@ -208,7 +215,7 @@ def test_bad_data_that_is_met_late_loses_no_step(monkeypatch, tmp_path):
     monkeypatch.setattr(Samples, "read", failing)
     with pytest.raises(InputError):
         list(run.steps())
-    assert State.load(run.state_path).step == 2
+    assert State.load(run.folder.state).step == 2
 
 
 def test_a_diverged_run_keeps_its_last_good_state(tmp_path):
@@ -242,6 +249,8 @@ def test_a_diverged_run_keeps_its_last_good_state(tmp_path):
         ({"training.rollout": 4}, "needs 6 frames"),
         ({"training.loss_weights.wind": 2}, "wind"),
         ({"validation.every": 2}, "needs files or a period"),
+        ({"validation.period": ["2022-01-02", "2022-01-01"]}, "before it begins"),
+        ({"data.precipitation_window": "daily"}, "a number of hours or"),
         ({"bad key": 1}, "is not TOML"),
     ],
 )

@@ -67,7 +67,8 @@ def command(*arguments):
 def forecast_arguments(output, *extra, inputs=(GOLDEN / "input.nc",), steps=3, model=None):
     checkpoint, stats = model or (GOLDEN / "checkpoint.npz", GOLDEN)
     files = [argument for path in inputs for argument in ("--input", path)]
-    fixed = ["--checkpoint", checkpoint, "--stats", stats, "--steps", steps, "--output", output]
+    options = {"--checkpoint": checkpoint, "--stats": stats, "--steps": steps, "--output": output}
+    fixed = [part for pair in options.items() if pair[0] not in extra for part in pair]
     return ["forecast", "--no-compile", *fixed, *files, *extra]
 
 

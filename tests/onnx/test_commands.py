@@ -1,13 +1,16 @@
 """`meshfuse onnx`, and the suite of `meshfuse bench onnx`."""
 
 import numpy as np
+import onnx
 import pytest
 import torch
 from graphs import floats, from_runtime, parse, save
 from support import DEVICE
 from typer.testing import CliRunner
 
+from meshfuse.archives import write_archive
 from meshfuse.bench import onnx as suite
+from meshfuse.bench.job import Job
 from meshfuse.bench.onnx_encoder import Sizes, encoder
 from meshfuse.cli.app import app
 
@@ -75,10 +78,34 @@ def test_bfloat16_travels_as_float32(tmp_path):
 )
 def test_wrong_inputs_leave_the_old_output(tmp_path, arrays, message):
     (tmp_path / "out.npz").write_text("old")
-    result = run(tmp_path, **{"x": floats(1, 4), "self": np.array([0])} | arrays)
+    result = run(tmp_path, "--overwrite", **{"x": floats(1, 4), "self": np.array([0])} | arrays)
     assert result.exit_code == 1
     assert message in result.output
     assert (tmp_path / "out.npz").read_text() == "old"
+
+
+def test_only_a_result_of_the_same_files_is_replaced_without_overwrite(tmp_path):
+    arrays, output = {"x": floats(1, 4), "self": np.array([0])}, tmp_path / "out.npz"
+    write_archive(output, {"file": [42]})  # a reference that has the output's name
+    assert "give --overwrite" in run(tmp_path, "--no-compile", **arrays).output
+    assert np.load(output)["file"] == 42
+    assert run(tmp_path, "--no-compile", "--overwrite", **arrays).exit_code == 0
+    assert run(tmp_path, "--no-compile", **arrays | {"x": floats(2, 4)}).exit_code == 0
+    other = (tmp_path / "model.onnx").rename(tmp_path / "other.onnx")
+    result = invoke("run", other, "--input", tmp_path / "in.npz", "--output", output)
+    assert "no result of this model and input" in result.output
+    assert np.load(output)["file"].shape == (2, 4)
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "weights", "in.npz"])
+def test_no_input_is_replaced(tmp_path, name):
+    external = {"save_as_external_data": True, "location": "weights", "size_threshold": 0}
+    onnx.save(parse(LOOKUP, table=floats(6, 4)), tmp_path / "m.onnx", **external)
+    np.savez(tmp_path / "in.npz", x=floats(1, 4))
+    before, files = (tmp_path / name).read_bytes(), ("--input", tmp_path / "in.npz")
+    result = invoke("run", tmp_path / "m.onnx", *files, "--output", tmp_path / name, "--overwrite")
+    assert (result.exit_code, "it is the input" in result.output) == (1, True)
+    assert (tmp_path / name).read_bytes() == before
 
 
 def test_explain_counts_transposes_and_products(tmp_path):
@@ -97,6 +124,8 @@ def test_explain_an_encoder(tmp_path):
     ("options", "message"),
     [
         (["--size", "K=3"], "no input has the free size 'K'; there are ['M']"),
+        (["--size", "M=3", "--size", "M=4"], "two sizes"),
+        (["--input", "a.npz", "--input", "b.npz"], "given 2 times"),
         (["--size", "M"], "expected NAME=N"),
         (["--size", "M=1000000000000"], "past the limit of 16 GiB"),
         (["--input", "absent.npz"], "cannot read 'absent.npz'"),
@@ -138,8 +167,8 @@ def test_a_node_that_cannot_run_is_named(tmp_path, body, message):
 
 def test_the_suites_cases(tmp_path, backends, monkeypatch):
     monkeypatch.setattr(suite, "SECONDS_A_ROUND", 0.01)
-    assert suite.beside_stock(SMALL, 2, 16, DEVICE, {}).accurate
-    result = suite.beside_runtime("small", save(tmp_path, encoder(SMALL, np.float32)), 2, 16, {})
+    assert suite.imported_encoder(SMALL, 2, 16, DEVICE, Job()).accurate
+    result = suite.beside_runtime(save(tmp_path, encoder(SMALL, np.float32)), 2, 16, Job())
     assert result.accurate
     assert set(result.figures["milliseconds"]) == {"eager", "stock", "ours", "ORT"}
     assert backends == ["inductor", "meshfuse"] * 2

@@ -12,6 +12,7 @@ import torch
 import typer
 
 from meshfuse.cli.doctor import require_compiler
+from meshfuse.cli.options import Overwrite
 from meshfuse.cli.problems import on_ranks, reported
 from meshfuse.cli.progress import progress
 from meshfuse.distributed.world import World
@@ -39,7 +40,7 @@ def _time(text: str) -> datetime:
 @contextmanager
 def _on_ranks() -> Iterator[World]:
     with reported():
-        require_extra("graphcast", "scipy", "xarray", "netCDF4")
+        require_extra("graphcast", "scipy", "xarray", "netCDF4", "cf_units")
     from meshfuse.graphcast import InputError
 
     with on_ranks(InputError) as world:
@@ -71,12 +72,26 @@ def forecast(
     output: Annotated[Path, typer.Option(help="netCDF, or Zarr if the name ends in .zarr.")],
     dtype: Annotated[Precision, typer.Option(help="Of the network.")] = Precision.FLOAT32,
     start: Annotated[
-        datetime | None,
-        typer.Option(parser=_time, metavar="TIME", help="Of the newest input frame, in UTC."),
+        list[datetime] | None,
+        typer.Option(
+            parser=_time,
+            metavar="TIME",
+            help="Of the newest input frame, in UTC. Repeat for more forecasts.",
+        ),
+    ] = None,
+    precipitation_window: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOURS|start", help="What precipitation adds up, where its file does not say."
+        ),
     ] = None,
     resolution: Annotated[
         float | None, typer.Option(metavar="DEGREES", help="Interpolate a finer grid to this.")
     ] = None,
+    any_resolution: Annotated[
+        bool,
+        typer.Option("--any-resolution", help="Run on a grid that the model was not trained on."),
+    ] = False,
     max_memory: Annotated[
         float | None, typer.Option(metavar="GIB", help="Work in chunks to stay within this.")
     ] = None,
@@ -89,22 +104,36 @@ def forecast(
     graph_ranks: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Ranks that split each member's graph.")
     ] = None,
+    overwrite: Overwrite = False,
 ) -> None:
     """Forecast from the first two frames of the input, or from those that end at --start."""
     began = time.perf_counter()
     with _on_ranks() as world:
+        from meshfuse.graphcast.errors import listed
         from meshfuse.graphcast.forecast import Forecast
         from meshfuse.graphcast.running import Runtime
 
         runtime = Runtime(getattr(torch, dtype), max_memory, compiled, world=world)
-        options: dict[str, Any] = {"start": start, "resolution": resolution, "plot": plot}
         job = Forecast(
-            checkpoint, stats, inputs, steps, output, runtime, graph_ranks=graph_ranks, **options
+            checkpoint,
+            stats,
+            inputs,
+            steps,
+            output,
+            runtime,
+            starts=start or (),
+            resolution=resolution,
+            any_resolution=any_resolution,
+            precipitation_window=precipitation_window,
+            overwrite=overwrite,
+            plot=plot,
+            graph_ranks=graph_ranks,
         )
         _introduce(job.model, job.runtime)
-        members = f", for {len(job.starts)} members" if len(job.starts) > 1 else ""
-        typer.echo(f"{steps} x {job.task.step_hours} h from {job.starts[0]} UTC{members}.")
-        with progress(steps * len(job.members), rank=world.rank) as advance:
+        starts = listed(dict.fromkeys(job.starts), 4)
+        members = f", for {job.data.members} members" if job.data.members > 1 else ""
+        typer.echo(f"{steps} x {job.task.step_hours} h from {starts} UTC{members}.")
+        with progress(steps * len(job.entries), rank=world.rank) as advance:
             job.run(advance)
         typer.echo(f"Wrote {output} in {time.perf_counter() - began:.1f} s.")
 
@@ -121,20 +150,24 @@ def _validation_lines(record: dict[str, Any]) -> str:
 
 
 @app.command()
-def train(config: Annotated[Path, typer.Argument(metavar="CONFIG.toml")]) -> None:
+def train(
+    config: Annotated[Path, typer.Argument(metavar="CONFIG.toml")], overwrite: Overwrite = False
+) -> None:
     """Train from scratch or from a checkpoint. Run it again to resume."""
     with _on_ranks() as world:
         require_extra("graphcast", "pydantic")
         from meshfuse.graphcast.training.run import Run
         from meshfuse.graphcast.training.settings import read_settings
 
-        run = Run(read_settings(config), world)
+        run = Run(read_settings(config), world, overwrite=overwrite)
         _introduce(run.model, run.runtime)
         resumed = f", resuming after step {len(run.log)}" if run.log else ""
         typer.echo(f"Training samples: {len(run.samples):,}{resumed}.")
+        if run.has_other_samples:
+            typer.echo("The held-out frames have changed; earlier steps may have trained on them.")
         with progress(run.training.steps, len(run.log), rank=world.rank) as advance:
             for record in run.steps():
                 advance(f"loss {record['loss']:.4g}")
                 if "rmse" in record:
                     print(_validation_lines(record))  # which the bar moves out of the way for
-        typer.echo(f"Wrote {run.checkpoint_path}, with its statistics in {run.folder / 'stats'}.")
+        typer.echo(f"Wrote {run.folder.checkpoint}, with its statistics in {run.folder.stats}.")

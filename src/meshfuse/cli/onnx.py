@@ -11,9 +11,9 @@ import typer
 from torch import Tensor
 
 from meshfuse.cli.doctor import require_compiler
+from meshfuse.cli.options import Overwrite
 from meshfuse.cli.problems import reported
 from meshfuse.distributed.world import best_device
-from meshfuse.files import check_writable
 
 if TYPE_CHECKING:
     from meshfuse.onnx.model import Model
@@ -52,7 +52,10 @@ def _read_sizes(settings: list[str]) -> dict[str, int]:
     for setting, (name, size) in zip(settings, pairs, strict=True):
         if not name or not size.isdecimal() or len(size) > 18:
             raise typer.BadParameter(f"expected NAME=N, got {setting!r}", param_hint="--size")
-    return {name: int(size) for name, size in pairs}
+    sizes = {name: int(size) for name, size in pairs}
+    if twice := [name for name, size in pairs if sizes[name] != int(size)]:
+        raise typer.BadParameter(f"{twice[0]!r} is given two sizes", param_hint="--size")
+    return sizes
 
 
 @app.command()
@@ -72,7 +75,7 @@ def explain(
         raise typer.BadParameter("--size is for made-up inputs; those of --input have their own")
     sizes = _read_sizes(size or [])
     with _loaded(path) as model:
-        from meshfuse.compiler.explain import explain_with_graphs
+        from meshfuse.diagnostics.explain import explain_with_graphs
         from meshfuse.onnx.counts import count_calls
         from meshfuse.onnx.running import example_inputs, read_inputs
 
@@ -94,18 +97,19 @@ def run(
     input_path: Annotated[Path, _INPUTS],
     output: Annotated[Path, typer.Option(metavar="OUT.npz", help="For the outputs, by name.")],
     compiled: Annotated[bool, typer.Option("--compile/--no-compile")] = True,
+    overwrite: Overwrite = False,
 ) -> None:
     """Run a model, compiled for the GPU if there is one."""
     with _loaded(path) as model:
-        from meshfuse.onnx.running import read_inputs, write_outputs
+        from meshfuse.onnx.running import check_outputs, read_inputs, write_outputs
 
-        check_writable(output)
+        stamp = check_outputs(model._program, path, input_path, output, overwrite)
         inputs = read_inputs(model._program, input_path)
         results = _run_eagerly(model, inputs)
         if compiled:
             require_compiler()
             arguments = _to_best_device(model, inputs)
             results = torch.compile(model, backend="meshfuse")(*arguments)
-        write_outputs(model._program, results, output)
+        write_outputs(model._program, results, output, stamp)
     for name, result in zip(model.output_names, results, strict=True):
         typer.echo(f"Wrote {name!r} {list(result.shape)}.")

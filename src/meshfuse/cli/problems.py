@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import typer
 
-from meshfuse.compiler.cache_folders import why_unwritable
+from meshfuse.diagnostics.cache_folders import why_unwritable
 from meshfuse.distributed.launchers import LaunchError
 from meshfuse.distributed.startup import joined
 from meshfuse.distributed.world import World

@@ -5,6 +5,7 @@ setting changes what the weights mean, the weights go there too, so that their l
 file and does not run another model on it.
 """
 
+import hashlib
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -101,6 +102,11 @@ class Checkpoint:
         resolution = _scalar(arrays, "model_config:resolution", float, 0.0)
         texts = (_scalar(arrays, key, str, "") for key in ("description", "license"))
         return Checkpoint(architecture, _read_task(arrays), weights, resolution, *texts)
+
+    def checksum(self) -> str:
+        """Of the weights."""
+        weights = b"".join(self.weights[name].tobytes() for name in sorted(self.weights))
+        return hashlib.sha256(weights).hexdigest()[:16]
 
     def to_arrays(self) -> dict[str, Any]:
         model, task = self.architecture, self.task

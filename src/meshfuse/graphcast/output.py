@@ -1,38 +1,53 @@
 """A forecast's file, written one step at a time: netCDF, or Zarr for a name that ends in .zarr."""
 
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
+from meshfuse import __version__
 from meshfuse.extras import require_extra
 from meshfuse.files import check_writable, drafted
 from meshfuse.graphcast.config import Task
-from meshfuse.graphcast.data.opening import is_zarr
-from meshfuse.graphcast.errors import InputError
+from meshfuse.graphcast.data.opening import is_zarr, open_datasets
+from meshfuse.graphcast.errors import InputError, as_os_error, listed
 from meshfuse.graphcast.layout import Domain
 from meshfuse.graphcast.variables import Frame
 
-Write = Callable[[int, int, Frame], None]  # member, step from zero, and a batch of one on the CPU
+Write = Callable[[int, int, Frame], None]  # entry, step from zero, and a batch of one on the CPU
+
+_SOURCE = "GraphCast, run by meshfuse"
 
 
 @dataclass(frozen=True)
 class Contents:
     task: Task
     domain: Domain
-    members: int
+    starts: Sequence[pd.Timestamp]  # of each entry of the batch
+    members: Sequence[Hashable | None]  # of each entry; None if the input is no ensemble
     steps: int
-    attributes: Mapping[str, str]
+    weights: str  # their checksum
+
+    @property
+    def attributes(self) -> dict[str, str]:
+        starts = self.starts if len(set(self.starts)) > 1 else self.starts[:1]
+        return {
+            "source": f"{_SOURCE} {__version__}",
+            "forecast_reference_time": " ".join(start.isoformat() for start in starts),
+            "weights_checksum": self.weights,
+        }
 
     def sizes(self, name: str) -> dict[str, int]:
         rows, columns = self.domain.grid.shape
         levels = {"level": len(self.task.levels)} if name in self.domain.upper_air else {}
-        return {"batch": self.members, "time": self.steps, **levels, "lat": rows, "lon": columns}
+        batch = len(self.starts)
+        return {"batch": batch, "time": self.steps, **levels, "lat": rows, "lon": columns}
 
     @property
     def bytes(self) -> int:
@@ -47,16 +62,61 @@ class Contents:
         }
         if self.domain.upper_air.intersection(self.task.targets):
             coordinates["level"] = ("level", np.array(self.task.levels, np.int32), {"units": "hPa"})
+        if self.labels:
+            starts = pd.DatetimeIndex(self.starts).as_unit("ns")
+            coordinates["forecast_reference_time"] = ("batch", starts)
+            coordinates["member"] = ("batch", [0 if m is None else m for m in self.members])
         return xr.Dataset(coords=coordinates, attrs=self.attributes)
 
+    @property
+    def labels(self) -> dict[str, str]:
+        """CF's attribute that names the batch's coordinates. A lone forecast has none."""
+        is_lone = list(self.members) == [None]
+        return {} if is_lone else {"coordinates": "forecast_reference_time member"}
 
-def _wants_zarr(path: Path) -> bool:
+    def objection(self, path: Path) -> str | None:
+        """Why `path` is no earlier forecast of this problem. Its length and input may differ."""
+        try:
+            earlier, *_ = open_datasets(path)
+        except InputError:
+            return "it is no forecast"
+        with earlier:
+            attributes, ours = earlier.attrs, self.coordinates()
+            if not str(attributes.get("source")).startswith(_SOURCE):
+                return "it is no forecast of meshfuse"
+            starts = str(attributes.get("forecast_reference_time")).split()
+            if set(starts) != {start.isoformat() for start in self.starts}:
+                return f"it is a forecast from another start, {listed(starts, 3)}"
+            if attributes.get("weights_checksum", self.weights) != self.weights:
+                return "it is another model's forecast"
+            if set(earlier.data_vars) != set(self.task.targets) or _has_groups(path):
+                return "it holds other data than this forecast would"
+            if any(earlier.sizes.get(axis) != ours.sizes[axis] for axis in ("lat", "lon")):
+                return "it is a forecast on another grid"
+            has_others = "member" in earlier.coords and "member" in ours.coords
+            has_others = has_others and not earlier["member"].equals(ours["member"])
+            if has_others or earlier.sizes.get("batch") != len(self.starts):
+                return "it is a forecast of other members"
+        return None
+
+
+def _has_groups(path: Path) -> bool:
+    """xarray opens only the root of a file or a store."""
+    if path.is_dir():
+        return any(is_zarr(part) for part in path.iterdir())
+    import netCDF4
+
+    with netCDF4.Dataset(path) as file:
+        return bool(file.groups)
+
+
+def wants_zarr(path: Path) -> bool:
     return path.suffix.lower() == ".zarr"
 
 
-def check_output(path: Path) -> None:
-    require_extra("graphcast", "zarr" if _wants_zarr(path) else "netCDF4")
-    check_writable(path, folder=_wants_zarr(path))
+def check_format(path: Path) -> None:
+    require_extra("graphcast", "zarr" if wants_zarr(path) else "netCDF4")
+    check_writable(path, folder=wants_zarr(path))
     if path.suffix.lower() in (".grib", ".grb", ".grib2", ".grb2"):
         raise InputError(f"cannot write {str(path)!r}: forecasts are written as netCDF or Zarr")
     if path.is_dir() and not is_zarr(path) and any(path.iterdir()):
@@ -64,29 +124,26 @@ def check_output(path: Path) -> None:
 
 
 @contextmanager
-def _as_os_error() -> Iterator[None]:
-    """netCDF's library reports a full disk as a RuntimeError."""
-    try:
-        yield
-    except RuntimeError as error:
-        raise OSError(f"cannot write the forecast; is the disk full? {error}") from error
-
-
-@contextmanager
-def _netcdf(path: Path, contents: Contents) -> Iterator[dict[str, Any]]:
+def _netcdf(path: Path, draft: Path, contents: Contents) -> Iterator[dict[str, Any]]:
     import netCDF4
 
-    contents.coordinates().to_netcdf(path, engine="netcdf4")
-    file = netCDF4.Dataset(path, "a")
+    with as_os_error(path):
+        contents.coordinates().reset_coords().to_netcdf(draft, engine="netcdf4")
+        file = netCDF4.Dataset(draft, "a")
     try:
-        file.set_fill_off()
-        file.createDimension("batch", contents.members)
-        yield {
-            name: file.createVariable(name, "f4", tuple(contents.sizes(name)), contiguous=True)
-            for name in sorted(contents.task.targets)
-        }
+        with as_os_error(path):
+            file.set_fill_off()
+            if "batch" not in file.dimensions:
+                file.createDimension("batch", len(contents.starts))
+            arrays = {
+                name: file.createVariable(name, "f4", tuple(contents.sizes(name)), contiguous=True)
+                for name in sorted(contents.task.targets)
+            }
+            for array in arrays.values():
+                array.setncatts(contents.labels)
+        yield arrays
     finally:
-        with _as_os_error():
+        with as_os_error(path):
             file.close()
 
 
@@ -94,7 +151,7 @@ def _netcdf(path: Path, contents: Contents) -> Iterator[dict[str, Any]]:
 def _zarr(path: Path, contents: Contents) -> Iterator[dict[str, Any]]:
     import zarr
 
-    contents.coordinates().to_zarr(path, zarr_format=2, consolidated=False)
+    contents.coordinates().reset_coords().to_zarr(path, zarr_format=2, consolidated=False)
     group, arrays = zarr.open_group(path, mode="r+", zarr_format=2), {}
     for name in sorted(contents.task.targets):
         dims, shape = zip(*contents.sizes(name).items(), strict=True)
@@ -104,7 +161,7 @@ def _zarr(path: Path, contents: Contents) -> Iterator[dict[str, Any]]:
             chunks=(*[1] * (len(shape) - 2), *shape[-2:]),
             dtype="f4",
             fill_value=np.nan,
-            attributes={"_ARRAY_DIMENSIONS": list(dims)},
+            attributes={"_ARRAY_DIMENSIONS": list(dims), **contents.labels},
         )
     yield arrays
     zarr.consolidate_metadata(str(path), zarr_format=2)
@@ -119,13 +176,15 @@ def open_output(path: Path, contents: Contents) -> Iterator[Write]:
             f"the forecast takes {contents.bytes / 2**30:,.1f} GiB, and the disk of {str(path)!r} "
             f"has {free / 2**30:,.1f} free"
         )
-    create = _zarr if _wants_zarr(path) else _netcdf
-    with drafted(path, folder=_wants_zarr(path)) as draft, create(draft, contents) as arrays:
+    with (
+        drafted(path, folder=wants_zarr(path)) as draft,
+        _zarr(draft, contents) if wants_zarr(path) else _netcdf(path, draft, contents) as arrays,
+    ):
 
-        def write(member: int, step: int, frame: Frame) -> None:
+        def write(entry: int, step: int, frame: Frame) -> None:
             for name, array in arrays.items():
                 values = frame[name].numpy().reshape(array.shape[2:])
-                with _as_os_error():
-                    array[member, step] = values
+                with as_os_error(path):
+                    array[entry, step] = values
 
         yield write

@@ -5,11 +5,12 @@ from pathlib import Path
 import numpy as np
 
 from meshfuse.extras import require_extra
-from meshfuse.files import check_writable, drafted
+from meshfuse.files import check_writable
 from meshfuse.graphcast.config import Task
 from meshfuse.graphcast.errors import InputError
 from meshfuse.graphcast.layout import Domain
 from meshfuse.graphcast.variables import PRECIPITATION, Frame
+from meshfuse.outputs import save_figure
 
 _FORMATS = (".png", ".pdf", ".svg", ".jpg")
 # The fields to show first, with their units and colours.
@@ -29,7 +30,8 @@ def check_plot(path: Path) -> None:
         raise InputError(f"the plot's name must end in {', '.join(_FORMATS)}, got {path.name!r}")
 
 
-def save_plot(path: Path, frame: Frame, task: Task, domain: Domain, title: str) -> None:
+def save_plot(path: Path, frame: Frame, task: Task, domain: Domain, title: str, stamp: str) -> None:
+    """`stamp` goes into the file's metadata, by which a later run knows its own plot."""
     from matplotlib.figure import Figure
 
     names = [name for name in dict.fromkeys([*_PREFERRED, *task.targets]) if name in frame][:4]
@@ -51,5 +53,4 @@ def save_plot(path: Path, frame: Frame, task: Task, domain: Domain, title: str) 
         axes.set(xlabel="°E", ylabel="°N")
         axes.set_title(label, parse_math=False)
         figure.colorbar(image, label=units, shrink=0.8)
-    with drafted(path) as draft:
-        figure.savefig(draft, format=path.suffix[1:].lower(), dpi=110)
+    save_figure(figure, path, stamp, dpi=110)

@@ -1,6 +1,5 @@
 """What the forecast and the training share: where and how a model runs."""
 
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -10,7 +9,7 @@ import torch
 
 from meshfuse.distributed.world import World, from_first
 from meshfuse.graphcast.checkpoint import Checkpoint
-from meshfuse.graphcast.errors import InputError, InputWarning
+from meshfuse.graphcast.errors import InputError
 from meshfuse.graphcast.geometry.graphs import build_graphs
 from meshfuse.graphcast.geometry.grid import Grid
 from meshfuse.graphcast.layout import Domain, Layout
@@ -18,7 +17,7 @@ from meshfuse.graphcast.memory import GIB, Workload, total_memory
 from meshfuse.graphcast.model import GraphCast
 from meshfuse.graphcast.schedule import Schedule
 from meshfuse.graphcast.statistics import Statistics
-from meshfuse.kernels.limits import why_no_kernels
+from meshfuse.kernels.runtime.limits import why_no_kernels
 
 
 @dataclass(frozen=True)
@@ -91,15 +90,18 @@ class Runtime:
                 torch.cuda.set_per_process_memory_fraction(1.0, self.device)
 
 
-def check_resolution(checkpoint: Checkpoint, grid: Grid, was_asked: bool) -> None:
-    """Messages are summed, so on another grid the weights see inputs of another size."""
+def check_resolution(
+    checkpoint: Checkpoint, grid: Grid, interpolate: str, insist: str | None = None
+) -> None:
+    """Messages are summed, so on another grid the weights see inputs of another size.
+
+    The remedies have a place for a resolution: the checkpoint's, and for `insist` the grid's.
+    """
     trained = checkpoint.resolution
     if not trained or abs(grid.resolution - trained) < 1e-3 * trained:
         return
     problem = f"the checkpoint was trained at {trained:g}°, and the grid is {grid}"
-    if was_asked:
-        warnings.warn(problem, InputWarning, stacklevel=2)
-    elif grid.resolution < trained:
-        raise InputError(f"{problem}; give the resolution {trained:g} to interpolate the data")
-    else:
-        raise InputError(f"{problem}; give the resolution {grid.resolution:g} to run it regardless")
+    if grid.resolution < trained:
+        raise InputError(f"{problem}; {interpolate.format(trained)} to interpolate the data")
+    regardless = (insist or interpolate).format(grid.resolution)
+    raise InputError(f"{problem}; use finer data, or {regardless} to go on regardless")

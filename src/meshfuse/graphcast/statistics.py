@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +12,9 @@ import xarray as xr
 from meshfuse.arrays import Singles
 from meshfuse.files import PathLike, drafted
 from meshfuse.graphcast.data.opening import open_datasets
-from meshfuse.graphcast.errors import InputError, InputWarning, listed
-from meshfuse.graphcast.variables import Frame
+from meshfuse.graphcast.errors import InputError, as_os_error, listed
 
 KINDS = ("mean", "stddev", "diffs_stddev")
-_FAR = 5  # standard deviations
 
 
 def _file_name(kind: str) -> str:
@@ -48,23 +45,8 @@ class Statistics:
     def save(self, folder: PathLike) -> None:
         Path(folder).mkdir(parents=True, exist_ok=True)
         for kind, path in stored_files(folder).items():
-            with drafted(path) as draft:
+            with drafted(path) as draft, as_os_error(path):
                 getattr(self, kind).to_netcdf(draft)
-
-    def warn_if_far(self, frame: Frame, levels: Sequence[int]) -> None:
-        """Of a field whose mean lies far outside the climate: wrong units, or wrong statistics."""
-        for name, values in frame.items():
-            if name in self.mean and name in self.stddev:
-                over = levels if "level" in self.mean[name].dims or values.shape[1] > 1 else None
-                mean, spread = (self.select(kind, name, over) for kind in KINDS[:2])
-                distance = (abs(values.mean((0, 2, 3)).cpu().numpy() - mean) / spread).max()
-                if distance > _FAR:
-                    warnings.warn(
-                        f"{name} lies {distance:,.0f} standard deviations from the statistics' "
-                        "mean; check its units",
-                        InputWarning,
-                        stacklevel=2,
-                    )
 
     def fingerprint(self) -> str:
         content = [getattr(self, kind).to_dict(data="list") for kind in KINDS]
@@ -72,12 +54,14 @@ class Statistics:
         return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:16]
 
     def select(self, kind: str, name: str, levels: Sequence[int] | None) -> Singles:
-        """[levels], or [1] for a variable without; neutral, with a warning, if it is not there."""
+        """[levels], or [1] for a variable without."""
         dataset, where = getattr(self, kind), _file_name(kind)
         count = 1 if levels is None else len(levels)
         if name not in dataset:
-            warnings.warn(f"{where} lacks {name}, so that is not applied to it", InputWarning, 2)
-            return np.full(count, kind != "mean", np.float32)
+            raise InputError(
+                f"{where} lacks {name}; give the statistics that the model was trained with. If it "
+                f"was trained without this one, add it with the value {int(kind != 'mean')}"
+            )
         array = dataset[name]
         if array.dims == ("level",) and levels is not None:
             present = array["level"].values.tolist()

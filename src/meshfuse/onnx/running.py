@@ -1,18 +1,22 @@
 """What the commands do with a model: inputs from a file or made up, and outputs to a file."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from meshfuse.archives import read_arrays, write_archive
+from meshfuse.archives import read_arrays, read_comment, write_archive
 from meshfuse.files import PathLike
 from meshfuse.onnx.dtypes import DTYPES, dtype_name
 from meshfuse.onnx.errors import NODE_ERRORS, InputError
 from meshfuse.onnx.limits import check_size
 from meshfuse.onnx.program import Program
+from meshfuse.onnx.reading import read_model, tensors_in
+from meshfuse.outputs import check_output, stamp
 
 DEFAULT_SIZE = 8
 
@@ -34,9 +38,35 @@ def read_inputs(program: Program, path: PathLike) -> dict[str, Tensor]:
     return inputs
 
 
-def write_outputs(program: Program, outputs: Sequence[Tensor], path: PathLike) -> None:
+def _external_files(model: Path) -> list[Path]:
+    proto = read_model(model)
+    tensors = [*tensors_in(proto.graph)]
+    tensors += (a.t for f in proto.functions for node in f.node for a in node.attribute)
+    entries = (entry for tensor in tensors for entry in tensor.external_data)
+    locations = {entry.value for entry in entries if entry.key == "location"}
+    return [model.parent / name for name in locations if name and isinstance(name, str)]
+
+
+def check_outputs(program: Program, model: Path, inputs: Path, path: Path, overwrite: bool) -> str:
+    """Refuse a `path` that may not be replaced. Returns the stamp for `write_outputs`.
+
+    The problem is the same if the two files have the same names, as seen from the output, and the
+    model has the same outputs. So a model may be exported again, and its inputs may be edited.
+    """
+    names = [os.path.relpath(file.absolute(), path.absolute().parent) for file in (model, inputs)]
+    line = stamp("onnx run", *names, *program.outputs)
+
+    def objection(earlier: Path) -> str | None:
+        return None if read_comment(earlier) == line else "it is no result of this model and input"
+
+    sources = [model, inputs, *(_external_files(model) if path.exists() else [])]
+    check_output(path, objection, inputs=sources, overwrite=overwrite)
+    return line
+
+
+def write_outputs(program: Program, outputs: Sequence[Tensor], path: PathLike, line: str) -> None:
     arrays = [(y.float() if _numpy_lacks(y.dtype) else y).numpy(force=True) for y in outputs]
-    write_archive(path, dict(zip(program.outputs, arrays, strict=True)))
+    write_archive(path, dict(zip(program.outputs, arrays, strict=True)), line)
 
 
 def example_inputs(program: Program, sizes: Mapping[str, int]) -> dict[str, Tensor]:

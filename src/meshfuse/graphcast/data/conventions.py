@@ -1,6 +1,8 @@
-"""What files call things, and the units that they use."""
+"""What files call things."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+
+import xarray as xr
 
 from meshfuse.graphcast.variables import PRECIPITATION, SOLAR
 
@@ -12,7 +14,10 @@ LEVEL = (
 )
 MEMBER = ("batch", "number", "member", "realization", "ensemble")
 VALID_TIME = ("valid_time", "datetime")
-LEAD_TIME = ("step", "prediction_timedelta")
+LEAD_TIME = ("step", "prediction_timedelta", "lead_time", "leadtime", "forecast_period")
+FORECAST_START = ("forecast_reference_time", "reftime", "init_time")
+DATES = (*VALID_TIME, *FORECAST_START)
+RELEASE = "expver"  # ECMWF's: 1 for final ERA5, and 5 for the preliminary ERA5T
 
 # ECMWF's short names, as GRIB and as netCDF spell them. `z` is two variables: one has levels.
 ALIASES = {
@@ -31,54 +36,17 @@ ALIASES = {
     "geopotential_at_surface": ("z", "geopotential", "orog"),
     "land_sea_mask": ("lsm",),
 }
-# Totals over a period that their name does not tell: one hour, in ERA5.
-OPEN_TOTALS = ("tp", "total_precipitation")
-PRECIPITATION_HOURS = 6
+HEIGHTS = ("gh", "orog")  # in metres, if the file gives no units
+SIX_HOUR_TOTALS = (PRECIPITATION, "tp06")  # the names that say their window
 
 
-class Conversion(NamedTuple):
-    scale: float = 1.0
-    offset: float = 0.0
-
-
-def _spelled(scale: float, spellings: str, offset: float = 0.0) -> dict[str, Conversion]:
-    return dict.fromkeys(spellings.split(), Conversion(scale, offset))
-
-
-# Spellings are in lower case, without spaces, underscores, dots and signs of powers.
-_GRAVITY = 9.80665
-_METRES = "m meter meters metre metres"
-_TEMPERATURE = _spelled(1, "k kelvin degk degreek degreesk") | _spelled(
-    1, "c °c degc degreec degreesc celsius degreecelsius degreescelsius", 273.15
-)
-_GEOPOTENTIAL = (
-    _spelled(1, "m2s-2 m2/s2 m²/s² jkg-1 j/kg")
-    | _spelled(_GRAVITY, f"gpm {_METRES}")
-    | _spelled(10 * _GRAVITY, "dam gpdm")
-)
-_WIND = (
-    _spelled(1, "ms-1 m/s") | _spelled(1852 / 3600, "kt kts knot knots") | _spelled(1 / 3.6, "km/h")
-)
-_UNITS = {
-    "2m_temperature": _TEMPERATURE,
-    "temperature": _TEMPERATURE,
-    "geopotential": _GEOPOTENTIAL,
-    "geopotential_at_surface": _GEOPOTENTIAL,
-    **{f"{at}{axis}_component_of_wind": _WIND for at in ("", "10m_") for axis in "uv"},
-    "vertical_velocity": _spelled(1, "pas-1 pa/s") | _spelled(100, "hpas-1 hpa/s"),
-    "mean_sea_level_pressure": _spelled(1, "pa pascal pascals")
-    | _spelled(100, "hpa mb mbar millibar millibars")
-    | _spelled(1000, "kpa"),
-    PRECIPITATION: _spelled(1, _METRES) | _spelled(1e-3, "mm mm/6h mm/6hr kgm-2 kg/m2"),
-    "specific_humidity": _spelled(1, "kgkg-1 kg/kg 1") | _spelled(1e-3, "g/kg gkg-1"),
-    "land_sea_mask": _spelled(1, "(0-1) 0-1 1 fraction proportion") | _spelled(0.01, "%"),
-    SOLAR: _spelled(1, "jm-2 j/m2 j/m² wm-2s") | _spelled(3600, "wm-2 w/m2 w/m²"),
-}
-_HEIGHTS = ("gh", "orog")
-
-
-def conversion(name: str, spelling: str, units: object) -> Conversion | None:
-    """To the model's units, from those of the variable `spelling`; None if they are not known."""
-    text = str(units or "").lower().translate(dict.fromkeys(map(ord, " _*^.")))
-    text = text or ("m" if spelling.lower() in _HEIGHTS else "")
-    return _UNITS[name].get(text) if text and name in _UNITS else Conversion()
+def find_coordinate(array: xr.DataArray, names: Sequence[str]) -> xr.DataArray | None:
+    """The coordinate with one of these names or standard names; an axis before a scalar."""
+    wanted = {name.lower() for name in names}
+    found = [
+        name
+        for name, coordinate in array.coords.variables.items()
+        if {str(name).lower(), str(coordinate.attrs.get("standard_name"))} & wanted
+    ]
+    best = max(found, key=lambda name: array.coords.variables[name].ndim, default=None)
+    return None if best is None else array.coords[best]

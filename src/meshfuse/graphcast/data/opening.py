@@ -19,19 +19,6 @@ def is_zarr(path: Path) -> bool:
     return any((path / marker).is_file() for marker in _ZARR_MARKERS)
 
 
-def _open_grib(path: Path) -> list[xr.Dataset]:
-    require_extra("graphcast", "cfgrib")
-    import cfgrib
-    from eccodes import GribInternalError
-
-    try:
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):
-            # No index file beside the data, and no damaged message is skipped.
-            return cfgrib.open_datasets(str(path), {"indexpath": "", "errors": "raise"})
-    except GribInternalError as error:
-        raise ValueError(str(error)) from error
-
-
 def _require_whole(path: Path, dataset: xr.Dataset, version: int) -> None:
     """netCDF's library reads zeros past a classic file's end. SciPy's checks versions 1 and 2."""
     stored = (v.size * np.dtype(v.encoding["dtype"]).itemsize for v in dataset.variables.values())
@@ -66,14 +53,17 @@ def _open(path: Path) -> list[xr.Dataset]:
             _require_whole(path, dataset, start[3])
         return [dataset]
     if b"GRIB" in start:
-        return _open_grib(path)
+        require_extra("graphcast", "cfgrib")
+        from meshfuse.graphcast.data.grib import open_grib
+
+        return open_grib(path)
     if start.startswith(b"PK"):
         raise ValueError("it is a zip archive; unpack it, and pass each file in it")
     raise ValueError("it is not netCDF, Zarr or GRIB")
 
 
 def open_datasets(path: Path) -> list[xr.Dataset]:
-    """One dataset, or for GRIB one for each kind of level."""
+    """One dataset, or for GRIB several."""
     try:
         return _open(path)
     except OSError as error:

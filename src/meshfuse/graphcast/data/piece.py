@@ -2,67 +2,76 @@
 
 from collections.abc import Hashable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import NDArray
 
 from meshfuse.arrays import Doubles, Singles
-from meshfuse.graphcast.data import conventions
+from meshfuse.graphcast.data import conventions, timing
+from meshfuse.graphcast.data.conventions import find_coordinate
+from meshfuse.graphcast.data.levels import in_hectopascals, level_coordinate, why_not_pressure
 from meshfuse.graphcast.data.regridding import Resampling, native_grid
 from meshfuse.graphcast.errors import InputError, listed
 from meshfuse.graphcast.geometry.grid import Grid
 
-_MAX_HPA = 1100  # levels without units that go beyond it are in Pa
-# ERA5 and its preliminary release in one file: at each time, one of them is NaN.
-_RELEASE = "expver"
 MAX_FIELD_POINTS = 200_000_000
 
-
-def _coordinate(array: xr.DataArray, names: Sequence[str]) -> xr.DataArray | None:
-    """The coordinate with one of these names or standard names; an axis before a scalar."""
-    wanted = {name.lower() for name in names}
-    found = [
-        coordinate
-        for name, coordinate in array.coords.items()
-        if {str(name).lower(), str(coordinate.attrs.get("standard_name"))} & wanted
+# A record describes one stored field, with all its levels.
+RECORD = np.dtype(
+    [
+        ("time", "M8[s]"),
+        ("start", "M8[s]"),  # of the window that ends at `time`; NaT if the file does not say
+        ("lead", "m8[s]"),
+        ("release", "i1"),
+        ("slot", "i8"),  # its place in the piece's flattened `slot_dims`
+        ("piece", "i4"),  # the piece's place among those of its variable
     ]
-    return max(found, key=lambda coordinate: coordinate.ndim, default=None)
+)
+Records = NDArray[Any]
 
 
-def level_coordinate(array: xr.DataArray) -> xr.DataArray | None:
-    return _coordinate(array, conventions.LEVEL)
+def _to_minutes(values: NDArray[Any]) -> NDArray[Any]:
+    """Times that were stored as floats are off by a little."""
+    return pd.Index(values).round("min").as_unit("s").to_numpy()
 
 
 class Piece:
-    def __init__(self, array: xr.DataArray, source: str, has_levels: bool) -> None:
-        self.name, self.what = str(array.name), f"{array.name} in {source}"
-        self.array = array
+    def __init__(self, dataset: xr.Dataset, key: Hashable, source: str, has_levels: bool) -> None:
+        self.name, self.source, self.what = str(key), source, f"{key} in {source}"
+        self.dataset, self.array = dataset, dataset[key]
+        array = self.array
         if array.dtype.kind not in "fiub":
             raise InputError(f"{self.what} does not hold numbers")
         if not array.size:
             raise InputError(f"{self.what} is empty")
-        self.lat_dim, self.lat = self._axis(_coordinate(array, conventions.LATITUDE))
-        self.lon_dim, self.lon = self._axis(_coordinate(array, conventions.LONGITUDE))
+        self.lat_dim, self.lat = self._axis(find_coordinate(array, conventions.LATITUDE))
+        self.lon_dim, self.lon = self._axis(find_coordinate(array, conventions.LONGITUDE))
         if (points := len(self.lat) * len(self.lon)) > MAX_FIELD_POINTS:
             raise InputError(f"{self.what} has {points:,} points, past {MAX_FIELD_POINTS:,}")
         level = level_coordinate(array) if has_levels else None
         self.level_dim, self.levels = self._axis(level)
         if level is not None:
-            units = str(level.attrs.get("units", "")).lower()
-            if units == "pa" or level.name == "isobaricInPa" or self.levels.max() > _MAX_HPA:
-                self.levels = self.levels / 100
+            if reason := why_not_pressure(array, level):
+                raise InputError(
+                    f"the axis {level.name!r} of {self.what} is not pressure: {reason}. "
+                    "Interpolate the data to pressure levels, and give those the units hPa"
+                )
+            self.levels = in_hectopascals(level, self.levels)
         self.member_dim = next((dim for dim in array.dims if dim in conventions.MEMBER), None)
         self.members = self._member_labels()
-        self.clock = self._valid_times()
+        self.clock = timing.valid_times(array)
         clock_dims = () if self.clock is None else self.clock.dims
         self.time_dims = [dim for dim in clock_dims if dim != self.member_dim]
-        known = {self.lat_dim, self.lon_dim, self.level_dim, self.member_dim, *self.time_dims}
+        self.slot_dims = self.time_dims + [dim for dim in array.dims if dim == conventions.RELEASE]
+        self._slot_shape = [array.sizes[dim] for dim in self.slot_dims]
+        known = {self.lat_dim, self.lon_dim, self.level_dim, self.member_dim, *self.slot_dims}
         self.other_dims = [dim for dim in array.dims if dim not in known]
         for dim in self.other_dims:
-            if array.sizes[dim] != 1 and dim != _RELEASE:
+            if array.sizes[dim] != 1:
                 raise InputError(self._why_unknown(dim))
-        self._slots: dict[int, pd.Series] = {}
 
     def _member_labels(self) -> list[Hashable]:
         """Empty if the values are those of every member."""
@@ -75,6 +84,14 @@ class Piece:
             ):
                 return labels
         return list(range(count)) if count > 1 else []
+
+    def number_of(self, member: Hashable) -> Hashable | None:
+        """The member's number in its ensemble, which a batch of several starts repeats."""
+        for name in conventions.MEMBER[1:]:
+            numbers = self.array.coords.variables.get(name)
+            if numbers is not None and numbers.dims == (self.member_dim,):
+                return numbers.values.tolist()[self._place_of(member)]
+        return None
 
     def holds(self, member: Hashable) -> bool:
         return not self.members or member in self.members
@@ -104,20 +121,6 @@ class Piece:
         values = np.atleast_1d(coordinate.values).astype(np.float64)
         return next(iter(coordinate.dims), None), values
 
-    def _valid_times(self) -> xr.DataArray | None:
-        coords = self.array.coords
-        dated = [
-            name for name in (*conventions.VALID_TIME, "time", *self.array.dims) if name in coords
-        ]
-        dated = [name for name in dated if coords[name].dtype.kind == "M"]
-        if not dated:
-            return None
-        times = coords[dated[0]]
-        if dated[0] not in conventions.VALID_TIME:  # in a forecast's file, when the forecast began
-            for lead in (coords[name] for name in conventions.LEAD_TIME if name in coords):
-                times = times + lead if lead.dtype.kind == "m" else times
-        return times
-
     @cached_property
     def grid(self) -> Grid | None:
         """None for a variable that is the same along a whole axis."""
@@ -125,49 +128,91 @@ class Piece:
             return None
         return native_grid(self.lat, self.lon, self.what)
 
-    def slots(self, member: Hashable) -> pd.Series:
-        """For each time, its place in the flattened time axes."""
+    @property
+    def units(self) -> str:
+        """Empty if the file gives none."""
+        default = "m" if self.name.lower() in conventions.HEIGHTS else ""
+        return str(self.array.attrs.get("units") or "").strip() or default
+
+    def precision(self, spread: float) -> float:
+        """The step to which packing has rounded a field whose values span `spread`."""
+        bits = int(self.array.attrs.get("GRIB_bitsPerValue", 0))
+        is_packed = np.dtype(self.array.encoding.get("dtype", float)).kind in "iu"
+        step = abs(float(self.array.encoding.get("scale_factor", 1))) if is_packed else 0.0
+        return step + (spread * 2.0 ** (1 - bits) if bits else 0.0)
+
+    def _by_slot(self, values: xr.Variable, member: Hashable) -> NDArray[Any]:
+        places = dict.fromkeys(set(values.dims) - set(self.slot_dims), 0)
+        if self.member_dim in places:
+            places[self.member_dim] = self._place_of(member)
+        sizes = dict(zip(self.slot_dims, self._slot_shape, strict=True))
+        return values.isel(places).set_dims(sizes).values.ravel()
+
+    def records(
+        self, member: Hashable, window: tuple[xr.Variable, xr.Variable] | None = None
+    ) -> Records:
+        """One for each field of this member. `window` is the start and end of accumulations."""
         if self.clock is None:
             raise InputError(self._why_unknown("time"))
-        place = self._place_of(member) if self.member_dim in self.clock.dims else 0
-        if place not in self._slots:
-            own = self.clock.isel({self.member_dim: place}, missing_dims="ignore")
-            times = pd.DatetimeIndex(own.values.ravel()).round("min").as_unit("s")
-            slots = pd.Series(np.arange(len(times)), times)
-            if own.ndim == 2:  # starts by steps: the first and the last forecast may be cut short
-                ends = np.unique(slots.to_numpy().reshape(own.shape)[[0, -1]])
-                slots = slots[~slots.isin([slot for slot in ends if self.is_blank(slot)])]
-            if slots.index.hasnans or slots.index.has_duplicates:
-                odd = slots.index[slots.index.duplicated() | slots.index.isna()]
-                raise InputError(f"{self.what} has repeated or missing times: {listed(odd, 3)}")
-            self._slots[place] = slots
-        return self._slots[place]
+        records = np.zeros(int(np.prod(self._slot_shape)), RECORD)
+        start, end = window or (xr.Variable((), timing.NO_TIME), self.clock)
+        lead = timing.leads(self.array, self.clock)
+        for name, values in {"time": end, "start": start, "lead": lead}.items():
+            records[name] = _to_minutes(self._by_slot(values, member))
+        # A window may end after the time that labels it, and a forecast's lead is then longer.
+        shift = records["time"] - _to_minutes(self._by_slot(self.clock, member))
+        records["lead"] += shift * records["lead"].astype(bool)
+        records["release"] = self._by_slot(timing.releases(self.array), member)
+        records["slot"] = np.arange(len(records))
+        if len(self.time_dims) == 2:  # starts by steps: the first and last forecast may be cut
+            ends = np.unique(records["slot"].reshape(self._slot_shape)[[0, -1]])
+            records = np.delete(records, [slot for slot in ends if self.is_blank(slot)])
+        self._require_distinct(records)
+        return records
+
+    def _require_distinct(self, records: Records) -> None:
+        """GRIB may repeat a message, and releases may be unlabelled. An axis of time may not."""
+        is_odd = np.isnat(records["time"])
+        if "message" not in self.slot_dims and conventions.RELEASE not in self.slot_dims:
+            keys = {name: records[name] for name in ("time", "start", "lead", "release")}
+            is_odd |= pd.DataFrame(keys).duplicated().to_numpy()
+        if is_odd.any():
+            odd = listed(pd.DatetimeIndex(records["time"][is_odd]), 3)
+            raise InputError(f"{self.what} has repeated or missing times: {odd}; keep each once")
 
     def is_blank(self, slot: int) -> bool:
         return bool(np.isnan(self._load(None, slot, [0])).all())
 
-    def any_slot(self) -> int:
-        """For a static field. A store may span more years than it fills."""
-        last = int(np.prod([self.array.sizes[dim] for dim in self.time_dims])) - 1
+    def static_records(self) -> Records:
+        """For a static field, one for each release. A store may span more years than it fills."""
+        count = self.array.sizes.get(conventions.RELEASE, 1)
+        last = int(np.prod(self._slot_shape)) // count - 1
         tries = dict.fromkeys(last * eighths // 8 for eighths in (0, 4, 6, 2, 8))
-        return next((slot for slot in tries if not last or not self.is_blank(slot)), 0)
+        records = np.zeros(count, RECORD)
+        for release in range(count):
+            slots = [time * count + release for time in tries]
+            filled = (slot for slot in slots if not last or not self.is_blank(slot))
+            records["slot"][release] = next(filled, release)
+        records["release"] = self._by_slot(timing.releases(self.array), None)[records["slot"]]
+        if self.clock is not None:
+            lead = self._by_slot(timing.leads(self.array, self.clock), None)
+            records["lead"] = lead[records["slot"]]
+        return records
 
     def position_of(self, level: int) -> int | None:
         matches = np.flatnonzero(abs(self.levels - level) < 1e-3)
         return int(matches[0]) if len(matches) else None
 
     def _load(self, member: Hashable, slot: int, levels: Sequence[int | None]) -> Singles:
-        when = np.unravel_index(slot, [self.array.sizes[dim] for dim in self.time_dims])
-        selection: dict[Hashable, object] = dict(zip(self.time_dims, map(int, when), strict=True))
-        selection |= {dim: 0 for dim in self.other_dims if dim != _RELEASE}
+        when = np.unravel_index(slot, self._slot_shape)
+        selection: dict[Hashable, object] = dict(zip(self.slot_dims, map(int, when), strict=True))
+        selection |= dict.fromkeys(self.other_dims, 0)
         selection |= {self.member_dim: self._place_of(member), self.level_dim: list(levels)}
         selection.pop(None, None)
         try:
             field = self.array.variable.isel(selection).load()
         except (OSError, RuntimeError, ValueError) as error:  # from the format's own library
             raise InputError(f"cannot read {self.what}: {error}") from error
-        if _RELEASE in field.dims:
-            field = field.reduce(np.fmax.reduce, _RELEASE)
         axes = (self.level_dim, self.lat_dim, self.lon_dim)
         values = field.transpose(*(dim for dim in axes if dim is not None)).values
         return values.reshape([field.sizes.get(dim, 1) for dim in axes]).astype(np.float32)

@@ -12,32 +12,48 @@ import pandas as pd
 import torch
 import xarray as xr
 
+from meshfuse.arrays import Singles
 from meshfuse.files import PathLike
 from meshfuse.graphcast.config import Task
 from meshfuse.graphcast.data import conventions
+from meshfuse.graphcast.data.accumulations import Precipitation, StatedWindow, Sun, parse_window
+from meshfuse.graphcast.data.climate import Climate
 from meshfuse.graphcast.data.opening import open_datasets
-from meshfuse.graphcast.data.variable import Source, Variable, find_pieces
+from meshfuse.graphcast.data.piece import Piece
+from meshfuse.graphcast.data.variable import Level, Source, Variable, find_pieces
 from meshfuse.graphcast.errors import InputError, listed
 from meshfuse.graphcast.geometry.grid import Grid
 from meshfuse.graphcast.layout import Domain
-from meshfuse.graphcast.variables import CLOCK, SOLAR, UPPER_AIR, Frame
+from meshfuse.graphcast.statistics import Statistics
+from meshfuse.graphcast.variables import CLOCK, PRECIPITATION, SOLAR, UPPER_AIR, Frame
 
 Given = PathLike | xr.Dataset
-_IN_MEMORY = "the dataset"
 
 
 def _open_all(sources: Given | Iterable[Given]) -> list[Source]:
+    """A file that is given twice, perhaps through a link, is opened once."""
+    given = [sources] if isinstance(sources, str | os.PathLike | xr.Dataset) else list(sources)
     opened: list[Source] = []
-    for source in [sources] if isinstance(sources, str | os.PathLike | xr.Dataset) else sources:
+    seen = set()
+    for number, source in enumerate(given, 1):
         if isinstance(source, xr.Dataset):
-            opened.append((_IN_MEMORY, source))
+            name, datasets = f"dataset {number}" if len(given) > 1 else "the dataset", [source]
+        elif os.path.realpath(source) in seen:
+            continue
         else:
-            opened += [(repr(str(source)), dataset) for dataset in open_datasets(Path(source))]
-    for at, (name, data) in enumerate(opened):
-        dated = data.set_coords([key for key in conventions.VALID_TIME if key in data.variables])
-        dated.set_close(None if name == _IN_MEMORY else data.close)
-        opened[at] = name, dated
+            seen.add(os.path.realpath(source))
+            name, datasets = repr(str(source)), open_datasets(Path(source))
+        for data in datasets:
+            dated = data.set_coords([k for k in conventions.DATES if k in data.variables])
+            dated.set_close(None if data is source else data.close)
+            opened.append((name, dated))
     return opened
+
+
+def _variable(name: str, pieces: list[Piece], task: Task, window: StatedWindow | None) -> Variable:
+    if name == PRECIPITATION:
+        return Precipitation(pieces, window)
+    return Sun(pieces) if name == SOLAR else Variable(name, pieces, task.levels)
 
 
 def _member_labels(variables: Iterable[Variable]) -> list[Hashable]:
@@ -75,23 +91,36 @@ class Data:
     """Weather on a global grid, read lazily. With `resolution`, a finer grid is interpolated.
 
     An ensemble's members, or the entries of a `batch` axis, are numbered from zero.
+    `precipitation_window` is for files that do not say what their precipitation adds up: a number
+    of hours, or "start" for totals since the start of each forecast. With `statistics`, a field
+    that is absurdly far from them is refused when it is read.
     """
 
     def __init__(
-        self, sources: Given | Iterable[Given], task: Task, *, resolution: float | None = None
+        self,
+        sources: Given | Iterable[Given],
+        task: Task,
+        *,
+        resolution: float | None = None,
+        precipitation_window: int | str | None = None,
+        statistics: Statistics | None = None,
     ) -> None:
         self.task = task
-        self._opened = opened = _open_all(sources)
+        window = None if precipitation_window is None else parse_window(precipitation_window)
+        self.sources = opened = _open_all(sources)
         found = {name: find_pieces(name, opened) for name in task.variables if name not in CLOCK}
+        if SOLAR in found:
+            found[SOLAR] = list(filter(Sun.can_use, found[SOLAR]))
         self._absent = [name for name, pieces in found.items() if not pieces]
         self._present = sorted({str(key) for _, data in opened for key in data.data_vars})
         self._require({*task.inputs, *task.forcings} - {SOLAR})
         self._variables = {
-            name: Variable(name, pieces, task.levels) for name, pieces in found.items() if pieces
+            name: _variable(name, pieces, task, window) for name, pieces in found.items() if pieces
         }
         pieces = [piece for variable in self._variables.values() for piece in variable.pieces]
         self._labels = _member_labels(self._variables.values())
         self.members = len(self._labels)
+        self._climate: Climate | None = None
         self._grid = self._choose_grid({p.what: p.grid for p in pieces if p.grid}, resolution)
         statics = [name for name, variable in self._variables.items() if variable.is_static]
         if still := set(statics) & set(task.targets):
@@ -100,15 +129,37 @@ class Data:
         upper_air |= set(self._absent) & set(UPPER_AIR)
         self.domain = Domain(self._grid, self._read(statics, 0, None), frozenset(upper_air))
         self._times: dict[tuple[str, int], pd.DatetimeIndex] = {}
+        if statistics is not None:
+            self.check_against(statistics)
+
+    def check_against(self, statistics: Statistics) -> None:
+        """From now on, refuse a field that is absurdly far from these statistics."""
+        self._climate = Climate(statistics, self.task.levels)
+        for name, values in self.domain.statics.items():
+            self._require_plausible(name, values[0].numpy(), 0, None)
+
+    def sources_read(self) -> set[str]:
+        """Those of `sources` that hold some variable of the task."""
+        return {piece.source for variable in self._variables.values() for piece in variable.pieces}
+
+    def member_number(self, member: int) -> Hashable | None:
+        """What the files call this member, or None if they hold no ensemble."""
+        label = self._labels[member]
+        pieces = (p for v in self._variables.values() if not v.is_static for p in v.pieces)
+        numbers = (piece.number_of(label) for piece in pieces if piece.holds(label))
+        return next((number for number in numbers if number is not None), label)
 
     def close(self) -> None:
-        for _, dataset in self._opened:
+        for _, dataset in self.sources:
             dataset.close()
 
     def _require(self, names: Iterable[str]) -> None:
         if missing := sorted(set(names).intersection(self._absent)):
             lacks = listed(map(_with_aliases, missing), 20)
-            raise InputError(f"the data lacks {lacks}; it has {listed(self._present, 20)}")
+            files = listed(dict.fromkeys(name for name, _ in self.sources), 3)
+            raise InputError(
+                f"the data lacks {lacks}; it has {listed(self._present, 20)} in {files}"
+            )
 
     @staticmethod
     def _choose_grid(grids: dict[str, Grid], resolution: float | None) -> Grid:
@@ -129,7 +180,7 @@ class Data:
                 )
         return target
 
-    def _stored(self, names: Iterable[str]) -> list[str]:
+    def stored(self, names: Iterable[str]) -> list[str]:
         """Those of `names` that have to be read for each frame."""
         skipped = {SOLAR, *CLOCK, *self.domain.statics}
         needed = sorted(set(names) - skipped)
@@ -147,18 +198,34 @@ class Data:
 
     def times(self, names: Iterable[str] | None = None, member: int = 0) -> pd.DatetimeIndex:
         """When all of `names`, by default the task's inputs, are there."""
-        stored = self._stored(self.task.inputs if names is None else names)
+        stored = self.stored(self.task.inputs if names is None else names)
         stored = stored or [n for n, variable in self._variables.items() if not variable.is_static]
         each = [self._times_of(name, member) for name in stored] or [pd.DatetimeIndex([])]
         return pd.DatetimeIndex(reduce(pd.Index.intersection, each)).sort_values()
 
+    def variable(self, name: str, member: int) -> tuple[Variable, Hashable]:
+        """One of the `stored` variables, and the label by which it knows this member."""
+        return self._variables[name], self._labels[member]
+
+    def origin(self, name: str, time: pd.Timestamp | None, member: int) -> str:
+        """The variable and the files that hold it at that time, for a message."""
+        return self._variables[name].origin(self._labels[member], time)
+
+    def why_lacking(self, names: Iterable[str], time: pd.Timestamp, member: int) -> str | None:
+        """The cause, where a file holds one of `names` at that time and it cannot be used."""
+        lacking = (name for name in self.stored(names) if time not in self._times_of(name, member))
+        causes = (self._variables[name].why_lacking(self._labels[member], time) for name in lacking)
+        return next(filter(None, causes), None)
+
     def require_times(
         self, names: Iterable[str], times: Sequence[pd.Timestamp], member: int = 0
     ) -> None:
-        for name in self._stored(names):
+        for name in self.stored(names):
             present = self._times_of(name, member)
             whose = f" of member {self._labels[member]}" if self.members > 1 else ""
             if missing := [time for time in times if time not in present]:
+                if cause := self.why_lacking([name], missing[0], member):
+                    raise InputError(cause)
                 span = (
                     f"{len(present)} from {present[0]} to {present[-1]}" if len(present) else "none"
                 )
@@ -167,13 +234,35 @@ class Data:
                     f"its frames are {span}"
                 )
 
+    def _require_plausible(
+        self, name: str, values: Singles, member: int, time: pd.Timestamp | None
+    ) -> None:
+        variable = self._variables[name]
+        if self._climate and (cause := self._climate.why_far(name, values, variable.has_levels)):
+            raise InputError(
+                f"{self.origin(name, time, member)} {cause}"
+                + ("" if time is None else f" at {time}")
+                + "; give the variable its right `units`, or use the model's own statistics"
+            )
+
+    def field(
+        self, name: str, time: pd.Timestamp, member: int, levels: Sequence[Level], check: bool
+    ) -> Singles:
+        """Some levels of one variable. With `check`, values that are not finite are refused."""
+        variable, label = self.variable(name, member)
+        values = variable.read(self._grid, label, time, levels)
+        if check:
+            variable.require_finite(values, label, time, levels)
+        return values
+
     def _read(self, names: Iterable[str], member: int, time: pd.Timestamp | None) -> Frame:
         frame = {}
         for name in names:
             values = self._variables[name].read(self._grid, self._labels[member], time)
             if name == SOLAR and np.isnan(values).all():
-                continue  # a placeholder for a time without data
+                continue  # the model computes it
             self._variables[name].require_finite(values, self._labels[member], time)
+            self._require_plausible(name, values, member, time)
             frame[name] = torch.from_numpy(np.ascontiguousarray(values)).view(1, *values.shape)
         return frame
 
@@ -185,16 +274,31 @@ class Data:
         wanted, when = set(self.task.variables if names is None else names), as_timestamp(time)
         self.require_times(wanted, [when], member)
         has_sun = SOLAR in wanted & self._variables.keys() and when in self._times_of(SOLAR, member)
-        return self._read(self._stored(wanted) + [SOLAR] * has_sun, member, when)
+        return self._read(self.stored(wanted) + [SOLAR] * has_sun, member, when)
+
+    def _require_no_earlier(self, times: pd.DatetimeIndex, member: int) -> None:
+        """`times` are the first whole frames. Refuse to pass over one that is only unreadable."""
+        names, step = self.stored(self.task.inputs), pd.Timedelta(self.task.step)
+        for name in names:
+            variable, label = self.variable(name, member)
+            if len(times) < self.task.history:
+                passed = variable.stored_times(label).difference(self._times_of(name, member))[:1]
+            else:
+                passed = variable.partial_times(label)
+                passed = passed[(passed < times[0]) & ((passed - times[0]) % step == 0 * step)]
+            for time in passed:
+                if cause := self.why_lacking([name], time, member):
+                    raise InputError(cause)
 
     def first_start(self, member: int = 0) -> pd.Timestamp:
         """The newest of the first input frames, which have to be one step apart."""
         needed, step = self.task.history, pd.Timedelta(self.task.step)
         times = self.times(member=member)[:needed]
+        self._require_no_earlier(times, member)
         if len(times) < needed:
             counts = (
                 f"{self._variables[name]} {len(self._times_of(name, member))}"
-                for name in self._stored(self.task.inputs)
+                for name in self.stored(self.task.inputs)
             )
             raise InputError(
                 f"the model needs {needed} frames with every input, and the data has {len(times)}. "

@@ -14,7 +14,7 @@ from meshfuse.arrays import Integers, Singles
 from meshfuse.graphcast.archives import read_archive
 from meshfuse.graphcast.backbone import Edges, Graphs
 from meshfuse.graphcast.config import Architecture
-from meshfuse.graphcast.errors import InputError
+from meshfuse.graphcast.errors import InputError, InputWarning
 from meshfuse.graphcast.geometry.connectivity import grid_to_mesh, mesh_to_grid
 from meshfuse.graphcast.geometry.grid import Grid, Points
 from meshfuse.graphcast.geometry.mesh import build_mesh
@@ -91,5 +91,6 @@ def build_graphs(grid: Grid, architecture: Architecture) -> Graphs:
         path.parent.mkdir(parents=True, exist_ok=True)
         write_archive(path, {"key": key.hexdigest(), **arrays})
     except OSError as error:
-        warnings.warn(f"the graphs are not cached (set MESHFUSE_CACHE): {error}", stacklevel=2)
+        message = f"the graphs are not cached (set MESHFUSE_CACHE): {error}"
+        warnings.warn(message, InputWarning, stacklevel=2)
     return _as_graphs(arrays)

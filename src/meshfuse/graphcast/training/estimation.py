@@ -9,12 +9,16 @@ import torch
 import xarray as xr
 from torch import Tensor
 
+from meshfuse.graphcast.data.units import MODEL_UNITS
+from meshfuse.graphcast.errors import InputError
 from meshfuse.graphcast.forcings import compute_forcings
 from meshfuse.graphcast.statistics import Statistics
 from meshfuse.graphcast.training.samples import Samples
-from meshfuse.graphcast.variables import CLOCK
+from meshfuse.graphcast.variables import CLOCK, Frame
 
 MAX_SAMPLES = 200
+# The means of two fields of one variable lie closer than this many of their standard deviations.
+_APART = 10
 
 
 @dataclass
@@ -39,6 +43,14 @@ class _Moments:
         return np.where(spread > 1e-7 * abs(self.mean), spread, 1.0)
 
 
+def _are_apart(first: Tensor, second: Tensor) -> bool:
+    (spread, mean), (other_spread, other_mean) = (
+        torch.std_mean(field.double(), (0, 2, 3), correction=0) for field in (first, second)
+    )
+    spread = torch.maximum(spread, other_spread)
+    return bool((((mean - other_mean).abs() > _APART * spread) & (spread > 0)).any())
+
+
 def estimate_statistics(samples: Samples) -> Statistics:
     """Over the frames of up to MAX_SAMPLES evenly spaced samples, with every point alike."""
     data, task = samples.data, samples.data.task
@@ -46,10 +58,21 @@ def estimate_statistics(samples: Samples) -> Statistics:
     changes: dict[str, _Moments] = defaultdict(_Moments)
     for name, field in data.domain.statics.items():
         values[name].add(field)
+    first: tuple[int, Any, Frame] | None = None
     for position in samples.spread(MAX_SAMPLES):
         member, time = samples.windows[position]
         now = data.frame(time, task.inputs, member)
         later = data.frame(time + task.step, samples.later_names, member)
+        # Statistics of files in different units would fit both, and so hide the mistake.
+        first = first or (member, time, dict(now))
+        for name in later.keys() & first[2].keys() & MODEL_UNITS.keys():
+            if _are_apart(first[2][name], later[name]):
+                ours = data.origin(name, first[1], first[0])
+                theirs = data.origin(name, time + task.step, member)
+                raise InputError(
+                    f"{ours} at {first[1]} and {theirs} at {time + task.step} are too far apart "
+                    "to be in the same units; give each its `units`"
+                )
         for frame, when in ((now, time), (later, time + task.step)):
             absent = set(task.variables) - set(frame) - set(CLOCK)
             times = np.array([when], "datetime64[s]")

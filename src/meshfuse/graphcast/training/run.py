@@ -1,27 +1,29 @@
 """A training run: its folder, its steps, and resuming it."""
 
-import hashlib
 import json
 import math
-import warnings
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, replace
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from meshfuse.distributed.world import World, first_problem, sum_gradients, team, wait_for_all
-from meshfuse.files import check_writable, write_atomically
+from meshfuse.files import write_atomically
 from meshfuse.graphcast.checkpoint import Checkpoint
 from meshfuse.graphcast.config import Architecture, Task
 from meshfuse.graphcast.data.reader import Data
-from meshfuse.graphcast.errors import InputError, InputWarning, listed
+from meshfuse.graphcast.errors import InputError, listed
 from meshfuse.graphcast.running import Runtime, check_resolution
 from meshfuse.graphcast.splitting import count_graph_ranks
-from meshfuse.graphcast.statistics import Statistics, read_statistic, stored_files
+from meshfuse.graphcast.statistics import Statistics, stored_files
 from meshfuse.graphcast.training.estimation import estimate_statistics
+from meshfuse.graphcast.training.folder import Folder
+from meshfuse.graphcast.training.holdout import shared_frames
+from meshfuse.graphcast.training.recipe import SAVED_STATISTICS, TRAINED_ON, changes, write_recipe
 from meshfuse.graphcast.training.samples import Batch, Samples
 from meshfuse.graphcast.training.settings import Settings, TrainingSettings
 from meshfuse.graphcast.training.state import State
@@ -32,8 +34,6 @@ from meshfuse.graphcast.variables import Frame
 Record = dict[str, Any]
 
 BETAS = (0.9, 0.95)
-# What a resumed run may change.
-_FREE_SETTINGS = {"steps", "save_every", "max_memory", "compile", "graph_ranks"}
 # So much of the data is read before the first step, to find NaNs early. The rest is checked later.
 _CHECKED_BYTES = 2 << 30
 _CHECKED_SAMPLES = 64
@@ -48,13 +48,11 @@ def learning_rate(step: int, training: TrainingSettings) -> float:
     return training.learning_rate * (1 + math.cos(math.pi * progress)) / 2
 
 
-def _check_some(samples: Samples) -> Frame:
-    """Returns one of the frames."""
+def _check_some(samples: Samples) -> None:
     first = samples.read([0])
     size = sum(field.nbytes for frame in first.history + first.truth for field in frame.values())
     for position in samples.spread(min(_CHECKED_BYTES // size, _CHECKED_SAMPLES))[1:]:
         samples.read([position])
-    return first.history[-1]
 
 
 class _DivergedError(InputError):
@@ -71,41 +69,38 @@ class Run:
     Each team of ranks splits one graph and takes its share of every batch. Rank 0 writes.
     """
 
-    def __init__(self, settings: Settings, world: World | None = None) -> None:
-        self.settings, self.training, self.folder = settings, settings.training, settings.output
+    def __init__(
+        self, settings: Settings, world: World | None = None, *, overwrite: bool = False
+    ) -> None:
+        self.settings, self.training = settings, settings.training
         self.world = world = world or World()
         training = self.training
         size = count_graph_ranks(world.size, training.batch_size, training.graph_ranks, "the batch")
         self.teams = world.size // size
         self.share = slice(world.rank // size, None, self.teams)  # of a list of samples
-        if self.folder.exists() and not self.folder.is_dir():
-            raise InputError(f"the output {str(self.folder)!r} is a file, and must be a folder")
-        self.state_path, self.checkpoint_path = (
-            self.folder / "state.npz",
-            self.folder / "checkpoint.npz",
-        )
-        self.log_path = self.folder / "log.jsonl"
-        state = State.load(self.state_path) if self.state_path.exists() else None
-        if state is None and (
-            old := next(filter(Path.exists, (self.checkpoint_path, self.log_path)), None)
-        ):
-            raise InputError(f"{str(old)!r} would be lost; choose another output")
+        self.folder = Folder(settings.output, overwrite)
+        if world.rank == 0:
+            self.folder.require_idle()
+        self.folder.protect(self._inputs())
         first = self._first_checkpoint()
         given = Statistics.load(settings.data.statistics) if settings.data.statistics else None
-        start = state.checkpoint if state else first
-        self._open_data(start.task)
+        everything = self._open_data(first.task)
         domain = self.samples.data.domain
-        check_resolution(start, domain.grid, settings.data.resolution is not None)
-        self.recipe = self._recipe(first, given)
-        if state:
-            self._check_recipe(state)
-        latest = _check_some(self.samples)
+        if settings.data.resolution is None:
+            check_resolution(first, domain.grid, "set data.resolution to {:g}")
+        self.recipe = write_recipe(training, first, given, everything, self.samples)
+        state = self._resumable_state(everything)
+        self.has_other_samples = bool(state and state.recipe[TRAINED_ON] != self.recipe[TRAINED_ON])
+        start = state.checkpoint if state else first
+        self.statistics = Statistics.load(self.folder.stats) if state else self._statistics(given)
+        self.recipe[SAVED_STATISTICS] = self.statistics.fingerprint()
+        for samples in filter(None, (self.samples, self.held_out)):
+            samples.data.check_against(self.statistics)
+        _check_some(self.samples)
         if self.held_out:
             for positions in self._validation_batches()[self.share]:
                 self.held_out.read(positions)
 
-        self.statistics = self._statistics(given, is_resumed=state is not None)
-        self.statistics.warn_if_far(latest | dict(domain.statics), start.task.levels)
         dtype = getattr(torch, training.dtype)
         self.runtime = Runtime(
             dtype, training.max_memory, training.compile, world=team(world, size)
@@ -124,77 +119,82 @@ class Run:
             state.restore(self.model, self.optimiser)
         wait_for_all(world)  # to have looked into the folder, before anything is written there
 
+    def _inputs(self) -> list[Path]:
+        settings, validation = self.settings, self.settings.validation
+        files = [*settings.data.files, *((validation and validation.files) or [])]
+        if settings.data.statistics:
+            files += stored_files(settings.data.statistics).values()
+        return [*files, *filter(None, [settings.checkpoint])]
+
     def _first_checkpoint(self) -> Checkpoint:
         settings = self.settings
         if settings.checkpoint:
             return Checkpoint.load(settings.checkpoint)
         return Checkpoint(settings.model or Architecture(), settings.task or Task())
 
-    def _open_data(self, task: Task) -> None:
+    def _open_data(self, task: Task) -> Samples:
+        """Returns the training data's samples, before the validation's are taken out."""
         source, validation = self.settings.data, self.settings.validation
-        data = Data(source.files, task, resolution=source.resolution)
-        excluded = validation.period if validation and not validation.files else None
-        self.samples = Samples(data, self.training.rollout, source.period, "training", excluded)
+        options = source.model_dump(include={"resolution", "precipitation_window"})
+        data = Data(source.files, task, **options)
+        self.samples = everything = Samples(data, self.training.rollout, source.period, "training")
         self.held_out = None
         if validation is not None:
-            other = data
-            if validation.files:
-                other = Data(validation.files, task, resolution=source.resolution)
+            other = Data(validation.files, task, **options) if validation.files else data
             if not other.domain.grid.matches(data.domain.grid):
                 grids = f"{other.domain.grid} and {data.domain.grid}"
                 raise InputError(
                     f"the validation and training data are on different grids, {grids}"
                 )
             self.held_out = Samples(other, self.training.rollout, validation.period, "validation")
+            self.samples = everything.without(shared_frames(data, self.held_out))
+        return everything
 
     def _validation_batches(self) -> list[list[int]]:
         validation, samples = self.settings.validation, self.held_out
         return [[at] for at in samples.spread(validation.samples)] if validation and samples else []
 
-    def _statistics(self, given: Statistics | None, is_resumed: bool) -> Statistics:
-        folder = self.folder / "stats"
-        if is_resumed:
-            return Statistics.load(folder)
+    def _statistics(self, given: Statistics | None) -> Statistics:
+        """For a run that starts at its first step."""
+        self.folder.require_unused()
         if given is None and self.settings.checkpoint:
-            message = "data.statistics is not set, so these are not the checkpoint's statistics"
-            warnings.warn(message, InputWarning, stacklevel=2)
+            raise InputError(
+                f"fine-tuning {str(self.settings.checkpoint)!r} needs the statistics that it was "
+                "trained with, since its weights mean nothing with others; set data.statistics "
+                "to their folder"
+            )
         statistics = given or estimate_statistics(self.samples)
-        for kind, path in stored_files(folder).items():
-            if path.exists() and not read_statistic(path).equals(getattr(statistics, kind)):
-                raise InputError(f"{str(path)!r} would be lost; choose another output")
+        self.folder.check_statistics(statistics, self._inputs())
         return statistics
 
-    def _recipe(self, first: Checkpoint, statistics: Statistics | None) -> dict[str, Any]:
-        tables = {
-            "training": self.training.model_dump(exclude=_FREE_SETTINGS),
-            "model": asdict(first.architecture),
-            "task": asdict(first.task),
-        }
-        recipe = {
-            f"{name}.{k}": value for name, table in tables.items() for k, value in table.items()
-        }
-        weights = hashlib.sha256(
-            b"".join(first.weights[k].tobytes() for k in sorted(first.weights))
-        )
-        recipe["the first weights"] = weights.hexdigest()[:16] if first.weights else "random"
-        recipe["the statistics"] = statistics.fingerprint() if statistics else "computed"
-        recipe["the grid"] = str(self.samples.data.domain.grid)
-        recipe["the samples"] = f"{len(self.samples)} ({self.samples.fingerprint()})"
-        return json.loads(json.dumps(recipe))
-
-    def _check_recipe(self, state: State) -> None:
-        changes = [
-            f"{key} from {before} to {self.recipe[key]}"
-            for key, before in state.recipe.items()
-            if self.recipe.get(key, before) != before
-        ]
-        if state.step > self.training.steps:
-            raise InputError(f"the run has taken {state.step} steps, more than training.steps")
-        if changes:
+    def _state(self, everything: Samples) -> State:
+        state = State.load(self.folder.state)
+        self.recipe[SAVED_STATISTICS] = Statistics.load(self.folder.stats).fingerprint()
+        before = dict(state.recipe)
+        if before.get("the statistics", "computed") != "computed":  # the folder holds a copy
+            before.setdefault(SAVED_STATISTICS, before["the statistics"])
+        if changed := changes(before, self.recipe, everything, self.held_out is not None):
             raise InputError(
-                f"{str(self.state_path)!r} is of another run, since this would change "
-                f"{listed(changes, 4)}. Choose another output, or delete that folder"
+                f"{str(self.folder.state)!r} is of another run, since this would change "
+                f"{listed(changed, 4)}. Choose another output, or give --overwrite to start again"
             )
+        if state.step > self.training.steps:
+            raise InputError(
+                f"the run in {str(self.folder.path)!r} has taken {state.step} steps, more than "
+                "training.steps; raise that, or give --overwrite to start again"
+            )
+        return state
+
+    def _resumable_state(self, everything: Samples) -> State | None:
+        """None if there is none, or if it cannot be resumed and may be overwritten."""
+        if not self.folder.state.exists():
+            return None
+        try:
+            return self._state(everything)
+        except InputError:
+            if not self.folder.overwrite:
+                raise
+            return None
 
     def _optimiser(self) -> torch.optim.AdamW:
         parameters = list(self.model.parameters())
@@ -254,9 +254,9 @@ class Run:
         if self.world.rank:
             return
         state = State.of(self.model, self.optimiser, self.recipe, self.log)
-        state.save(self.state_path)
-        state.checkpoint.save(self.checkpoint_path)
-        write_atomically(self.log_path, "".join(f"{json.dumps(r)}\n" for r in self.log))
+        state.save(self.folder.state)
+        state.checkpoint.save(self.folder.checkpoint)
+        write_atomically(self.folder.log, "".join(f"{json.dumps(r)}\n" for r in self.log))
 
     def _steps(self, files: ThreadPoolExecutor) -> Iterator[Record]:
         training, validation = self.training, self.settings.validation
@@ -279,11 +279,9 @@ class Run:
 
     def steps(self) -> Iterator[Record]:
         """Take the remaining steps, and yield each one's record."""
-        if self.world.rank == 0:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            check_writable(self.state_path)
-            if not self.log:
-                self.statistics.save(self.folder / "stats")
-        with self.runtime.settings(), ThreadPoolExecutor(1) as files:
-            yield from self._steps(files)
-        self.save()
+        with nullcontext() if self.world.rank else self.folder.claimed():
+            if self.world.rank == 0 and not self.log:
+                self.folder.begin(self.statistics)
+            with self.runtime.settings(), ThreadPoolExecutor(1) as files:
+                yield from self._steps(files)
+            self.save()

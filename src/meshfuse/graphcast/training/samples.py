@@ -1,5 +1,6 @@
 """The windows of frames that the data holds, and the order in which training meets them."""
 
+import copy
 import hashlib
 from collections.abc import Callable, Sequence
 from datetime import datetime
@@ -8,10 +9,12 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 
 from meshfuse.graphcast.data.reader import Data
 from meshfuse.graphcast.errors import InputError
 from meshfuse.graphcast.forcings import Times
+from meshfuse.graphcast.training.coverage import check_member, check_unread_files
 from meshfuse.graphcast.variables import Frame
 
 Period = tuple[datetime, datetime]
@@ -31,50 +34,78 @@ def _joined(frames: Sequence[Frame]) -> Frame:
     return {name: torch.cat([frame[name] for frame in frames]) for name in shared}
 
 
+def fingerprint(numbers: NDArray[np.int64]) -> str:
+    """Of `Samples.numbers`."""
+    return f"{len(numbers)} ({hashlib.sha256(numbers.tobytes()).hexdigest()[:16]})"
+
+
 class Samples:
-    """Each is a member and the time of its newest input, with all its frames within `period`.
+    """Each is a member and the time of its newest input, with all its frames within `period`."""
 
-    None has a frame within `excluded`.
-    """
-
-    def __init__(
-        self,
-        data: Data,
-        steps: int,
-        period: Period | None,
-        purpose: str,
-        excluded: Period | None = None,
-    ) -> None:
+    def __init__(self, data: Data, steps: int, period: Period | None, purpose: str) -> None:
         self.data, self.steps, task = data, steps, data.task
         self.later_names = (*task.targets, *task.forcings)
-        self.windows: list[tuple[int, pd.Timestamp]] = []
+        self._offsets = task.step * np.arange(1 - task.history, steps + 1)  # of a sample's frames
+        self._need = (
+            f"{purpose} needs {task.history + steps} frames in a row, {task.step_hours} h apart"
+        )
+
+        def in_period(times: pd.DatetimeIndex) -> pd.DatetimeIndex:
+            return times if period is None else times[(times >= period[0]) & (times <= period[1])]
+
+        newest, self.readable = [], []  # the second has each member's frames, in a sample or not
         for member in range(data.members):
-            inputs, later = data.times(task.inputs, member), data.times(self.later_names, member)
-            if period is not None:
-                inputs, later = (t[(t >= period[0]) & (t <= period[1])] for t in (inputs, later))
-            if excluded is not None:
-                inputs, later = (t[(t < excluded[0]) | (t > excluded[1])] for t in (inputs, later))
-            whole = np.ones(len(inputs), bool)
-            for offset in range(1 - task.history, steps + 1):
-                whole &= (inputs + offset * task.step).isin(later if offset > 0 else inputs)
-            self.windows += [(member, time) for time in inputs[whole]]
+            inputs, later = (
+                in_period(data.times(names, member)) for names in (task.inputs, self.later_names)
+            )
+            found = [
+                (inputs + at).isin(later if at.astype(int) > 0 else inputs) for at in self._offsets
+            ]
+            newest.append(inputs[np.all(found, 0)])
+            self.readable.append(inputs.union(later))
+        self._take(newest)
+        for member, used in enumerate(self.frames):
+            check_member(data, member, used, in_period)
+        check_unread_files(data, in_period)
         if not self.windows:
-            found = f"{len(inputs)} frames"
-            found += " outside the validation's period" * (excluded is not None)
+            has = f"{len(inputs)} frames"
             if len(inputs) > 1:
                 gap = (inputs[1] - inputs[0]) / pd.Timedelta(hours=1)
-                found += f" from {inputs[0]} to {inputs[-1]}, with a time step of {gap:g} h"
+                has += f" from {inputs[0]} to {inputs[-1]}, with a time step of {gap:g} h"
+            whose = "the data" if period is None else "its period"
+            raise InputError(f"{self._need}, and {whose} has {has}")
+
+    def _take(self, newest: list[pd.DatetimeIndex]) -> None:
+        self._newest = newest
+        self.windows = [(member, time) for member, times in enumerate(newest) for time in times]
+        # For each member, the times of all frames of its samples.
+        self.frames = [
+            pd.DatetimeIndex(np.unique(times.to_numpy()[:, None] + self._offsets))
+            for times in newest
+        ]
+
+    def without(self, excluded: Sequence[pd.DatetimeIndex]) -> "Samples":
+        """Those that have no frame at these times, which are given for each member."""
+        rest = copy.copy(self)
+        rest._take(
+            [
+                times[~np.any([(times + at).isin(banned) for at in self._offsets], 0)]
+                for times, banned in zip(self._newest, excluded, strict=True)
+            ]
+        )
+        if not rest.windows:
             raise InputError(
-                f"{purpose} needs {task.history + steps} frames in a row, {task.step_hours} h "
-                f"apart, and {'the data' if period is None else 'its period'} has {found}"
+                f"{self._need}, and has none outside the validation's frames, which are never "
+                "trained on; give [validation] other files or a shorter period"
             )
+        return rest
 
     def __len__(self) -> int:
         return len(self.windows)
 
-    def fingerprint(self) -> str:
-        numbers = np.array([(member, time.timestamp()) for member, time in self.windows], "<i8")
-        return hashlib.sha256(numbers.tobytes()).hexdigest()[:16]
+    def numbers(self) -> NDArray[np.int64]:
+        """[samples, 2]: the member, and the time in seconds."""
+        return np.array([(member, time.timestamp()) for member, time in self.windows], "<i8")
 
     def spread(self, most: int) -> list[int]:
         """At most so many positions, evenly spaced."""

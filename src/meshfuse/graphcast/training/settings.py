@@ -13,6 +13,7 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, ValidationInfo
 
 from meshfuse.graphcast.config import Architecture, Task
+from meshfuse.graphcast.data.accumulations import StatedWindow, parse_window
 from meshfuse.graphcast.errors import InputError
 
 MAX_BYTES = 1 << 20
@@ -46,6 +47,12 @@ def _moment(value: Any, on_a_date: time) -> Any:
     raise ValueError(f"expected a date such as 2020-01-31, got {value!r}")
 
 
+def _in_order(period: tuple[datetime, datetime]) -> tuple[datetime, datetime]:
+    if period[0] > period[1]:
+        raise ValueError(f"it ends at {period[1]}, before it begins at {period[0]}")
+    return period
+
+
 Location = Annotated[Path, AfterValidator(_beside_settings)]
 Files = Annotated[
     list[Path],
@@ -53,10 +60,11 @@ Files = Annotated[
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     AfterValidator(_matches),
 ]
-Period = tuple[
+_Ends = tuple[
     Annotated[datetime, BeforeValidator(lambda value: _moment(value, time.min))],
     Annotated[datetime, BeforeValidator(lambda value: _moment(value, time(23, 59, 59)))],
 ]
+Period = Annotated[_Ends, AfterValidator(_in_order)]
 Count = Annotated[StrictInt, Field(ge=1)]
 Positive = Annotated[float, Field(gt=0, strict=True)]
 NotNegative = Annotated[float, Field(ge=0, strict=True)]
@@ -71,6 +79,7 @@ class DataSettings(_Table):
     period: Period | None = None
     resolution: Positive | None = None
     statistics: Location | None = None
+    precipitation_window: Annotated[StatedWindow, BeforeValidator(parse_window)] | None = None
 
 
 class ValidationSettings(_Table):
