@@ -64,10 +64,11 @@ class Traced:
         self.settings, _ = read_options(None, options)
         self.record = Record()
         self.rewritten, self.graphs = [], []
+        self.noted = []  # what the passes after autograd did
 
     def __call__(self, module, inputs):
-        def keep(graph, _inputs, phase):
-            after_autograd(graph, phase)
+        def keep(graph, _inputs, kind):
+            self.noted += after_autograd(graph, kind, self.settings).noted
             graph.graph.lint()
             self.graphs.append(graph)
             return make_boxed_func(graph.forward)
@@ -77,9 +78,9 @@ class Traced:
             rewrite(module, self.settings, record)
         self.rewritten.append(module)
         compiled = aot_autograd(
-            fw_compiler=partial(keep, phase="forward"),
-            bw_compiler=partial(keep, phase="backward"),
-            inference_compiler=partial(keep, phase="inference"),
+            fw_compiler=partial(keep, kind="forward"),
+            bw_compiler=partial(keep, kind="backward"),
+            inference_compiler=partial(keep, kind="inference"),
             decompositions=select_decomp_table(),
             partition_fn=min_cut_rematerialization_partition,
             keep_inference_input_mutations=True,

@@ -29,8 +29,8 @@ def test_marian():
     model = Logits(transformers.MarianMTModel(config).half(), "input_ids", "decoder_input_ids")
     backend = check(model, tokens(), {}, context=torch.no_grad, fullgraph=False)
     report = str(backend.report)
-    assert "merged 3 sibling linears" in report
-    assert "merged 2 sibling linears" in report  # the key and the value of cross-attention
+    assert "merged 3 linears of one input" in report
+    assert "merged 2 linears of one input" in report  # the key and the value of cross-attention
     assert backend.calls("matmul_forward")[-1].meta["val"][0].shape == (18, 101)
 
 

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, DTYPES, EDGES, WIDTH, check, compile_for_real, rand, weight
 
+from meshfuse.graph.arguments import argument
+
 
 def mean(x):
     return x.mean(-1, keepdim=True)
@@ -187,7 +189,7 @@ def test_the_add_before_a_norm_is_taken_in_unforced(before, autocast):
         eps=1e-3 if autocast else None,
     )
     assert backend.applied == {"norm": 2 + before}
-    assert sum(node.args[7] is not None for node in backend.calls("norm_forward")) == 2
+    assert sum(argument(node, "addend") is not None for node in backend.calls("norm_forward")) == 2
     assert len(backend.calls("sum")) == 0  # the kernel also gives the linears' bias gradients
 
 

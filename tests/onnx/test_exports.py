@@ -135,7 +135,7 @@ def test_message_passing_reaches_the_fused_operators(tmp_path, dynamo):
 @each_exporter
 def test_bert_reaches_the_fused_operators(tmp_path, dynamo):
     assert_one_graph_through(backend := Traced(), *exported(bert, tmp_path, dynamo=dynamo))
-    assert "merged 3 sibling linears" in str(backend.report)
+    assert "merged 3 linears of one input" in str(backend.report)
     assert "fused 2 linears" in str(backend.report)
     assert backend.applied["norm"] == 3
     assert backend.applied["attention"] == 1

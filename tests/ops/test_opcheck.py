@@ -52,7 +52,7 @@ def norm():
 
 def norm_forward():
     operands = edges(), vector(), None, edges(), *plan()[1:]
-    return edges(), F32, torch.half, F32, F32, F32, NODES, *operands, 1e-5, True, False, False, 1
+    return edges(), F32, torch.half, F32, F32, F32, *operands, 1, 1e-5, True, NODES, False, False
 
 
 def norm_backward():
@@ -94,10 +94,8 @@ ARGUMENTS = {
     "cut": lambda: (edges(True), [EDGES - 5, 5], 0),
     "stack_fields": lambda: ([edges(True), edges(True)], 0),
     "copy_in_order": lambda: (nodes(True), 0, index(), edges(True)),
-    "last_writers": lambda: (
-        torch.arange(EDGES, device=DEVICE) % NODES,
-        NODES,
-    ),  # names every target
+    # An index that names every target.
+    "last_writers": lambda: (torch.arange(EDGES, device=DEVICE) % NODES, NODES),
     "cast_each": lambda: ([square(), vector()], torch.half),
     "region_mark": lambda: (edges(),),
     "region_result": lambda: (edges(True),),

@@ -7,7 +7,7 @@ from importlib import metadata
 import torch
 
 from meshfuse import __version__, internals, versions
-from meshfuse.compiler.cache_folders import why_damaged, why_unwritable
+from meshfuse.diagnostics.cache_folders import why_unwritable
 from meshfuse.kernels.runtime.limits import triton_installed, why_no_kernels
 
 
@@ -39,7 +39,7 @@ def untested_versions() -> list[str]:
 
 def why_cannot_compile() -> str | None:
     """What stops `torch.compile`, with any backend, on the device that this machine would use."""
-    if problem := why_unwritable() or why_damaged():
+    if problem := why_unwritable():
         return problem
     if torch.cuda.is_available() and not triton_installed():
         return "Triton is missing, and a GPU needs it: pip install triton"

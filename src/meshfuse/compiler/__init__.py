@@ -1,1 +1,1 @@
-"""The backend, its options, and the table of passes (`pipeline`)."""
+"""The backend, its options, and the table of passes (`table`)."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from meshfuse import internals
-from meshfuse.compiler.pipeline import ordered_rules
+from meshfuse.compiler.table import PASSES
 from meshfuse.passes.context import Settings
 
 DISABLE, FORCE = "meshfuse.disable", "meshfuse.force"
@@ -27,8 +27,10 @@ def read_options(
     disabled, force = ours.get(DISABLE, ()), ours.get(FORCE, False)
     if not isinstance(disabled, list | tuple | set | frozenset):
         raise TypeError(f"{DISABLE!r} takes a list of rule names, got {disabled!r}")
-    names = list(dict(ordered_rules()))
+    names = list(dict.fromkeys(each.name for each in PASSES if not each.required))
     for name in disabled:
+        if name in [each.name for each in PASSES if each.required]:
+            raise ValueError(f"{name!r} mends a fault of PyTorch's, so it cannot be disabled")
         if name not in names:
             raise ValueError(
                 f"unknown rule {name!r} in {DISABLE!r}; the rules are {', '.join(names)}"

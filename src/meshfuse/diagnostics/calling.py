@@ -27,7 +27,7 @@ def check_call(fn: Any, args: Any, kwargs: Any) -> Callable[..., Any]:
 
 
 def _is_instance(value: Any, module: str, name: str) -> bool:
-    """Without importing a library that the user does not use."""
+    """`isinstance`, without importing a library that the program does not use."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 

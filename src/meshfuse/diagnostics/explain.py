@@ -45,7 +45,7 @@ def explain_with_graphs(
     kwargs: Mapping[str, Any] | None,
     options: Mapping[str, Any] | None,
 ) -> tuple[Report, list[tuple[GraphModule, GraphModule]]]:
-    """And each graph, as it was captured and as it was rewritten."""
+    """`explain`'s report, and each graph as it was captured and as it was rewritten."""
     function = check_call(fn, args, kwargs)
     settings, _ = read_options(None, options)
     record, graphs = Record(), []

@@ -5,12 +5,11 @@ import os
 from collections import Counter
 from pathlib import Path
 
+from meshfuse.compiler.log import HEADINGS, as_text, short_path, summary, table_rows
 from meshfuse.diagnostics.picture import picture
 from meshfuse.files import write_atomically
 from meshfuse.graph.decisions import Decision, Record
-from meshfuse.tables import text_table
 
-_HEADINGS = ("Rule", "Outcome", "Count", "Line", "Detail")
 _PAGE = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -50,12 +49,6 @@ are dashed if they lead back up.</p>
 """
 
 
-def _short_path(line: str) -> str:
-    """Relative to the working folder or to the installed packages, where it is inside either."""
-    _, installed, inside = line.rpartition(f"site-packages{os.sep}")
-    return inside if installed else line.removeprefix(os.getcwd() + os.sep)
-
-
 class Report:
     """What each rule did to a program, over all of its graphs. Made by `meshfuse.explain`."""
 
@@ -64,7 +57,7 @@ class Report:
 
     @property
     def applied(self) -> dict[str, int]:
-        """How often each rule fired. A rule that never did is absent."""
+        """How often each rule fired. A rule that never did is absent, as are the later passes."""
         return dict(Counter(decision.rule for decision in self._record.applied))
 
     @property
@@ -82,27 +75,8 @@ class Report:
         """The number of calls after the rules."""
         return len(self._record.after)
 
-    def _summary(self) -> str:
-        calls = f"{self.nodes_before} calls before the rules, {self.nodes_after} after"
-        if (graphs := self._record.graphs) <= 1:
-            return f"{calls}."
-        return (
-            f"{calls}, in {graphs} graphs.\n"
-            "Code between graphs runs uncompiled: TORCH_LOGS=graph_breaks says where and why."
-        )
-
-    def _rows(self) -> list[tuple[str, ...]]:
-        outcomes = {"applied": self._record.applied, "declined": self._record.declined}
-        return [
-            (rule, outcome, str(count), _short_path(line), reason)
-            for outcome, decisions in outcomes.items()
-            for (rule, line, reason), count in Counter(decisions).items()
-        ]
-
     def __str__(self) -> str:
-        if not (rows := self._rows()):
-            return f"No rule found anything to do. {self._summary()}"
-        return f"{text_table(_HEADINGS, rows)}\n{self._summary()}"
+        return as_text(self._record)
 
     __repr__ = __str__
 
@@ -114,11 +88,11 @@ class Report:
             )
         rows = "\n".join(
             f'<tr class="{row[1]}">{"".join(f"<td>{html.escape(cell)}</td>" for cell in row)}</tr>'
-            for row in self._rows()
+            for row in table_rows(self._record)
         )
-        headings = "".join(f"<th>{heading}</th>" for heading in _HEADINGS)
+        headings = "".join(f"<th>{heading}</th>" for heading in HEADINGS)
         pictures = {
-            name: picture(getattr(self._record, name), _short_path) for name in ("before", "after")
+            name: picture(getattr(self._record, name), short_path) for name in ("before", "after")
         }
-        page = _PAGE.format(summary=self._summary(), headings=headings, rows=rows, **pictures)
+        page = _PAGE.format(summary=summary(self._record), headings=headings, rows=rows, **pictures)
         write_atomically(path, page)

@@ -1,4 +1,4 @@
-"""The record of what each rule did, at which line of the user's code, and why."""
+"""The record of what each pass did, at which line of the user's code, and why."""
 
 import functools
 import os
@@ -64,12 +64,16 @@ def _innermost(trace: str) -> str:
 class Record:
     applied: list[Decision] = field(default_factory=list)
     declined: list[Decision] = field(default_factory=list)
+    noted: list[Decision] = field(default_factory=list)  # edits by the passes after the rules
     before: list[Sketch] = field(default_factory=list)
     after: list[Sketch] = field(default_factory=list)
     graphs: int = 0
 
     def apply(self, rule: str, node: Node, what: str) -> None:
         self.applied.append(Decision(rule, source_line(node), what))
+
+    def note(self, name: str, node: Node, what: str) -> None:
+        self.noted.append(Decision(name, source_line(node), what))
 
     def decline(self, rule: str, node: Node, reason: str) -> None:
         self.declined.append(Decision(rule, source_line(node), reason))

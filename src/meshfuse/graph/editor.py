@@ -71,7 +71,7 @@ class Editor:
         return anchor
 
     def locate(self, size: Size) -> SizeSource:
-        """The earliest place that has `size`, so that equal sizes become equal nodes."""
+        """Find the first node or axis that has `size`, so that equal sizes become equal nodes."""
         if (fixed := fixed_size(size)) is not None:
             return fixed
 

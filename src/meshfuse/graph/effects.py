@@ -225,17 +225,17 @@ class Effects:
             self._writes[key].append(writer)
 
     def add_pure(self, node: Node, beside: Node) -> None:
-        """Tell of a new pure node that stands next to `beside`."""
+        """Record that `node` is new and pure, and runs in the same mode as `beside`."""
         self._removable.add(node)
         self._modes[node] = self._modes[beside]
 
     def forget(self, node: Node) -> None:
-        """Tell that `node` is erased, so that no spelling matches it any more."""
+        """Record that `node` is erased, so that no spelling matches it any more."""
         self._removable.discard(node)
 
     @property
     def has_writes(self) -> bool:
-        """Other than private ones."""
+        """Whether the graph writes to any tensor, not counting private writes."""
         return bool(self._writes)
 
     @property

@@ -57,9 +57,10 @@ def _gather_at(
 def make_room(
     editor: Editor, work: Collection[Node], inputs: Collection[Node], results: Collection[Node]
 ) -> Node:
-    """A node before which `work` can be done: after all `inputs`, before the readers of `results`.
+    """Return a node before which `work` can be done, moving other pure calls if need be.
 
-    At the last result, few readers have to be put back; at the first, inputs come forward.
+    That place is after all `inputs` and before every reader of `results`. If it is at the last
+    result, earlier readers move down. If it is at the first, later inputs move up.
     """
     try:
         return _gather_at(max(results), editor, work, inputs, results)

@@ -30,30 +30,30 @@ def _returns_its_input(call: Call) -> bool:
 
 def _restore_linear(node: Node) -> None:
     """`addmm(b, x.view(-1, n), w).view(..., m)`, as in GPT-2, is what `linear` does inside."""
-    product, rows = node.prev, node.prev.prev  # in a row, so no write or mode comes between
+    matmul, rows = node.prev, node.prev.prev  # in a row, so no write or mode comes between
     after, before = (call_named(each, "view", "reshape") for each in (node, rows))
-    if not (after and before and call_named(product, "addmm") and is_tensor(x := before.first)):
+    if not (after and before and call_named(matmul, "addmm") and is_tensor(x := before.first)):
         return
-    if after.first is not product or len(product.users) + len(rows.users) > 2 or product.kwargs:
+    if after.first is not matmul or len(matmul.users) + len(rows.users) > 2 or matmul.kwargs:
         return
-    bias, left, weight = product.args[:3]
-    if left is not rows or len(product.args) > 3 or not is_row_major(given := tensor(x)):
+    bias, left, weight = matmul.args[:3]
+    if left is not rows or len(matmul.args) > 3 or not is_row_major(given := tensor(x)):
         return
     depth, width = tensor(weight).shape
     lead, result = given.shape[:-1], tensor(node)
     shapes = (given, [*lead, depth]), (tensor(bias), [width]), (result, [*lead, width])
     if not lead or not all(same_shape(value.shape, shape) for value, shape in shapes):
         return
-    if (given.dtype, result.dtype) != (tensor(rows).dtype, tensor(product).dtype):
+    if (given.dtype, result.dtype) != (tensor(rows).dtype, tensor(matmul).dtype):
         return  # a view of the bits
     with node.graph.inserting_before(node):
         turned = node.graph.call_method("t", (weight,))
         linear = node.graph.call_function(F.linear, (x, turned, bias))
     columns = internals.run_on_examples(torch.t, [tensor(weight)], given)
-    turned.meta = product.meta | {"example_value": columns}
-    linear.meta = product.meta | {"example_value": result}
+    turned.meta = matmul.meta | {"example_value": columns}
+    linear.meta = matmul.meta | {"example_value": result}
     node.replace_all_uses_with(linear)
-    for each in (node, product, rows):
+    for each in (node, matmul, rows):
         node.graph.erase_node(each)
 
 

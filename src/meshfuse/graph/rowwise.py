@@ -57,7 +57,7 @@ def frozen(value: Any, of_node: Callable[[Node], Hashable] = lambda node: node) 
 
 
 def unbound(node: Node) -> tuple[Node, int, int] | None:
-    """For `x.unbind(axis)[index]`, those three."""
+    """If `node` is `x.unbind(axis)[index]`, return `x`, `axis` and `index`."""
     if (
         node.target is operator.getitem
         and (call := as_call(node.args[0]))
@@ -78,7 +78,7 @@ def _blank(operand: Node) -> None:
 
 
 def operation(call: Call) -> Hashable:
-    """Equal for calls that differ only in their operands and in how many rows those have."""
+    """A key that is equal for calls which differ only in their operands and row counts."""
     node = call.node
     if selection := unbound(node):
         return "select", *selection[1:]
@@ -125,7 +125,7 @@ def _reshaped(source: torch.Tensor, result: torch.Tensor, axis: int) -> int | No
 
 
 def _indexed(source: Node, key: list[Any], axis: int) -> Axes | None:
-    """For a key of numbers, slices, None, an ellipsis and at most one tensor of indices."""
+    """`operand_axes` for `x[key]`, where the key holds at most one tensor of indices."""
     indices = _nodes_in(key)
     if len(indices) > 1 or not all(
         index in key and is_tensor(index) and tensor(index).dtype in (torch.int32, torch.int64)
@@ -163,7 +163,7 @@ def _reduced(call: Call, axis: int) -> int | None:
 
 
 def _of_first(call: Call, axis: int, effects: Effects) -> int | None:
-    """For the calls whose other operands have no rows."""
+    """`operand_axes` for a call in which only the first operand has the rows."""
     node, result = call.node, tensor(call.node)
     source, dim = tensor(call.first), call.argument(1, "dim")
     if permutation := as_permutation(node, effects):
@@ -189,9 +189,10 @@ def _of_first(call: Call, axis: int, effects: Effects) -> int | None:
 
 
 def operand_axes(call: Call, operands: list[Node], axis: int, effects: Effects) -> Axes | None:
-    """None unless each row of the result along `axis` comes from that row of the operands alone.
+    """For each operand, the axis that holds the result's rows along `axis`, if it has one.
 
-    There must be more than one row, so that they cannot be taken for a broadcast.
+    Returns None unless each row of the result comes from that row of the operands alone. There must
+    be more than one row, because a single row looks like a broadcast.
     """
     node, rank = call.node, tensor(call.node).ndim
     if any(isinstance(example(n), torch.Tensor) and not is_tensor(n) for n in operands):
@@ -200,9 +201,9 @@ def operand_axes(call: Call, operands: list[Node], axis: int, effects: Effects) 
         return [axis + (axis >= selection[1])]
     if is_pointwise(call.name):
         return [_broadcast(operand, axis - rank) for operand in operands]
-    if (product := as_matmul(node, effects)) and list(product.operands) == operands:
-        letter = product.result[axis]
-        return [own.index(letter) if letter in own else None for own in product.letters]
+    if (matmul := as_matmul(node, effects)) and list(matmul.operands) == operands:
+        letter = matmul.result[axis]
+        return [own.index(letter) if letter in own else None for own in matmul.letters]
     if call.name in ("stack", "cat", "concat", "concatenate"):
         dim = call.argument(1, "dim", "axis", default=0)
         if type(dim) is not int or axis == dim % rank:

@@ -34,14 +34,14 @@ def emit(before: Node, target: Any, *arguments: Any) -> Node:
 
 
 def maker(node: Node) -> Node:
-    """The call or the input whose memory `node` is."""
+    """Follow views and `getitem`s back to the call or the input that owns `node`'s memory."""
     while node.target is operator.getitem or internals.returns_a_view(node.target):
         node = node.all_input_nodes[0]
     return node
 
 
 def viewed(node: Node) -> Node:
-    """As `maker`, but of a call with several results it is the one result."""
+    """The tensor that `node` views. Unlike `maker`, this stops at one of a call's results."""
     owner, chain = maker(node), [node]
     while chain[-1] is not owner:
         chain.append(chain[-1].all_input_nodes[0])
@@ -49,7 +49,10 @@ def viewed(node: Node) -> Node:
 
 
 def replay(view: Node, known: dict[Node, Any]) -> Any:
-    """Its value, from that of `viewed(view)`. Its own may lie in a copy that has been removed."""
+    """Compute the fake value of `view` again, from the tensor that it views.
+
+    The value that the node holds may be stale: it can lie in a copy that has since been removed.
+    """
     whole, pending = viewed(view), []
     known.setdefault(whole, example(whole))
     node = view
@@ -68,5 +71,5 @@ def _place(node: Node) -> object:
 
 
 def memory(node: Node) -> object:
-    """Equal for two nodes if and only if one tensor is what both view."""
+    """A key that is equal for two nodes if and only if both view the same tensor."""
     return _place(viewed(node))

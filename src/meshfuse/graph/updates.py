@@ -29,9 +29,10 @@ def is_scatter(node: Node) -> bool:
 
 
 def written_operands(call: Node, kwargs: Any = None) -> dict[Any, Any]:
-    """By the key of each one's new version among the results; None for a scatter's only result.
+    """The operands that `call` may write to, each under the key of its new value in the result.
 
-    `kwargs` may stand in for the call's own.
+    A scatter has a single result, whose key is None. If `kwargs` is given, it is read in the place
+    of the call's own.
     """
     if is_scatter(call):
         return {None: call.args[0]}
@@ -51,7 +52,7 @@ def earlier_version(node: Node) -> Node | None:
 
 
 def read_operands(call: Node, kwargs: Any = None) -> dict[Any, Any]:
-    """By position for a scatter, and otherwise by name. `kwargs` is as for `written_operands`."""
+    """The operands that `call` only reads: by position for a scatter, and otherwise by name."""
     if is_scatter(call):
         return dict(enumerate(call.args[1:], 1))
     kwargs = kwargs or call.kwargs
@@ -61,7 +62,7 @@ def read_operands(call: Node, kwargs: Any = None) -> dict[Any, Any]:
 
 
 def copy_read_operands(call: Node, keys: Iterable[Any], needs_copy: Callable[[Node], bool]) -> None:
-    """Among its `read_operands` with these keys, give `call` copies that Inductor cannot remove."""
+    """Replace the `read_operands` with these keys by copies that Inductor cannot remove."""
 
     def copied(operand: Node) -> Node:
         if not (is_tensor(operand) and needs_copy(operand)):

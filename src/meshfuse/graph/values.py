@@ -69,7 +69,7 @@ def is_view(node: Node) -> bool:
 
 
 def same_size(a: Size, b: Size) -> bool:
-    """Whether two sizes are equal. Adds a guard only to keep equal what is equal now."""
+    """Whether two sizes are equal. If they are equal only in this call, a guard keeps them so."""
     if internals.known_true(a == b):
         return True
     hint = internals.size_hint(a)

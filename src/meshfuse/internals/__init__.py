@@ -6,6 +6,7 @@ Inductor are imported inside the functions, because they take seconds to load.
 
 # ruff: noqa: F403
 from meshfuse.internals.autograd import *
+from meshfuse.internals.benchmarking import *
 from meshfuse.internals.caches import *
 from meshfuse.internals.collectives import *
 from meshfuse.internals.devices import *

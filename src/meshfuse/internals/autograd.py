@@ -8,7 +8,7 @@ from torch import fx
 
 
 def result_positions(forward: fx.GraphModule) -> Sequence[int]:
-    """Which of its outputs the program gets. Backward gets the others."""
+    """Which outputs of a forward graph the program gets. Backward gets the others."""
     positions: Sequence[int] = forward.graph.output_node().meta.get("user_visible_output_idxs", ())
     return positions
 
@@ -19,18 +19,20 @@ def _autograd_metadata() -> Any:
 
 
 def results_alias_inputs() -> dict[int, bool]:
-    """For the position of each of the program's results among a forward graph's outputs: whether
-    it is an input or a view of one in eager. AOTAutograd makes those anew, from the input."""
+    """Map the position of each result of a forward graph to whether it views an input in eager.
+
+    AOTAutograd makes those results anew, from the input.
+    """
     known = _autograd_metadata()
     first = len(known.tokens) + known.num_mutated_inp_runtime_indices
     kinds = enumerate((info.output_type.name for info in known.output_info), first)
     return {at: kind in ("alias_of_input", "is_input") for at, kind in kinds}
 
 
-def keep_saved_tensors() -> None:
-    """Stop backward from reusing the memory of saved tensors, which `retain_graph` forbids."""
-    if donated := _autograd_metadata().bw_donated_idxs:
-        donated.clear()  # in place: with tensor subclasses, two records share this list
+def donated_buffers() -> list[int] | None:
+    """AOTAutograd's own list of the saved tensors whose memory backward may reuse."""
+    donated: list[int] | None = _autograd_metadata().bw_donated_idxs
+    return donated
 
 
 def saved_tensor_hooks() -> Any:

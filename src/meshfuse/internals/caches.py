@@ -15,7 +15,7 @@ def tagged_caches(tag: str) -> AbstractContextManager[None]:
 
 
 def without_autograd_cache() -> AbstractContextManager[None]:
-    """AOTAutograd then traces again, and adds its guards again."""
+    """Switch AOTAutograd's cache off, so that it traces again and adds its guards again."""
     from torch._functorch import config
 
     flags = {"enable_autograd_cache": False, "enable_remote_autograd_cache": False}
@@ -31,7 +31,7 @@ def is_precompiling() -> bool:
 
 
 def store_as(wrapper: Callable[..., Any], compiled: Callable[..., Any]) -> None:
-    """Have `aot_compile` store `compiled` for `wrapper`, which is thus not in its file."""
+    """Have `aot_compile` store `compiled` in the place of `wrapper`, which its file then lacks."""
     vars(wrapper)["serialize"] = getattr(compiled, "serialize", None)
 
 
@@ -42,7 +42,7 @@ def compile_cache_folder() -> str:
 
 
 def set_default_cache_folder() -> None:
-    """Put it in `TORCHINDUCTOR_CACHE_DIR`, even if it then cannot be made."""
+    """Set `TORCHINDUCTOR_CACHE_DIR` to PyTorch's default, even if that cannot be made."""
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
     cache_dir()

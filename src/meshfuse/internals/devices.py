@@ -17,17 +17,17 @@ shares_memory: Any = torch._C._is_alias_of  # type: ignore[attr-defined]
 def addmm_activation(
     bias: torch.Tensor, left: torch.Tensor, right: torch.Tensor, is_gelu: bool, out: torch.Tensor
 ) -> None:
-    """ReLU, or on a GPU the tanh form of GELU, in the epilogue of cuBLASLt's product."""
+    """ReLU, or on a GPU the tanh form of GELU, in the epilogue of cuBLASLt's matmul."""
     torch._addmm_activation(bias, left, right, use_gelu=is_gelu, out=out)
 
 
 def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
-    """On a GPU, in one launch for dozens of dense tensors."""
+    """Copy each source to its target. On a GPU, dozens of dense tensors take one launch."""
     torch._foreach_copy_(targets, sources)
 
 
 def allows_tf32() -> bool:
-    """The older flags raise an error once a program has set this one."""
+    """Whether float32 matmuls may use TF32. The older flags raise once this one has been set."""
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 

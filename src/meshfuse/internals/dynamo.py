@@ -16,7 +16,10 @@ def register_backend(name: str, backend: Callable[..., Any]) -> None:
 
 
 def never_compiled_alone(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Unlike with `torch.compiler.disable`, a caller that is compiled may still take it in."""
+    """Keep Dynamo from compiling `function` as a frame of its own.
+
+    Unlike with `torch.compiler.disable`, a compiled caller may still inline it.
+    """
     from torch._dynamo.eval_frame import skip_code
 
     skip_code(function.__code__)
@@ -31,7 +34,7 @@ def mark_varying(tensor: torch.Tensor, axis: int) -> None:
 
 
 def copy_captured(module: fx.GraphModule) -> fx.GraphModule:
-    """A copy whose inputs may change. Dynamo reads those of its own again, afterwards."""
+    """Copy a captured graph, so that its inputs can change. Dynamo reads the original again."""
     graph = fx.Graph()
     copies: dict[Any, Any] = {}
     graph.output(graph.graph_copy(module.graph, copies))

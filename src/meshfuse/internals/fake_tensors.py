@@ -22,7 +22,7 @@ def is_plain_fake(value: Any) -> bool:
 
 
 def subclass_name(example: Any) -> str | None:
-    """Of the tensor subclass that `example` stands for, if any."""
+    """The name of the tensor subclass that `example` stands for, if any."""
     is_subclass = isinstance(example, torch.Tensor) and type(example) is not FakeTensor
     return type(example).__name__ if is_subclass else None
 
@@ -55,7 +55,7 @@ def run_on_examples(function: Callable[..., Any], arguments: Sequence[Any], near
 
 
 def view_again(target: Any, args: Any, kwargs: Any, near: Any) -> Any:
-    """On fake tensors, as Inductor will: it copies where the strides allow no `view`."""
+    """Take a view of fake tensors as Inductor will: by a copy, if the strides allow no view."""
     aten, shapes = torch.ops.aten, near.fake_mode.shape_env
     if target in (aten.view.default, aten._unsafe_view.default):
         target = aten.reshape.default
@@ -74,7 +74,7 @@ def example_like(model: Any, shape: Sequence[int]) -> Any:
 
 
 def new_fake_mode() -> Any:
-    """For the examples of a graph that Dynamo did not capture. Caches need its `ShapeEnv`."""
+    """A fake mode for a graph that Dynamo did not capture. The caches need its `ShapeEnv`."""
     from torch._subclasses.fake_tensor import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 

@@ -2,14 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Literal
 
 import torch
 from torch import fx
 
-Phase = Literal["inference", "forward", "backward"]
-GraphPass = Callable[[fx.GraphModule, Phase], None]
+GraphKind = Literal["inference", "forward", "backward"]
+GraphHook = Callable[[fx.GraphModule, GraphKind], AbstractContextManager[None]]
 
 # Inductor's settings that start each collective early and wait for it late.
 OVERLAP = {
@@ -27,7 +27,7 @@ def inductor_config(mode: str | None, options: Mapping[str, Any]) -> dict[str, A
 
 
 def inductor_flag(config: Mapping[str, Any], name: str) -> bool:
-    """As `config` sets it, or else the program or its environment."""
+    """One of Inductor's flags, from `config`, or else as the program or its environment set it."""
     from torch._inductor import config as defaults
 
     return bool(config.get(name, getattr(defaults, name)))
@@ -43,12 +43,8 @@ def _replaced(owner: type, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, original)
 
 
-def _writes_stay_ordered() -> AbstractContextManager[Any]:
-    """To fuse two loops on a CPU, Inductor gives one of them the other's ranges.
-
-    Before PyTorch 2.16 that loop then forgets which in-place writes it has to follow, and may read
-    a tensor before a scatter has added to it.
-    """
+def keeping_order_of_resized_loops() -> AbstractContextManager[Any]:
+    """Have a loop that gets new ranges still wait for the writes that it was to follow."""
     from torch._inductor.scheduler import SchedulerNode
 
     recompute = SchedulerNode.recompute_size_and_body
@@ -60,48 +56,41 @@ def _writes_stay_ordered() -> AbstractContextManager[Any]:
             node.add_fake_dep(dep)
         node.set_read_writes(node.read_writes.rename(node.mutation_renames))
 
-    if torch.__version__ >= (2, 16):  # type: ignore[operator]
-        return nullcontext()
     return _replaced(SchedulerNode, "recompute_size_and_body", recompute_in_order)
 
 
-def _operators_named_briefly() -> AbstractContextManager[Any]:
-    """For its log and its errors, Inductor prints a call's arguments, theirs, and so on.
-
-    A result with two readers is printed twice, so this takes exponential time in a chain of opaque
-    calls such as ours. PyTorch 2.11 does it for each operator that is new to it, even with no log.
-    """
+def printing_operators_as(describe: Callable[[Any, Any, Any], str]) -> AbstractContextManager[Any]:
+    """Have Inductor's log and errors show a call as `describe(target, args, kwargs)`."""
     from torch._inductor.exc import OperatorIssue
 
-    brief = staticmethod(lambda target, _args, _kwargs: f"  target: {target}")
-    return _replaced(OperatorIssue, "operator_str", brief, create=True)
+    return _replaced(OperatorIssue, "operator_str", staticmethod(describe))
 
 
 def compile_with_inductor(
-    module: fx.GraphModule, inputs: Sequence[Any], config: dict[str, Any], after_autograd: GraphPass
+    module: fx.GraphModule, inputs: Sequence[Any], config: dict[str, Any], around: GraphHook
 ) -> Any:
-    """Compile `module`; `after_autograd` sees each forward and backward graph before Inductor."""
+    """Compile `module`. Each graph that autograd gives is built inside `around(graph, kind)`."""
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     general: Any = torch.compiler.config
     tag = general.cache_key_tag  # a backward may be compiled later, when it is first called
 
     def inner_compile(graph: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
-        trained: Phase = "backward" if kwargs.get("is_backward") else "forward"
-        after_autograd(graph, "inference" if kwargs.get("is_inference") else trained)
-        with _operators_named_briefly(), _writes_stay_ordered(), general.patch(cache_key_tag=tag):
+        trained: GraphKind = "backward" if kwargs.get("is_backward") else "forward"
+        kind: GraphKind = "inference" if kwargs.get("is_inference") else trained
+        with around(graph, kind), general.patch(cache_key_tag=tag):
             return compile_fx_inner(graph, *args, **kwargs)
 
     return compile_fx(module, inputs, inner_compile=inner_compile, config_patches=config)
 
 
 def traced_kwargs(call: fx.Node) -> Any:
-    """The fake values of its keyword arguments before any pass ran, or None."""
+    """The fake values of the call's keyword arguments before any pass ran, or None."""
     return call.meta.get("eager_input_vals", (None, None))[1]
 
 
 def remove_no_ops(module: fx.GraphModule) -> None:
-    """The copies and casts that Inductor is about to remove."""
+    """Remove now the copies and casts that Inductor would remove later."""
     from torch._inductor.fx_passes.post_grad import remove_noop_ops
 
     remove_noop_ops(module.graph)
@@ -141,12 +130,6 @@ def lower_as_concatenation(operator: Any) -> None:
 def reset_cuda_graphs() -> None:
     if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
         trees.reset_cudagraph_trees()
-
-
-def inductor_errors() -> tuple[type[Exception], ...]:
-    from torch._inductor.exc import CppCompileError, InductorError
-
-    return CppCompileError, InductorError
 
 
 def cpp_compiler() -> str | None:

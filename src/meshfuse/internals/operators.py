@@ -22,7 +22,7 @@ def is_checkpoint(target: Any) -> bool:
 
 
 def is_operator(target: Any, operator: Any) -> bool:
-    """Dynamo may record an overload's packet in its place."""
+    """Whether `target` is `operator`, or the packet that Dynamo may record in its place."""
     return target is operator or target is operator.overloadpacket
 
 
@@ -34,6 +34,12 @@ def operator_name(target: Any) -> tuple[str, str] | None:
         return None
     namespace, name = target._qualified_op_name.split("::")
     return namespace, name
+
+
+def argument_names(target: Any) -> list[str]:
+    """Of an overload, or of the default overload of a packet."""
+    overload = target if isinstance(target, torch._ops.OpOverload) else target.default
+    return [argument.name for argument in overload._schema.arguments]
 
 
 def overloads(namespace: str, name: str) -> list[Any]:

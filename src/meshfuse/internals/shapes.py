@@ -12,7 +12,7 @@ def size_hint(size: int | torch.SymInt) -> int | None:
 
 
 def size_hints(sizes: Sequence[int | torch.SymInt]) -> tuple[int, ...]:
-    """For sizes or strides that do not depend on data."""
+    """`size_hint` of each size or stride, with 0 for one that depends on data."""
     return tuple(size_hint(size) or 0 for size in sizes)
 
 

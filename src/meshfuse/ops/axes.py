@@ -1,4 +1,4 @@
-"""A contraction's axes as one batch of matrix products, and what each way to compute it costs.
+"""A contraction's axes as one batch of matmuls, and what each way to compute it costs.
 
 Everything here is arithmetic on sizes and strides. A cost is the bytes that memory would move in
 the same time.
@@ -62,7 +62,7 @@ class Axis(NamedTuple):
 
 
 def _merged(axes: list[Axis]) -> list[Axis]:
-    """From the innermost, with each run that one stride can walk as one axis."""
+    """The axes from the innermost outwards, merged wherever one stride can walk several."""
     merged: list[Axis] = []
     for axis in sorted(axes, key=lambda axis: (axis.out, axis.a, axis.b)):
         if merged and axis[1:] == tuple(merged[-1].size * stride for stride in merged[-1][1:]):
@@ -73,7 +73,7 @@ def _merged(axes: list[Axis]) -> list[Axis]:
 
 
 def _take_best(axes: list[Axis]) -> Axis:
-    """The one to tile: along which neighbours lie, unless it is short."""
+    """Choose the axis to tile: the one whose elements are adjacent, unless it is short."""
     best = max(axes, key=lambda axis: (axis.size >= 16 and 1 in axis[1:], axis.size), default=None)
     return Axis() if best is None else axes.pop(axes.index(best))
 
@@ -124,7 +124,7 @@ class Arrangement(NamedTuple):
         ]
 
     def bare_cost(self, element_size: int, tf32: bool) -> float:
-        """The library's, if the matrices were dense and aligned."""
+        """The cost of cuBLAS, if the matrices were dense and aligned."""
         rate = _TF32_RATE if tf32 and element_size == 4 else _CUBLAS_RATE[element_size]
         work = self._members() * self.rows.size * self.columns.size * self.depth.size
         return max(sum(self._bytes(element_size)), work / rate)
@@ -136,7 +136,7 @@ class Arrangement(NamedTuple):
         return slowdown * self.bare_cost(element_size, tf32)
 
     def copying_cost(self, element_size: int, tf32: bool) -> float:
-        """The library's, with a copy of each operand and of the result."""
+        """The cost of cuBLAS, with a copy of each operand and of the result."""
         return self.bare_cost(element_size, tf32) + 2 * sum(self._bytes(element_size))
 
     def kernel_cost(self, element_size: int) -> float:

@@ -6,7 +6,7 @@ tensor has. Each gradient is a contraction too, written in the layout of its ope
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from meshfuse.ops.registration import fused_operator, kernel_operator
 
 
 def letters_of(equation: str) -> list[str]:
-    """Of the two operands and of the result."""
+    """The letters of the two operands and of the result."""
     return equation.replace("->", ",").split(",")
 
 
@@ -49,8 +49,12 @@ def _allocate(a: Tensor, b: Tensor, equation: str, order: str, *_: Any) -> Tenso
 def way_costs(
     arranged: Arrangement, size: int, tf32: bool, has_factor: bool, insist: bool
 ) -> dict[str, float]:
-    """cuBLAS can scale only by a number that the host knows."""
-    costs = {} if has_factor else {"library": arranged.cublas_cost(size, tf32)}
+    """The estimated cost of each way to compute a contraction.
+
+    With a factor in a tensor only our kernel will do, because cuBLAS scales by a number that the
+    host knows.
+    """
+    costs = {} if has_factor else {"cublas": arranged.cublas_cost(size, tf32)}
     costs["kernel"] = arranged.kernel_cost(size)
     # A batch that needs more programs than CUDA launches has no other way.
     if not (has_factor or insist) or math.isinf(min(costs.values())):
@@ -106,7 +110,7 @@ def strided_matmul(
     tf32 = internals.allows_tf32()
     costs = way_costs(arranged, a.element_size(), tf32, factor is not None, insist)
     way = min(costs, key=costs.__getitem__)
-    if way == "library":
+    if way == "cublas":
         members, *steps = arranged.batch[0] if arranged.batch else (1, 0, 0, 0)
         left, right, result = (
             tensor.as_strided((members, *shape), (step, *strides))
@@ -150,6 +154,19 @@ class _Contraction(torch.autograd.Function):
 
         grad_a = gradient(a, of_a, b, of_b, witnesses[count:])
         return grad_a, gradient(b, of_b, a, of_a, witnesses[:count]), *[None] * 7
+
+
+# Groups of the arguments of `contraction`, for the rule that emits it.
+class Form(NamedTuple):
+    equation: str
+    order: str  # the result's letters as they lie in memory, from the outermost
+    dtype: torch.dtype
+
+
+class Scaling(NamedTuple):
+    scale: float
+    multipliers: list[Any]
+    divisors: list[Any]
 
 
 @fused_operator(

@@ -1,4 +1,4 @@
-"""Products that cuBLAS computes, with or without cuBLASLt's epilogue."""
+"""Matmuls that cuBLAS computes, with or without cuBLASLt's epilogue."""
 
 from collections.abc import Hashable, Sequence
 
@@ -9,7 +9,7 @@ from torch import Tensor
 from meshfuse import internals
 from meshfuse.ops.registration import kernel_operator
 
-# A shallower product is bound by memory, where our kernel is as fast.
+# A shallower matmul is bound by memory, where our kernel is as fast.
 MIN_DEPTH = 256
 MAX_PROBES = 64  # each waits for the GPU, so sizes that change at every step must run out of them
 
@@ -22,9 +22,10 @@ _keeps_nan: dict[Hashable, bool] = {}
     only_launches=False,
 )
 def cublas_matmul(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None) -> None:
-    """cuBLAS's product under a name of ours, until `rules.neighbours` gives it its own back.
+    """`mm` or `addmm` under a name of ours, until the pass `restore_mm` renames it.
 
-    In between, Inductor would try padding the row count, which copies the rows and aligns nothing.
+    The name hides the call from Inductor's padding of the row count, which copies the rows and
+    aligns nothing.
     """
     if bias is None:
         torch.mm(left, right, out=out)
@@ -45,7 +46,7 @@ def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None, *, layer: Te
     only_launches=False,
 )
 def float32_matmul(out: Tensor, left: Tensor, right: Tensor) -> None:
-    """Of half-precision matrices. cuBLAS writes its accumulators as they are; a CPU cannot."""
+    """The float32 result of half-precision matrices. On a CPU the operands are widened first."""
     if left.is_cuda:
         torch.mm(left, right, torch.float32, out=out)
     else:
@@ -61,7 +62,10 @@ def unrounded_matmul(x: Tensor, weight: Tensor) -> Tensor:
 def has_epilogue_for(
     shape: Sequence[int], device: torch.device, activation: str | None, has_backward: bool
 ) -> bool:
-    """For a weight of `shape`. There is ReLU, and a tanh GELU that keeps nothing for backward."""
+    """Whether cuBLASLt applies `activation` for a weight of `shape`.
+
+    It has ReLU, and a tanh GELU that keeps nothing for backward.
+    """
     return (
         device.type == "cuda"
         and (activation == "relu" or (activation == "gelu_tanh" and not has_backward))

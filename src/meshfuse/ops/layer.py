@@ -22,7 +22,7 @@ MAX_FLOAT32_DEPTH = 32
 
 
 def kernel_wins(depths: Sequence[int], width: int, dtype: torch.dtype) -> bool:
-    """Whether the kernel beats the library for inputs of these depths and this output width."""
+    """Whether the kernel beats cuBLAS for inputs of these depths and this output width."""
     deepest = MAX_FLOAT32_DEPTH if dtype == torch.float32 and not interpreting() else MAX_DEPTH
     return (
         len(depths) <= MAX_MATMUL_INPUTS
@@ -32,8 +32,11 @@ def kernel_wins(depths: Sequence[int], width: int, dtype: torch.dtype) -> bool:
 
 
 def judged_width(width: int, dtype: torch.dtype, is_lone: bool = True) -> int:
-    """For `kernel_wins`. A lone product in half precision writes an odd width as it is, where the
-    library has to pad, so it counts as the aligned one."""
+    """The output width to pass to `kernel_wins`.
+
+    For a lone matmul in half precision, our kernel writes an odd width as it is, where cuBLAS has
+    to pad. Such a width therefore counts as aligned.
+    """
     return aligned(width) if is_lone and dtype != torch.float32 else width
 
 

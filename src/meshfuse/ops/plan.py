@@ -17,7 +17,7 @@ from meshfuse.ops.registration import fused_operator, kernel_operator
 class Plan(NamedTuple):
     index: Tensor  # type: ignore[assignment]  # int32 [rows]: each row's segment, in range
     order: Tensor  # int32 [rows]: the rows, stably sorted by segment
-    items: Tensor  # int32 [partials + segments, 4]: see `kernels.plan`
+    items: Tensor  # int32 [partials + segments, 4]: see `kernels.graph.plan`
 
     def counts(self, segments: int) -> Tensor:
         """The divisor of each segment's mean, [segments, 1]."""

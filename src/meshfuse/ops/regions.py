@@ -1,4 +1,4 @@
-"""A mark on the result of a checkpointed region. See `rules.regions`, which also removes it."""
+"""A mark on the result of a checkpointed region. `passes.lower.regions` adds and removes it."""
 
 from typing import Any
 

@@ -7,7 +7,8 @@ the graph that holds it can be cached.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import islice
 from typing import Any, TypeAlias
 
 import torch
@@ -43,7 +44,7 @@ def kernel_operator(
     """Register `fill(outputs, *arguments)`, where `outputs = allocate(*arguments)`.
 
     `allocate` is also the operator's fake implementation, so the two cannot disagree. If `fill`
-    writes its outputs by our kernels alone, its calls are replayed (see `kernels.replay`).
+    writes its outputs by our kernels alone, its calls are replayed (see `kernels.runtime.replay`).
     """
 
     def register(fill: Operator) -> Operator:
@@ -96,6 +97,12 @@ def fused_operator(schema: str) -> Callable[[Operator], Operator]:
         return operator
 
     return register
+
+
+def in_groups(arguments: Sequence[Any], *groups: Any) -> list[Any]:
+    """Divide an operator's arguments into named tuples. A schema itself cannot nest them."""
+    remaining = iter(arguments)
+    return [group._make(islice(remaining, len(group._fields))) for group in groups]
 
 
 def without_autocast(method: Operator) -> Operator:

@@ -1,4 +1,4 @@
-"""Linears of one input, such as a query, a key and a value, as one product."""
+"""Linears of one input, such as a query, a key and a value, as one matmul."""
 
 import functools
 from typing import Any
@@ -52,7 +52,7 @@ class _SharedInputLinears(torch.autograd.Function):
         shares = [matmul(grad, w, layer=w) for grad, w in pairs if grad is not None]
         return (
             None,
-            functools.reduce(torch.add, shares) if shares else None,  # one product, in the end
+            functools.reduce(torch.add, shares) if shares else None,  # one matmul, in the end
             *(None if grad is None else matmul(grad.T, x, layer=w) for grad, w in pairs),
             *(None if grad is None else grad.sum(0) for grad in grads if ctx.has_bias),
         )

@@ -21,6 +21,6 @@ def sum_terms(
     dtype: torch.dtype,
 ) -> Tensor:
     """sum(gathered) + sum(x W^T) + bias, rounded once to `dtype`."""
-    products = [project(x, weight, None, 0) for x, weight in zip(inputs, weights, strict=True)]
-    terms = [*gathered, *products, *([] if bias is None else [bias])]
+    matmuls = [project(x, weight, None, 0) for x, weight in zip(inputs, weights, strict=True)]
+    terms = [*gathered, *matmuls, *([] if bias is None else [bias])]
     return functools.reduce(torch.add, terms).to(dtype, copy=True)

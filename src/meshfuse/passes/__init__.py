@@ -1,1 +1,1 @@
-"""Edits to a graph, in a folder for each phase. `compiler.pipeline` lists them in order."""
+"""Edits to a graph, in a folder for each phase. `compiler.table` lists them in order."""

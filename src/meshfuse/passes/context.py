@@ -1,14 +1,15 @@
-"""What a rule works with, and the checks that the rules share."""
+"""What a pass is given: the graph, the settings, and the record that it writes to."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from meshfuse.graph.decisions import Decline, Record
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.values import elements, tensor
-from meshfuse.passes.profit import MIN_BYTES
+from meshfuse.internals import GraphKind
+from meshfuse.passes import profit
 
 
 @dataclass(frozen=True)
@@ -20,20 +21,16 @@ class Settings:
 
 @dataclass(frozen=True)
 class Context:
+    """For a pass before autograd."""
+
     editor: Editor
     settings: Settings
     record: Record
+    name: str = ""  # of the pass that is running
 
-    def run(self, name: str, rule: "Rule") -> None:
-        """Offer every call to `rule`, and record its answers."""
-        for node in self.editor.nodes():
-            try:
-                what = rule(node, self)
-            except Decline as reason:
-                self.record.decline(name, node, str(reason))
-            else:
-                if what is not None:
-                    self.record.apply(name, node, what)
+    def note(self, node: Node, what: str) -> None:
+        """Record an edit by a pass that is no rule."""
+        self.record.note(self.name, node, what)
 
     def require_gain(self, condition: bool, reason: str) -> None:
         """Decline a rewrite that is safe but would not pay, unless it is forced."""
@@ -41,17 +38,47 @@ class Context:
             raise Decline(reason)
 
     def require_large(self, node: Node, least: int) -> None:
+        """On a GPU, decline unless the value of `node` has `least` bytes."""
         value = tensor(node)
         size = (elements(value.shape) or 0) * value.element_size()
-        least = min(least, MIN_BYTES) if self.settings.cuda_graphs else least
+        least = min(least, profit.MIN_BYTES) if self.settings.cuda_graphs else least
         self.require_gain(
             size >= least or value.is_cpu,
             f"{size / 2**20:.1f} MiB is too small to repay the launches (from {least >> 20} MiB)",
         )
 
 
-# A rule looks at one node. It returns what it did, or None if the node is not its kind, or raises
+@dataclass(frozen=True)
+class TracedContext:
+    """For a pass after autograd. The pipeline recompiles `module` when all passes have run."""
+
+    module: GraphModule
+    kind: GraphKind
+    record: Record
+    has_wrappers: bool  # whether an input is a tensor such as `DTensor`, which holds others
+    is_rewritten: bool  # whether a pass before autograd changed the graph
+    name: str = ""  # of the pass that is running
+
+    def note(self, node: Node, what: str) -> None:
+        self.record.note(self.name, node, what)
+
+
+# A rule looks at one call. It returns what it did, or None if the call is not its kind, or raises
 # `Decline` for a near miss.
 Rule = Callable[[Node, Context], str | None]
-# A pass looks at the whole graph, and keeps the record itself.
-Pass = Callable[[Context], None]
+
+
+def each_call(rule: Rule) -> Callable[[Context], None]:
+    """A pass that offers every call to `rule`, in order, and records its answers."""
+
+    def run(context: Context) -> None:
+        for node in context.editor.nodes():
+            try:
+                what = rule(node, context)
+            except Decline as reason:
+                context.record.decline(context.name, node, str(reason))
+            else:
+                if what is not None:
+                    context.record.apply(context.name, node, what)
+
+    return run

@@ -23,13 +23,13 @@ _OUR_MATMULS = (mlp, project, sum_terms, shared_input_linears, contraction)
 
 
 def _maker(node: Node) -> Node:
-    """For one of a call's several results, the call."""
-    is_item = node.target is operator.getitem and not is_tensor(node.args[0])
+    """Look through a `getitem` to the call that has several results."""
+    is_item = node.target is operator.getitem and not is_tensor(node.all_input_nodes[0])
     return node.all_input_nodes[0] if is_item else node
 
 
 def is_matmul(node: Node) -> bool:
-    """Whether `node` comes from a product, fused or not."""
+    """Whether `node` comes from a matmul, fused or not."""
     return _maker(node).target in _OUR_MATMULS or call_named(node, *_MATMULS) is not None
 
 
@@ -46,14 +46,14 @@ def comes_from_memory(node: Node, *, strided: bool = False) -> bool:
 
 
 def _is_attended(node: Node) -> bool:
-    """Whether `node` is attention, or a permutation for it: its kernels read through strides."""
+    """Whether `node` is attention or a permutation for it. Attention reads any strides."""
     if call_named(node, "permute", "transpose"):
         return any(map(_is_attended, node.users))
     return call_named(node, "scaled_dot_product_attention") is not None
 
 
 def goes_to_memory(node: Node) -> bool:
-    """Whether `node`, or a view of it, is returned or read by a product."""
+    """Whether `node`, or a view of it, is returned or read by a matmul."""
     return any(
         goes_to_memory(user)
         if call_named(user, *_VIEWS)

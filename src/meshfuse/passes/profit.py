@@ -1,8 +1,76 @@
-"""When a rewrite pays."""
+"""When a rewrite pays: the thresholds of all passes, each with its reason or its measurement.
 
-# Below this the library's kernels are as fast as ours, and launches are most of the time.
+Figures are from an H100 unless they say otherwise, and `meshfuse bench SUITE` repeats them. A
+threshold with no figure beside it is a judgement, for the reason given. The option "meshfuse.force"
+lifts the conditions that go through `Context.require_gain` and `Context.require_large`.
+
+An operator that chooses between kernels needs its figures at run time, so those are in `ops`:
+`layer.py` and `cublas.py` (our matmul or cuBLAS), `axes.py` and `short_contraction.py`
+(contractions), and `functional/dispatch.py` (uncompiled calls).
+"""
+
+# All rules on a GPU, in bytes of the edge tensor or of whatever the rule computes.
+
+# Below this, PyTorch's kernels are as fast as ours, and launches are most of the time. In a CUDA
+# graph the host launches nothing, so there this value replaces the two larger ones.
 MIN_BYTES = 8 << 20
-# Projections and index plans add launches, so the GPU needs more to do while the host makes them;
-# more still where the plan is all that is gained. In a CUDA graph the host makes none.
+# Projections and index plans add launches, so the GPU needs more to do while the host makes them.
+# In `layers`, edge tensors of 40 MiB (10,242 nodes, width 256) train at 0.99 of stock's speed. In
+# `processor`, those of 320 MiB train at 1.95 times its speed.
 MIN_BYTES_WITH_PLAN = 32 << 20
+# For a segment sum whose rows come from no matmul, where replacing the atomics is the only gain.
 MIN_BYTES_FOR_PLAN_ALONE = 128 << 20
+
+# batch, in calls. In `dg`, each neighbouring rank adds 97 calls, and with 26 of them the rule cuts
+# a call from 1.22 to 0.47 ms and a cold compile from 57 to 17 s.
+
+BATCH_MIN_CALLS = 3  # in each subgraph, after one is subtracted for each join beyond the first
+BATCH_MIN_SAVED = 12  # such as a flux of 6 calls on three boundaries
+# Equal lengths are less often one function on other data, and more often a model's branches.
+BATCH_MIN_EQUAL_SUBGRAPHS = 3
+BATCH_MIN_EQUAL_CALLS = 6
+BATCH_MIN_EQUAL_SAVED = 48  # also for subgraphs that are joined as wholes
+# A subgraph with a result this large repays its own launches. It is joined only as one of
+# `BATCH_MANY` or more, and if it is at most half of their total.
+BATCH_LARGE_BYTES = 1 << 20
+BATCH_MANY = 8
+
+# fields
+
+FIELDS_MIN_BYTES = 1 << 20
+
+# split_linear. In `cpu`, on two cores of a Xeon, a network of width 256 trains 1.46 times as fast.
+
+# The gather moves rows of the output's width instead of the table's. So a table stays as it is if
+# the output is more than this many times as wide.
+SPLIT_MAX_WIDENING = 4
+SPLIT_MIN_CPU_MULTIPLIES = 1 << 21  # that the split has to save
+# A CPU computes unrounded terms in float32. With AMX, half precision is several times as fast.
+AMX_SPEED = 4
+# With dynamic shapes, the graph is kept until a table has this many times the gathered rows.
+SPLIT_MAX_TABLE_GROWTH = 1.25
+
+# affine, for linears of one input. At BERT's size the merged launch takes the GPU a sixth longer
+# than cuBLAS's three, and takes the host half as long.
+
+SHARED_INPUT_MAX_MULTIPLIES = 1 << 30  # in each linear; a larger one fills the GPU by itself
+# Past that the GPU loses a little and the host gains, which pays while launching a matmul takes as
+# long as computing it. That is about 20 µs, or this much work in half precision.
+MULTIPLIES_IN_A_LAUNCH = 6 * 10**9
+ELEMENTS_IN_A_LAUNCH = 3 * 10**7
+SHARED_INPUT_FEW_ROWS = 64  # up to this, reading the weights takes all the time, at any depth
+
+# segment_sum. In `layers`, a graph convolution trains 2.26 times as fast as stock's in bfloat16.
+
+# Sorting moves about this many bytes for each row, so thinner rows are better added with atomics.
+SEGMENT_MIN_ROW_BYTES = 64
+
+# matmul. In `matmul`, folding the copies of 32 MiB operands gives 1.4 to 2.5 times stock's speed.
+
+MATMUL_MIN_SAVING = 4 << 20  # in bytes moved; less is within the error of `ops/axes.py`'s estimates
+
+# casts
+
+CASTS_MIN_COUNT = 8  # in one launch
+CASTS_MAX_ELEMENTS = 1 << 22  # of one tensor: it takes the GPU as long as a launch takes the host
+CASTS_MAX_ELEMENTS_TOGETHER = 1 << 24  # bounds the memory of copies that are made early, or late

@@ -1,4 +1,4 @@
-"""After autograd: a call that may write to one operand does not get it as another too.
+"""Inductor removes the clone that keeps a call from reading what the call overwrites.
 
     u.index_add_(0, i, u.clone())
     advance(u, u.clone())             a custom operator, or a Triton kernel, that writes to u
@@ -9,12 +9,13 @@ operand gets a copy that Inductor cannot remove.
 Near miss: `advance(u, u)`, where the two share their memory in eager too.
 """
 
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from meshfuse import internals
 from meshfuse.graph.traced import memory
 from meshfuse.graph.updates import copy_read_operands, is_scatter, read_operands, written_operands
 from meshfuse.graph.values import is_tensor, storages_in
+from meshfuse.passes.context import TracedContext
 
 
 def _separate(call: Node) -> None:
@@ -26,10 +27,13 @@ def _separate(call: Node) -> None:
     copy_read_operands(call, apart_in_eager, lambda operand: memory(operand) in written)
 
 
-def separate_operands(module: GraphModule) -> None:
+def separate_operands(context: TracedContext) -> None:
+    module = context.module
     if not any(map(written_operands, module.graph.nodes)):
         return
     internals.remove_no_ops(module)  # which would pass for memory of their own
     for call in [node for node in module.graph.nodes if written_operands(node)]:
+        operands = call.all_input_nodes
         _separate(call)
-    module.recompile()
+        if call.all_input_nodes != operands:
+            context.note(call, "copied an operand that the call would overwrite while reading it")

@@ -1,4 +1,10 @@
-"""Bounds checks for the indices that are left to Inductor on a CPU."""
+"""On a CPU, an index out of range in one of Inductor's threaded loops aborts the process.
+
+    torch.compile(lambda x, i: x[i] * 2)(x, i + len(x))        ends Python, with no IndexError
+
+So the index of each gather and segment sum that is left to Inductor is checked before the loop.
+Near miss: a long index into thin rows, where the check would take as long as the work.
+"""
 
 from contextlib import suppress
 
@@ -6,23 +12,22 @@ from torch import Tensor
 from torch.fx import Node
 
 from meshfuse.graph.decisions import Decline
-from meshfuse.graph.editor import Editor
 from meshfuse.graph.recognise.spellings import Gather, as_gather, as_segment_sum
 from meshfuse.graph.values import elements, is_integer, is_tensor, tensor
 from meshfuse.ops.plan import checked_index
+from meshfuse.passes.context import Context
 
 MAX_THIN_CHECK = 4096
 MIN_CHECKED_ROW_BYTES = 128
 
 
 def _check_costs_too_much(index: Node, rows: Tensor) -> bool:
-    """For a long index into thin rows, the check would take as long as the work."""
     count, moved = elements(tensor(index).shape) or 0, elements(rows.shape) or 0
     return count > MAX_THIN_CHECK and moved * rows.element_size() < count * MIN_CHECKED_ROW_BYTES
 
 
-def check_cpu_indices(editor: Editor) -> None:
-    """Inductor's threaded loops would abort Python on a bad index."""
+def check_cpu_indices(context: Context) -> None:
+    editor = context.editor
     for node in editor.nodes():
         with suppress(Decline):  # a scatter that is no segment sum stays as it is
             use = as_gather(node, editor.effects) or as_segment_sum(node, editor.effects)
@@ -40,3 +45,4 @@ def check_cpu_indices(editor: Editor) -> None:
                 checked = editor.emit(node, "view", checked, line)
                 checked = editor.emit(node, "expand_as", checked, operand)
             node.replace_input_with(operand, checked)
+            context.note(node, "checks the index before Inductor's loop")

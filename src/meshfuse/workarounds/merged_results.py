@@ -1,10 +1,11 @@
-"""After autograd: results that are apart in eager stay apart.
+"""PyTorch merges equal calls that have several results, even if the program returns both.
 
-    return layer_norm(x), layer_norm(x)
+    a, b = torch.compile(lambda x: (x.max(0).values, x.max(0).values))(x)      x needs a gradient
+    a.detach().zero_()                                                          b is zero too
 
-PyTorch merges equal calls, except those whose result is returned. It overlooks a call with several
-results, as most of ours are, so a write to one of the two would change the other, or what backward
-keeps. Each taking of the merged result still has a fake value of its own, which tells them apart.
+Most of our operators have several results, so a write to one result would change the other, or
+what backward keeps. Each `getitem` of the merged call still has a fake value of its own. Where two
+such values do not share their memory, the later one gets a copy.
 Near miss: one result and a view of it, which share their memory in eager too.
 """
 
@@ -12,14 +13,18 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from meshfuse import internals
 from meshfuse.graph.traced import emit, memory, viewed
 from meshfuse.graph.values import is_tensor, tensor
+from meshfuse.passes.context import TracedContext
 
 
-def separate_results(module: GraphModule) -> None:
+def separate_results(context: TracedContext) -> None:
+    if context.kind != "forward":
+        return
+    module = context.module
     output: Any = module.graph.output_node()
     takings = {viewed(node) for node in output.all_input_nodes if is_tensor(node)}
     first: dict[object, Node] = {}
@@ -32,5 +37,4 @@ def separate_results(module: GraphModule) -> None:
                 copies[storage] = emit(taking, torch.ops.aten.clone.default, earlier)
             taking.replace_all_uses_with(copies[storage])
             module.graph.erase_node(taking)
-    if copies:
-        module.recompile()
+            context.note(taking, "copied a result that PyTorch had merged with another")

@@ -1,6 +1,9 @@
-"""A tensor with the negative bit, such as `z.conj().imag`, stores the opposite of its values.
+"""Inductor's code ignores the negative bit, which says that a tensor stores minus its values.
 
-Inductor's code reads what is stored, so no such tensor may reach it.
+    torch.compile(lambda x: x + 1)(z.conj().imag)        gives z.imag + 1
+
+So no such tensor may reach it. A graph with such an input runs eagerly, and such a gradient is
+resolved before backward reads it.
 """
 
 from collections.abc import Callable
@@ -15,7 +18,7 @@ from meshfuse.graph.values import example, is_one, tensors_in
 
 
 def reader_of_negated_input(module: GraphModule) -> Node | None:
-    """Dynamo guards the bit, so the answer holds for every call of the graph."""
+    """A call that reads an input with the bit. Dynamo guards the bit, so later calls agree."""
     for node in module.graph.find_nodes(op="placeholder"):
         if node.users and any(part.is_neg() for part in tensors_in(example(node))):
             reader: Node = next(iter(node.users))
@@ -24,9 +27,9 @@ def reader_of_negated_input(module: GraphModule) -> Node | None:
 
 
 def as_eager_code(module: GraphModule) -> Callable[..., Any]:
-    """Without AOTAutograd, which loses the bit where inputs share memory and one is written to.
+    """Run the graph without AOTAutograd, which loses the bit if aliased inputs are written to.
 
-    Dynamo's checkpoints rely on it to draw the same random numbers again, so they are replaced.
+    Dynamo's checkpoints need AOTAutograd to repeat their random draws, so they become eager ones.
     """
     for part in module.modules():
         if isinstance(part, GraphModule):
@@ -57,7 +60,10 @@ def _is_exposed(node: Any) -> bool:
 
 
 def resolve_gradients(module: GraphModule, compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """`compiled`, for gradients with the bit: no guard tells if backward will get one."""
+    """Wrap `compiled` so that its backward gets gradients without the bit.
+
+    Always wrap if a gradient could have it: Dynamo does not guard on gradients.
+    """
     results, inputs = (
         [at for at, node in enumerate(nodes) if _is_exposed(node)]
         for nodes in (

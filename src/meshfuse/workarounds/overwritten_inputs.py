@@ -1,35 +1,40 @@
-"""After autograd: backward keeps a copy of an input that forward overwrites.
+"""Backward may read the new value of an input that forward overwrites.
 
-    y = (x + m).tanh();  m.add_(1)
+    y = (x + m).tanh().sin();  m.add_(1)        the gradient of x is silently wrong
 
-PyTorch may keep `x` and `m` for backward and compute the sum again there, from the new `m`: under
-stock `torch.compile` this gradient is silently wrong. These graphs are functional but for a last
-`copy_` into each written input, so an output that is a view of that input stands for its old value.
+PyTorch keeps `x` and `m` for backward and computes the sum again there, from the new `m`. So
+backward gets a copy, taken before the write. The forward graph is functional except for a last
+`copy_` into each written input, so an output that views such an input stands for its old value.
 Near miss: an input that backward writes to as well, which is kept for that purpose.
 """
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from meshfuse import internals
+from meshfuse.graph.arguments import argument
 from meshfuse.graph.traced import maker
 from meshfuse.graph.values import tensor
 from meshfuse.ops.copies import strided_copy
+from meshfuse.passes.context import TracedContext
 
 aten = torch.ops.aten
 
 
 def _is_written_again(write: Node) -> bool:
-    """PyTorch then has the first write's value saved, so that it is not applied twice."""
+    """Whether backward writes to the same input.
+
+    PyTorch then saves the value of the first write, so that it is not applied twice.
+    """
     return write.all_input_nodes[-1].meta.get("recompute") == CheckpointPolicy.MUST_SAVE
 
 
-def keep_overwritten(module: GraphModule) -> None:
-    graph = module.graph
+def keep_overwritten(context: TracedContext) -> None:
+    graph = context.module.graph
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
     inputs = graph.find_nodes(op="placeholder")
-    overwritten = {write.args[0] for write in writes if not _is_written_again(write)} & set(inputs)
+    overwritten = {argument(w, "self") for w in writes if not _is_written_again(w)} & set(inputs)
     output = graph.output_node()
     stale = [node for node in output.all_input_nodes if maker(node) in overwritten]
     for node in stale:
@@ -39,5 +44,4 @@ def keep_overwritten(module: GraphModule) -> None:
             strided_copy, [tensor(node).detach()], tensor(node)
         )
         output.replace_input_with(node, copy)
-    if stale:
-        module.recompile()
+        context.note(node, "backward keeps a copy of an input that forward overwrites")

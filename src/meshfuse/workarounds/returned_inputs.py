@@ -1,17 +1,25 @@
-"""A result that is a new tensor in eager is never one of the inputs."""
+"""Inductor may simplify a new tensor to one of the graph's inputs, and return that input.
+
+    def step(state, x):
+        return state.zero_() + x        becomes `return x`
+
+A later write to the result would then change `x`. Such a result gets a copy.
+Near miss: a result that is an input, or a view of one, in eager too.
+"""
 
 from typing import Any
-
-from torch.fx import GraphModule
 
 from meshfuse import internals
 from meshfuse.graph.traced import emit
 from meshfuse.graph.values import is_tensor
 from meshfuse.ops.copies import strided_copy
+from meshfuse.passes.context import TracedContext
 
 
-def separate_from_inputs(module: GraphModule) -> None:
-    """`state.zero_(); return state + x` is simplified to `return x`, which the caller may edit."""
+def separate_from_inputs(context: TracedContext) -> None:
+    if context.kind == "backward":
+        return
+    module = context.module
     output: Any = module.graph.output_node()
     results = list(output.args[0])
     for at, is_alias in internals.results_alias_inputs().items():
@@ -21,6 +29,6 @@ def separate_from_inputs(module: GraphModule) -> None:
             source = source.all_input_nodes[0]
         if not is_alias and is_tensor(source) and source.op == "placeholder":
             results[at] = emit(output, strided_copy, results[at])
+            context.note(results[at], "copied a result that PyTorch had simplified to an input")
     if results != list(output.args[0]):
         output.args = (tuple(results),)
-        module.recompile()

@@ -1,7 +1,11 @@
-"""Hooks on saved tensors, such as `save_on_cpu`, may hand back a copy with other strides.
+"""A compiled backward fails if a hook on saved tensors hands back a copy with other strides.
 
-A compiled backward insists on the strides that forward saved, and ours may save a view where the
-program had a whole tensor. So the strides are put back.
+    with save_on_cpu(pin_memory=True):
+        y = torch.compile(torch.sin)(x.T)
+    y.sum().backward()        an assertion on strides fails
+
+Our operators may save a view where the program had a whole tensor, so they would meet this where
+stock `torch.compile` does not. The hooks are wrapped in a pair that puts the strides back.
 """
 
 from collections.abc import Callable
@@ -32,7 +36,10 @@ def _unpack(unpack: Callable[[Any], Tensor], packed: tuple[Any, tuple[int, ...]]
 
 
 def keep_saved_strides(module: GraphModule, compiled: Callable[..., Any]) -> Callable[..., Any]:
-    """`compiled`, for any hooks: no guard tells if a later call has them."""
+    """Wrap `compiled` so that backward gets the strides that forward saved.
+
+    Always wrap: Dynamo does not guard on saved-tensor hooks.
+    """
 
     def call(*given: Any) -> Any:
         if (hooks := internals.saved_tensor_hooks()) is None:

@@ -1,6 +1,6 @@
-"""After autograd: no two gradients are different views of the same elements.
+"""Two leaves can get the same memory as their `.grad`.
 
-    layer_norm(x + y)      backward returns one tensor, viewed in the shape of x, twice
+    linear(x + y, w)        with batch axes, backward returns two views of one tensor
 
 Autograd makes a dense gradient that nothing else refers to a leaf's `.grad`, without a copy. It
 counts references to the tensor and not to its memory, and Inductor makes a new tensor for each view
@@ -15,16 +15,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from meshfuse.graph.traced import emit, memory, replay, viewed
 from meshfuse.graph.values import is_tensor, tensor
 from meshfuse.internals import known_true, remove_no_ops, size_hints, storage_keys
 from meshfuse.ops.views import one_tensor
+from meshfuse.passes.context import TracedContext
 
 
 def _is_gradient(node: Any) -> bool:
-    """A jagged tensor's offsets are returned too, and PyTorch knows them by their identity."""
+    """Whether this output is a gradient.
+
+    The offsets of a jagged tensor are returned too. PyTorch knows them by identity, so they must
+    not be replaced.
+    """
     if not (is_tensor(node) and is_tensor(viewed(node))):
         return False
     return tensor(node).is_floating_point() or tensor(node).is_complex()
@@ -81,7 +86,10 @@ def _separate(
             gradients[at] = view
 
 
-def separate_gradients(module: GraphModule, has_wrappers: bool) -> None:
+def separate_gradients(context: TracedContext) -> None:
+    if context.kind != "backward":
+        return
+    module = context.module
     remove_no_ops(module)  # which would pass for memory of their own
     output: Any = module.graph.output_node()
     gradients = list(output.args[0])
@@ -91,6 +99,8 @@ def separate_gradients(module: GraphModule, has_wrappers: bool) -> None:
         if _is_gradient(node) and _is_dense(value := replay(node, known)):
             sharing[memory(node)][at] = value
     for values in sharing.values():
-        _separate(gradients, values, output, has_wrappers)
+        _separate(gradients, values, output, context.has_wrappers)
+    for old, new in zip(output.args[0], gradients, strict=True):
+        if new is not old:
+            context.note(old, "keeps a gradient from sharing its elements with another")
     output.args = (tuple(gradients),)
-    module.recompile()

@@ -1,4 +1,4 @@
-"""After autograd: Inductor overwrites an input in place only where that is provably safe.
+"""Inductor may overwrite an input while other work still needs its old value.
 
     total = pending.index_add(0, i, m);  pending.zero_();  return total
 
@@ -21,6 +21,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from meshfuse import internals
+from meshfuse.graph.arguments import argument
 from meshfuse.graph.traced import CAST, emit, maker
 from meshfuse.graph.updates import (
     copy_read_operands,
@@ -30,15 +31,16 @@ from meshfuse.graph.updates import (
     written_operands,
 )
 from meshfuse.graph.values import is_tensor
-from meshfuse.internals import Phase, returns_a_view
+from meshfuse.internals import returns_a_view
 from meshfuse.ops.copies import write_back_
+from meshfuse.passes.context import TracedContext
 
 aten = torch.ops.aten
 _SIZES = (aten.sym_size.int, aten.sym_stride.int, aten.sym_numel.default)
 
 
 def _data_operands(node: Node) -> list[Node]:
-    """Those whose elements it reads. Of its destination, `copy` reads the layout only."""
+    """The operands whose elements `node` reads. `copy` reads only its destination's layout."""
     if node.target in _SIZES:
         return []
     is_copy = node.target in (aten.copy.default, aten.copy_.default)
@@ -135,8 +137,8 @@ def _read_before_writing(scatters: list[Node], target: Node, flow: _Flow) -> Non
         copy_read_operands(scatter, read_operands(scatter), reads_target)
 
 
-def write_back_last(module: GraphModule, phase: Phase) -> None:
-    graph = module.graph
+def write_back_last(context: TracedContext) -> None:
+    module, graph = context.module, context.module.graph
     writes = graph.find_nodes(op="call_function", target=aten.copy_.default)
     writes = [write for write in writes if write.all_input_nodes[0].op == "placeholder"]
     if not writes:
@@ -144,7 +146,7 @@ def write_back_last(module: GraphModule, phase: Phase) -> None:
     internals.remove_no_ops(module)  # which would pass for memory of their own
     graph.eliminate_dead_code()  # views of a destination, whose copy has just been removed
     output = graph.output_node()
-    is_remade = {} if phase == "backward" else internals.results_alias_inputs()
+    is_remade = {} if context.kind == "backward" else internals.results_alias_inputs()
     outputs = enumerate(internals.tree_leaves(output.args))
     exposed = {node for at, node in outputs if not is_remade.get(at)}
     flow = _Flow(module, [write.all_input_nodes[0] for write in writes])
@@ -159,10 +161,10 @@ def write_back_last(module: GraphModule, phase: Phase) -> None:
             continue
         unsafe.append(write)
     if unsafe:
-        inputs, values = ([write.args[side] for write in unsafe] for side in (0, 1))
+        inputs, values = ([argument(write, side) for write in unsafe] for side in ("self", "src"))
         for write, target in zip(unsafe, inputs, strict=True):
             write.replace_all_uses_with(target)
             graph.erase_node(write)
+            context.note(write, "overwrites an input only at the graph's end")
         results = [node for node in output.all_input_nodes if is_tensor(node)]
         emit(output, write_back_, inputs, values, results)
-    module.recompile()

@@ -5,6 +5,8 @@ from networks import Network
 from support import DEVICE, EDGES, NODES, WIDTH, Traced, assert_same, check, graph, index, rand
 from torch.utils.checkpoint import checkpoint
 
+from meshfuse.graph.arguments import argument
+
 
 def edge_sized(nodes):
     return [node for node in nodes if EDGES in node.all_input_nodes[0].meta["val"].shape]
@@ -35,7 +37,7 @@ def test_under_autocast_only_the_first_edges_are_cast_on_their_own(mode):
     )
     casts = edge_sized(backend.calls("convert_element_type"))
     assert len(casts + edge_sized(backend.calls("opaque_copy"))) == 1
-    read = [node.args[8] for node in backend.calls("norm_backward") if node.args[8]]
+    read = filter(None, (argument(node, "grad_sums") for node in backend.calls("norm_backward")))
     assert all(grad.meta["val"].dtype == torch.half for grad in read)
 
 
@@ -65,7 +67,7 @@ def test_a_recomputed_activation_is_written_once(recomputed):
 
     backend = check(fn, (rand(EDGES, WIDTH), rand(24, WIDTH), rand(16, 24)))
     [call] = backend.calls("matmul_backward")
-    assert call.args[4] is not recomputed
+    assert argument(call, "recompute") is not recomputed
 
 
 def test_a_recomputed_activation_alone_needs_no_product():

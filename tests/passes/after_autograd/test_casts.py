@@ -2,7 +2,7 @@ import torch
 import torch.nn.functional as F
 from support import DEVICE, EDGES, WIDTH, assert_same, check, compile_for_real, rand, weight
 
-from meshfuse.passes.after_autograd import casts
+from meshfuse.passes import profit
 
 
 def half():
@@ -29,11 +29,11 @@ def test_weights_and_their_gradients_take_one_launch_each():
 
 
 def test_a_few_are_left():
-    assert merged(chain, layers(casts.MIN_CASTS - 1)) == []
+    assert merged(chain, layers(profit.CASTS_MIN_COUNT - 1)) == []
 
 
 def test_a_launch_holds_a_bounded_amount(monkeypatch):
-    monkeypatch.setattr(casts, "MAX_ELEMENTS_TOGETHER", 8 * WIDTH**2)
+    monkeypatch.setattr(profit, "CASTS_MAX_ELEMENTS_TOGETHER", 8 * WIDTH**2)
     assert merged(chain, layers(17)) == [8] * 4
 
 

@@ -22,7 +22,7 @@ def test_a_step_that_was_split_by_hand(dtype):
     parameters = weight(WIDTH, 3 * WIDTH, dtype=dtype), rand(WIDTH, dtype=dtype)
     backend = check(fn, (*graph(dtype=dtype), *parameters))
     assert "fused 1 linears and 2 gathers" in str(backend.report)
-    assert "merged 2 sibling linears" in str(backend.report)
+    assert "merged 2 linears of one input" in str(backend.report)
     assert not backend.calls("index_put")
 
 

@@ -219,7 +219,7 @@ def test_when_it_pays(fn, size, reason):
     assert all(reason in d.reason for d in report.declined if d.rule == "matmul")
 
 
-@pytest.mark.parametrize("way", ["library", "kernel", "copies"])
+@pytest.mark.parametrize("way", ["cublas", "kernel", "copies"])
 @pytest.mark.parametrize("scale", [0.125, 3])
 def test_every_way_gives_the_same(way, scale, monkeypatch):
     monkeypatch.setattr("meshfuse.ops.contraction.way_costs", lambda *_: {way: 0})

@@ -3,6 +3,8 @@ import torch
 import torch.nn.functional as F
 from support import DTYPES, EDGES, NODES, WIDTH, Traced, check, index, rand
 
+from meshfuse.graph.arguments import argument
+
 
 def arguments(dtype=torch.float32, width=WIDTH, edges=EDGES):
     sizes = [(edges, width), (edges, width), (width,), (width,)]
@@ -52,7 +54,7 @@ def test_a_sum_of_two_dtypes_that_is_also_returned(rows):
     y, e, w, b, _ = arguments(edges=rows)
     backend = check(fn, (y.detach().half().requires_grad_(), e, w, b))
     [call] = backend.calls("norm_backward")
-    assert {call.args[1], call.args[2]} == {torch.half, torch.float32}
+    assert {argument(call, "out"), argument(call, "copy")} == {torch.half, torch.float32}
 
 
 def test_a_message_with_another_reader_is_written_out():
@@ -141,7 +143,7 @@ def test_large_means_and_constant_rows():
     ],
 )
 def test_near_misses(fn, shape, reason, monkeypatch):
-    monkeypatch.setattr("meshfuse.passes.fuse.norm.MIN_BYTES", 0)
+    monkeypatch.setattr("meshfuse.passes.profit.MIN_BYTES", 0)
     assert reason in check(fn, (rand(*shape),), {}).reasons("norm")
 
 
@@ -173,7 +175,7 @@ def test_a_cast_that_is_written_or_detached_stays_before_the_sum():
 
 
 def test_a_norm_between_two_products_is_taken(monkeypatch):
-    monkeypatch.setattr("meshfuse.passes.fuse.norm.MIN_BYTES", 0)
+    monkeypatch.setattr("meshfuse.passes.profit.MIN_BYTES", 0)
     operands = rand(EDGES, WIDTH), rand(WIDTH, WIDTH)
     assert check(lambda y, w: norm(y @ w) @ w, operands, {}).applied == {"norm": 1}
     assert not check(lambda y, w: norm(y @ w).sin() @ w, operands, {}).applied

@@ -70,7 +70,7 @@ def test_near_misses(fn, reason):
 
 
 def test_float32_sums_of_pointwise_work_are_left_to_atomics_unless_determinism_is_on(monkeypatch):
-    monkeypatch.setattr("meshfuse.passes.fuse.segment_sum.MIN_BYTES_FOR_PLAN_ALONE", 0)
+    monkeypatch.setattr("meshfuse.passes.profit.MIN_BYTES_FOR_PLAN_ALONE", 0)
 
     def fn(m, i, x):
         return torch.zeros_like(x).index_add(0, i, m.sin())

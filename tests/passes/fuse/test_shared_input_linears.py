@@ -20,7 +20,7 @@ def test_query_key_and_value_are_one_product_each_way(dtype, width, depth):
         return q, F.linear(x, wk, bk), F.linear(x, wv, bv).sin()
 
     backend = check(fn, three(dtype, width, depth))
-    assert "merged 3 sibling linears" in str(backend.report)
+    assert "merged 3 linears of one input" in str(backend.report)
     assert len(backend.calls("shared_input_matmuls")) == 1
     assert not backend.calls("cat")
     if dtype != torch.float32:
@@ -116,5 +116,5 @@ def test_biases_that_are_added_afterwards():
 
     backend = check(fn, (rand(2, 20, 32), weight(32, 32), weight(32, 32), rand(32), rand(32)))
     assert backend.applied == {"affine": 1}
-    assert "merged 2 sibling linears" in str(backend.report)
+    assert "merged 2 linears of one input" in str(backend.report)
     assert not any("add" in node.name for node in backend.rewritten[0].graph.nodes)

@@ -75,7 +75,7 @@ def _pin_numbers(calls: list[Node]) -> None:
 
 
 def activation_of(x: Node, effects: Effects) -> tuple[str, list[Node]] | None:
-    """The activation that is all that reads `x`: its name, and its calls with the result last."""
+    """If an activation is all that reads `x`: its name and its calls, with the result last."""
     if len(x.users) == 1 and (name := as_activation(user := next(iter(x.users)), effects)):
         return name, [user]
     known: dict[Node, Polynomial] = {x: {_X: 1}}

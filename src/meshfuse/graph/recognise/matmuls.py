@@ -1,4 +1,4 @@
-"""The spellings of a product of two tensors, and of the permutations and scales around one."""
+"""The spellings of a matmul of two tensors, and of the permutations and scales around one."""
 
 import math
 import re
@@ -25,7 +25,7 @@ _EQUATION = re.compile(
 
 @dataclass(frozen=True)
 class Matmul:
-    """Each axis has a letter. An axis that is broadcast has one of its own."""
+    """A matmul in `einsum`'s notation. An axis that is broadcast has a letter of its own."""
 
     node: Node
     operands: tuple[Node, Node]
@@ -147,7 +147,7 @@ def is_copying_reshape(node: Node, effects: Effects) -> bool:
 
 
 def as_scale(node: Node, effects: Effects) -> Scale | None:
-    """Only one that keeps the source's shape and dtype, and has no gradient of its own."""
+    """`node` as a scaling, if it keeps the shape and dtype and its factor needs no gradient."""
     call = functional(node, effects, "mul", "multiply", "div", "divide", "true_divide", "neg")
     if call is None or len(node.args) > 2 or node.kwargs.get("rounding_mode") is not None:
         return None

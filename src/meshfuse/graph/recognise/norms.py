@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from meshfuse.graph.arguments import argument
 from meshfuse.graph.calls import Call, call_named
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.recognise.spellings import as_add, functional, is_float, uncast
@@ -92,7 +93,7 @@ class _Reader:
         return left if left is not None and left is right else self.power(node, 2, "square")
 
     def _reduces_rows(self, call: Call) -> bool:
-        """Whether it is over the last axes, the same as the other reductions, and keeps them."""
+        """Whether a reduction is over the same last axes as the others, and keeps those axes."""
         dims = call.argument(1, "dim", "axis")
         dims = [dims] if isinstance(dims, int) else dims
         if not is_float(call.first) or not isinstance(dims, list | tuple) or not dims:
@@ -149,7 +150,7 @@ def _is_parameter(node: Any, norm: Norm) -> bool:
 
 
 def _with_scaled(norm: Norm, scaled: Any, reader: _Reader) -> Norm | None:
-    """`norm`, if `scaled` is what it divides by the spread, or that times a weight."""
+    """Return `norm` if `scaled` is the value that it normalises, alone or times a weight."""
     left, right = reader.operands(scaled, "mul")
     for rows, weight in ((scaled, None), (left, right), (right, left)):
         found = reader.deviation(rows) if norm.centre else reader.origin(rows)
@@ -179,11 +180,11 @@ def _spelled_out(node: Node, effects: Effects) -> Norm | None:
 
 
 def _one_call(node: Node, effects: Effects) -> Norm | None:
-    arguments: Any = node.args
     reader = _Reader(effects)
     is_cast = uncast(node, effects) is not None
     if node.target is functional_norm:
-        x, shape, weight, bias, eps, centre = arguments
+        names = "x", "shape", "weight", "bias", "eps", "centre"
+        x, shape, weight, bias, eps, centre = (argument(node, name) for name in names)
     elif call := functional(node, effects, "layer_norm", "rms_norm") or (
         None if is_cast else reader.item(node, "native_layer_norm", 0)
     ):
@@ -207,7 +208,7 @@ def _one_call(node: Node, effects: Effects) -> Norm | None:
 
 
 def _one_further(norm: Norm, effects: Effects) -> Norm | None:
-    """`norm` with its only reader, if that is a cast, or a weight or a bias that it lacks."""
+    """Extend `norm` by its only reader, if that is a cast, or a weight or bias that it lacks."""
     if len(norm.node.users) != 1:
         return None
     [user] = norm.node.users
@@ -226,7 +227,10 @@ def _one_further(norm: Norm, effects: Effects) -> Norm | None:
 
 
 def as_norm(node: Node, effects: Effects) -> list[Norm]:
-    """The norm that normalises at `node`: with all that follows as part of it, then with less."""
+    """The ways to read a norm that normalises at `node`.
+
+    The first takes in the most of the casts, weight and bias that follow, and the last the least.
+    """
     readings = [_one_call(node, effects) or _spelled_out(node, effects)]
     while (last := readings[0]) is not None:
         readings.insert(0, _one_further(last, effects))

@@ -142,7 +142,7 @@ def as_shift(node: Node, effects: Effects) -> tuple[Node, float] | None:
 
 
 def as_activation(node: Node, effects: Effects) -> str | None:
-    """The name, as in `ops.product.ACTIVATIONS`, of the activation of `node`'s first argument."""
+    """The name, as in `ACTIVATIONS`, of the activation of `node`'s first argument."""
     call = functional(node, effects, "relu", "silu", "gelu")
     if call is None:
         return None
@@ -159,7 +159,7 @@ def uncast(node: Node, effects: Effects) -> Node | None:
 
 
 def _only_index(key: Any, rank: int, everything: Any) -> tuple[Any, Any]:
-    """The one entry of an indexing key that does not select `everything` and its axis, or Nones."""
+    """The single index in an indexing key, where all other entries are full slices."""
     entries = list(key) if isinstance(key, tuple | list) else [key]
     chosen = [at for at, entry in enumerate(entries) if entry not in (everything, Ellipsis)]
     if len(chosen) != 1:

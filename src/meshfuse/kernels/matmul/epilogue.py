@@ -1,4 +1,4 @@
-"""A sum of matrix products with an epilogue: bias, gathered or dense addends, and an activation.
+"""A sum of matmuls with an epilogue: bias, gathered or dense addends, and an activation.
 
 Forward:   pre = sum(x W^T) + bias + sum(addend[index]),  out = act(pre)
 Backward:  out = (grad W) * act'(saved),                  side = act(saved)

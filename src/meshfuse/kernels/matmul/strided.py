@@ -1,4 +1,4 @@
-"""A batch of matrix products that reads and writes through any strides."""
+"""A batch of matmuls that reads and writes through any strides."""
 
 import math
 from collections.abc import Sequence

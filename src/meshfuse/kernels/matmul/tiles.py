@@ -1,4 +1,4 @@
-"""What the kernels of matrix products share: their tiles, and the loop along the depth."""
+"""What the matmul kernels share: their tiles, and the loop along the depth."""
 
 import math
 from typing import NamedTuple
@@ -25,7 +25,7 @@ class Tile(NamedTuple):
 
 
 # Small enough for two programs on a multiprocessor: one's epilogue hides behind the other's loop.
-# Only Hopper's products fit: every other architecture needs more registers, and would spill.
+# Only Hopper's matmuls fit: every other architecture needs more registers, and would spill.
 MAX_REGISTERS = 128
 GROUP = tl.constexpr(16)  # bands of rows
 

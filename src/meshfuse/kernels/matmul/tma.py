@@ -1,4 +1,4 @@
-"""`product` for one large input on Hopper, where the copy engine loads and stores the tiles.
+"""`epilogue_matmul` for one large input on Hopper, where TMA loads and stores the tiles.
 
 Programs are persistent, so a tile's first loads run during the last one's epilogue. The engine
 reads zeros past a matrix's end and writes nothing there, so tiles need no masks. An epilogue that

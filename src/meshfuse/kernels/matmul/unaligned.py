@@ -1,4 +1,4 @@
-"""`product` for a width that is no multiple of 8, with 128-bit stores all the same.
+"""`epilogue_matmul` for a width that is no multiple of 8, with 128-bit stores all the same.
 
 Every eighth row starts equally far past an aligned address. A tile takes such rows, and shifts its
 columns back by that distance. Only the parts that hold a row's ends are stored element by element.

@@ -44,7 +44,7 @@ def can_describe(matrix: torch.Tensor) -> bool:
 
 
 def describe(matrix: torch.Tensor, *block: int) -> TensorDescriptor:
-    """`matrix` as Hopper's copy engine takes it, a block at a time."""
+    """`matrix` as Hopper's TMA takes it, a block at a time."""
     return TensorDescriptor(matrix, list(matrix.shape), list(matrix.stride()), list(block))
 
 

@@ -11,7 +11,19 @@ from torch import Tensor
 from meshfuse import internals
 from meshfuse.kernels.runtime.limits import MAX_NORM_WIDTH, MAX_ROWS, why_no_kernels
 from meshfuse.ops.functional.dispatch import wants_kernels
-from meshfuse.ops.norm import as_matrix, norm_backward, norm_forward, reshaped, shaped
+from meshfuse.ops.norm import (
+    BackwardDtypes,
+    Formula,
+    ForwardDtypes,
+    ForwardOperands,
+    Incoming,
+    Saved,
+    as_matrix,
+    norm_backward,
+    norm_forward,
+    reshaped,
+    shaped,
+)
 from meshfuse.ops.registration import fused_operator, without_autocast
 
 
@@ -43,9 +55,10 @@ class _FunctionalNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, how: tuple[Any, ...]) -> Any:
         eps, centre, axes, dtype = ctx.how = how
-        wanted = (dtype, None, None, torch.float32 if any(ctx.needs_input_grad) else None, None, 0)
-        operands = (None, weight, bias, None, None, None, eps, centre, False, False, axes)
-        out, _, _, statistics, _ = norm_forward(x, *wanted, *operands)
+        kept = torch.float32 if any(ctx.needs_input_grad) else None
+        dtypes = ForwardDtypes(out=dtype, statistics=kept)
+        operands = ForwardOperands(weight=weight, bias=bias)
+        out, _, _, statistics, _ = norm_forward(x, *dtypes, *operands, *Formula(axes, eps, centre))
         ctx.bias_dtype = None if bias is None else bias.dtype
         ctx.save_for_backward(x, statistics, weight)
         return out
@@ -60,10 +73,15 @@ class _FunctionalNorm(torch.autograd.Function):
             grads = _differentiable_gradients(grad, as_matrix(x, axes), vector, eps, centre)
         else:
             dtypes = (x.dtype, None if weight is None else weight.dtype, ctx.bias_dtype)
-            of_x, *of_vectors = (d if n else None for d, n in zip(dtypes, needed, strict=True))
-            operands = (grad, None, None, None, statistics, weight, centre, axes)
-            found = norm_backward(x, of_x, None, None, *of_vectors, None, *operands)
-            grads = found[0], found[3], found[4]
+            of_x, of_weight, of_bias = (
+                d if n else None for d, n in zip(dtypes, needed, strict=True)
+            )
+            wanted = BackwardDtypes(of_x=of_x, of_weight=of_weight, of_bias=of_bias)
+            saved = Saved(statistics, weight, centre, axes)
+            grad_x, _, _, grad_weight, grad_bias, _ = norm_backward(
+                x, *wanted, *Incoming(grad), *saved
+            )
+            grads = grad_x, grad_weight, grad_bias
         shapes = (x.shape, x.shape[-axes:], x.shape[-axes:])
         return *shaped(grads, [s if n else None for s, n in zip(shapes, needed, strict=True)]), None
 

@@ -1,4 +1,4 @@
-"""After autograd: autocast's copies of the weights, and of their gradients, share launches.
+"""casts: autocast's copies of the weights, and of their gradients, share launches.
 
     mm(x, w.to(half));  mm(h, v.to(half));  ...   ->   ... = cast_each([w, v, ...], half)
 
@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from meshfuse import internals
 from meshfuse.graph.traced import CAST, emit, maker
@@ -20,12 +20,11 @@ from meshfuse.graph.values import fixed_size, tensor
 from meshfuse.kernels.runtime.limits import why_no_kernels
 from meshfuse.ops.casts import cast_each
 from meshfuse.ops.registration import KERNEL_OPERATORS
+from meshfuse.passes import profit
+from meshfuse.passes.context import TracedContext
 
 aten = torch.ops.aten
 
-MIN_CASTS = 8
-MAX_ELEMENTS = 1 << 22  # of one tensor: the GPU takes as long over it as the host over a launch
-MAX_ELEMENTS_TOGETHER = 1 << 24  # bounds what is held early, or late
 _MATMULS = (aten.mm.default, aten.addmm.default, aten.bmm.default)
 
 
@@ -44,11 +43,13 @@ def _is_only_read_opaquely(node: Node) -> bool:
 
 
 def _kind(cast: Node) -> Hashable | None:
-    """What the casts of one launch have in common; None for one that is left to Inductor."""
+    """A key that is equal for casts which can share a launch; None if Inductor keeps this one."""
     source = cast.all_input_nodes[0]
     given, result = tensor(source), tensor(cast)
     size = fixed_size(given.numel())
-    if not (size and size <= MAX_ELEMENTS and given.is_contiguous()) or cast.meta.get("custom"):
+    if not (size and size <= profit.CASTS_MAX_ELEMENTS and given.is_contiguous()) or cast.meta.get(
+        "custom"
+    ):
         return None
     if given.stride() != result.stride() or given.dtype == result.dtype:
         return None
@@ -67,7 +68,7 @@ def _runs(casts: list[Node]) -> Iterator[list[Node]]:
     elements = 0
     for cast in casts:
         size = int(tensor(cast).numel())
-        if elements + size > MAX_ELEMENTS_TOGETHER:
+        if elements + size > profit.CASTS_MAX_ELEMENTS_TOGETHER:
             yield run
             run, elements = [], 0
         run.append(cast)
@@ -85,13 +86,17 @@ def _merge(casts: list[Node]) -> None:
         cast.graph.erase_node(cast)
 
 
-def merge_casts(module: GraphModule) -> None:
+def merge_casts(context: TracedContext) -> None:
     alike: dict[Hashable, list[Node]] = defaultdict(list)
-    for cast in module.graph.find_nodes(op="call_function", target=CAST):
+    for cast in context.module.graph.find_nodes(op="call_function", target=CAST):
         if kind := _kind(cast):
             alike[kind].append(cast)
-    runs = [run for casts in alike.values() for run in _runs(casts) if len(run) >= MIN_CASTS]
+    runs = [
+        run
+        for casts in alike.values()
+        for run in _runs(casts)
+        if len(run) >= profit.CASTS_MIN_COUNT
+    ]
     for run in runs:
         _merge(run)
-    if runs:
-        module.recompile()
+        context.note(run[0], f"converts {len(run)} tensors in one launch")

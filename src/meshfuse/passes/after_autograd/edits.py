@@ -1,4 +1,4 @@
-"""Looking through views and replacing calls, for the passes of this folder."""
+"""Reading and replacing the calls around our kernel operators, for the passes of this folder."""
 
 import operator
 from typing import Any
@@ -7,13 +7,24 @@ import torch
 from torch.fx import Graph, Node
 
 from meshfuse import internals
+from meshfuse.graph.arguments import argument, item_position
 from meshfuse.graph.traced import CAST, emit
+from meshfuse.ops.activations import activation_backward
 from meshfuse.ops.cublas import cublas_matmul
 from meshfuse.ops.matmul import matmul_backward, matmul_forward
+from meshfuse.ops.norm import BackwardDtypes, ForwardDtypes, norm_backward, norm_forward
 
 aten = torch.ops.aten
 
 VIEWS = (aten.view.default, aten.reshape.default)
+# The outputs of each operator that has several, and the argument that switches each one on.
+OUTPUTS: dict[Any, dict[str, str | None]] = {
+    norm_forward: {name: name for name in ForwardDtypes._fields},
+    norm_backward: {name: name for name in BackwardDtypes._fields},
+    matmul_forward: {"out": None, "pre": "keep_pre"},
+    matmul_backward: {"grad": None, "hidden": "recompute", "column_sums": "sum_columns"},
+    activation_backward: {"grad": None, "column_sums": "sum_columns"},
+}
 
 
 def without_views(node: Node) -> Node:
@@ -22,17 +33,28 @@ def without_views(node: Node) -> Node:
     return node
 
 
-def output_of(node: Node) -> tuple[Node, int] | None:
-    """The call, and the position among its results, that `node` is a view of."""
+def output_of(node: Node) -> tuple[Node, str] | None:
+    """For an output of an operator in `OUTPUTS`, or a view of one: the call and the name."""
     node = without_views(node)
-    if node.target is operator.getitem and isinstance(position := node.args[1], int):
-        return node.all_input_nodes[0], position
+    if node.target is operator.getitem and (call := node.all_input_nodes[0]).target in OUTPUTS:
+        return call, list(OUTPUTS[call.target])[item_position(node)]
     return None
 
 
+def output_name(item: Node) -> str | None:
+    found = output_of(item)
+    return found[1] if found else None
+
+
+def emit_output(before: Node, call: Node, name: str) -> Node:
+    return emit(before, operator.getitem, call, list(OUTPUTS[call.target]).index(name))
+
+
 def replace(old: Node, new: Node, shaped_like: Node) -> None:
+    """Put `new` in the place of `old`. If `shaped_like` is a view, `new` gets its shape first."""
     if shaped_like.target in VIEWS:
-        new = emit(old, aten.reshape.default, new, shaped_like.args[1])
+        _, shape = shaped_like.args
+        new = emit(old, aten.reshape.default, new, shape)
     old.replace_all_uses_with(new)
     pending = [old]
     while pending:  # only the few pure kinds of node that these edits leave behind
@@ -68,7 +90,7 @@ def is_returned(node: Node) -> bool:
 
 
 def is_widening(node: Node) -> bool:
-    return node.target is CAST and node.args[1] == torch.float32
+    return node.target is CAST and argument(node, "dtype") == torch.float32
 
 
 def calls(graph: Graph, *targets: Any) -> list[Node]:

@@ -1,29 +1,22 @@
-"""unread_outputs: a kernel does not write an output that nothing reads."""
+"""unread_outputs: a kernel does not write an output that nothing reads.
 
-from typing import Any
+Our backward functions ask for every gradient, and AOTAutograd drops only the calls that are wholly
+unused. A norm with a frozen weight, for example, would still sum that weight's gradient.
+"""
 
-from torch.fx import Node
-
+from meshfuse.graph.arguments import argument, set_argument
 from meshfuse.graph.traced import evaluate
-from meshfuse.ops.activations import activation_backward
-from meshfuse.ops.matmul import matmul_backward, matmul_forward
-from meshfuse.ops.norm import norm_backward, norm_forward
-
-# For each operator, the outputs that an argument switches off: output -> (argument, off).
-OPTIONAL_OUTPUTS: dict[Any, dict[int, tuple[int, Any]]] = {
-    norm_forward: {output: (output + 1, None) for output in range(5)},
-    norm_backward: {output: (output + 1, None) for output in range(6)},
-    matmul_forward: {1: (7, False)},
-    matmul_backward: {1: (4, False), 2: (5, False)},
-    activation_backward: {1: (3, False)},
-}
+from meshfuse.passes.after_autograd.edits import OUTPUTS, calls, output_name
+from meshfuse.passes.context import TracedContext
 
 
-def drop_unread_outputs(call: Node) -> None:
-    read = {user.args[1] for user in call.users if user.users}
-    for user in [user for user in call.users if not user.users]:
-        call.graph.erase_node(user)
-    for position, (argument, off) in OPTIONAL_OUTPUTS[call.target].items():
-        if position not in read:
-            call.update_arg(argument, off)
-    evaluate(call)
+def drop_unread_outputs(context: TracedContext) -> None:
+    for call in calls(context.module.graph, *OUTPUTS):
+        read = {output_name(item) for item in call.users if item.users}
+        for item in [item for item in call.users if not item.users]:
+            call.graph.erase_node(item)
+        for name, switch in OUTPUTS[call.target].items():
+            if switch and name not in read and (setting := argument(call, switch)):
+                set_argument(call, switch, False if setting is True else None)  # a flag or a dtype
+                context.note(call, f"{call.target} does not write `{name}`")
+        evaluate(call)

@@ -1,4 +1,4 @@
-"""affine: a product takes in its bias, gathered rows and activation, and the linears that follow.
+"""affine: a matmul takes in its bias, gathered rows and activation, and the linears that follow.
 
     h = act(x W^T + b + p[s] + q[r]);  y = h V^T + c   ->   y = mlp(x, ...)
 
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from meshfuse.graph.arguments import arguments_of
 from meshfuse.graph.editor import Editor, SizeSource, sole_user, source_nodes
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.recognise.activations import activation_of
@@ -35,12 +36,12 @@ from meshfuse.ops.cublas import has_epilogue_for
 from meshfuse.ops.layer import judged_width, kernel_wins
 from meshfuse.ops.mlp import IDENTITY, mlp
 from meshfuse.ops.sum_terms import sum_terms
+from meshfuse.passes import profit
 from meshfuse.passes.checks import require_kernels, require_regular
 from meshfuse.passes.context import Context
 from meshfuse.passes.fuse.shared_input_linears import gains_by_sharing_input
 from meshfuse.passes.lower.plans import PlanRequest
 from meshfuse.passes.materialised import goes_to_memory, is_matmul
-from meshfuse.passes.profit import MIN_BYTES, MIN_BYTES_WITH_PLAN
 
 # A layer's sum nests no deeper than this, so that a long residual stream is not taken for one.
 _MAX_SUMS = 6
@@ -72,7 +73,7 @@ def _is_bias(term: Node, total: Node) -> bool:
 
 
 def _is_constant(term: Node, total: Node, effects: Effects) -> bool:
-    """A bias that, even if `total` has one row, is not more terms of the sum."""
+    """Whether `term` is a bias. If `total` has one row, its other terms have that shape too."""
     is_compound = is_matmul(term) or as_gather(term, effects) or _terms(term, effects)
     return _is_bias(term, total) and not (is_compound and tensor(term).ndim > 1)
 
@@ -115,9 +116,10 @@ def _collect(term: Any, total: Node, layer: _Layer, effects: Effects, depth: int
     layer.members.append(term)
 
 
-def _collect_split(split: Any, total: Node, layer: _Layer, effects: Effects) -> None:
-    gathered, inputs, weights, bias, _ = split.args
-    for rows in gathered:
+def _collect_split(split: Node, total: Node, layer: _Layer, effects: Effects) -> None:
+    terms = arguments_of(split)
+    inputs, weights, bias = terms["inputs"], terms["weights"], terms["bias"]
+    for rows in terms["gathered"]:
         _collect(rows, total, layer, effects, _MAX_SUMS)
     layer.splits.append(split)
     layer.linears += [
@@ -178,7 +180,10 @@ def _pieces(linear: Linear, effects: Effects) -> list[Node]:
 
 
 def _meets_a_norm(result: Node, effects: Effects) -> bool:
-    """Through a residual add. The `norm` rule takes such a sum if its terms are in memory."""
+    """Whether `result` goes through a residual add into a norm.
+
+    The `norm` rule takes in such an add if both its terms are in memory.
+    """
     user = sole_user(result)
     return user is not None and as_add(user, effects) is not None and is_normalised(user, effects)
 
@@ -206,7 +211,7 @@ def _first_layer(node: Node, effects: Effects) -> _Layer | None:
 def _require_gain(layers: list[_Layer], depths: list[int], context: Context) -> None:
     first, result = layers[0], layers[-1].result
     if first.gathers:
-        context.require_large(first.result, MIN_BYTES_WITH_PLAN)
+        context.require_large(first.result, profit.MIN_BYTES_WITH_PLAN)
         return
     width, dtype = _width(first.result), tensor(first.result).dtype
     is_lone = len(depths) == 1 and not first.addends
@@ -225,10 +230,10 @@ def _require_gain(layers: list[_Layer], depths: list[int], context: Context) -> 
         len(layers) > 1 or goes_to_memory(result) or (is_lone and first.activation is None),
         "Inductor fuses the activation with the pointwise work that follows",
     )
-    # Each further piece of a concatenation is two more products in backward, for the host to start.
+    # Each further piece of a concatenation is two more matmuls in backward, for the host to start.
     further = len(depths) - len(first.linears)
     if further > 1 and tensor(first.result).requires_grad and not context.settings.cuda_graphs:
-        context.require_large(first.result, MIN_BYTES)
+        context.require_large(first.result, profit.MIN_BYTES)
 
 
 def affine(node: Node, context: Context) -> str | None:

@@ -14,7 +14,7 @@ _STEPS_OF_ATTENTION = 6  # scales, masks, casts and dropout, on either side of t
 
 
 def _nearby(node: Node, neighbours: Callable[[Node], Iterable[Node]]) -> list[Node]:
-    """What is a few steps away, with no product in between."""
+    """What is a few steps away, with no matmul in between."""
     found, edge = [], [node]
     for _ in range(_STEPS_OF_ATTENTION):
         found += (edge := [n for near in edge for n in neighbours(near) if n not in found])
@@ -39,5 +39,5 @@ def kept_inputs(operand: Node, other: Node, anchor: Node, editor: Editor) -> lis
     roots = [node for node in inputs if is_tensor(node) and storages(node) & storages(operand)]
     is_returned = not roots and editor.effects.escapes(operand)
     if is_returned or editor.effects.write_between(operand, anchor):
-        raise Decline("backward would read an operand that may be written after the product")
+        raise Decline("backward would read an operand that may be written after the matmul")
     return roots

@@ -22,11 +22,11 @@ from meshfuse.graph.recognise.spellings import SegmentSum, as_add, as_segment_su
 from meshfuse.graph.values import elements, is_tensor, same_shape, tensor
 from meshfuse.kernels.runtime.limits import MAX_NORM_WIDTH, MAX_SUMMED_WIDTH
 from meshfuse.ops import norm as operators
+from meshfuse.passes import profit
 from meshfuse.passes.checks import require_kernels, require_regular
 from meshfuse.passes.context import Context
 from meshfuse.passes.lower.plans import PlanRequest
 from meshfuse.passes.materialised import comes_from_memory, goes_to_memory
-from meshfuse.passes.profit import MIN_BYTES, MIN_BYTES_WITH_PLAN
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def _scaffolding(total: SegmentSum | None, editor: Editor) -> set[Node]:
 
 
 def _terms(add: Node, context: Context) -> tuple[Node, Node] | None:
-    """Those of a sum of two tensors of its shape."""
+    """The two terms of `add`, if it is a sum of two tensors of its own shape."""
     terms = as_add(add, context.editor.effects)
     if terms is None or terms[0] is terms[1]:
         return None
@@ -113,7 +113,7 @@ def _matches(readings: list[Norm], context: Context) -> Iterator[_Match]:
 def _require_gain(match: _Match, context: Context) -> None:
     found, has_backward = match.norm, tensor(match.out).requires_grad
     if match.total:
-        context.require_large(found.node, MIN_BYTES_WITH_PLAN)
+        context.require_large(found.node, profit.MIN_BYTES_WITH_PLAN)
         return
     # A term with other readers, such as a residual stream, is written out for them.
     stored = (len(term.users) > 1 or comes_from_memory(term) for term in match.terms or ())
@@ -122,8 +122,8 @@ def _require_gain(match: _Match, context: Context) -> None:
         starts_alone and (match.residual is not None or goes_to_memory(found.node)),
         "it has no segment sum to take in, and Inductor can fuse it with its neighbours",
     )
-    if not has_backward:  # which would take fewer launches than Inductor's, at any size
-        context.require_large(found.node, MIN_BYTES)
+    if not has_backward:  # our backward takes fewer launches than Inductor's, so pays at any size
+        context.require_large(found.node, profit.MIN_BYTES)
 
 
 def norm(node: Node, context: Context) -> str | None:
@@ -171,19 +171,21 @@ def _fuse(match: _Match, context: Context) -> str:
 
     for size in tensor(found.x).shape[-found.axes :]:
         int(size)  # guards on the width, which the kernel has compiled in
-    fused = editor.emit(
-        anchor,
-        operators.norm,
-        *(x, addend, found.axes, found.weight, found.bias, found.eps, found.centre),
-        match.residual,
-        tensor(match.out).dtype,
-        plan.emit(editor, anchor) if plan else [],
-        editor.emit_sizes(anchor, plan.shape) if plan else [],
-        tensor(total.node).dtype if total else None,
-        bool(total and match.residual and total.values is match.out),
-        bool(total and total.mean),
-        like=[tensor(result) for result in results],
+    given = operators.Normalised(
+        x, addend, found.axes, found.weight, found.bias, found.eps, found.centre
     )
+    ending = operators.Result(match.residual, tensor(match.out).dtype)
+    summed = operators.Summed(plan=[], sums_shape=[])
+    if total and plan:
+        summed = operators.Summed(
+            plan=plan.emit(editor, anchor),
+            sums_shape=editor.emit_sizes(anchor, plan.shape),
+            sums_dtype=tensor(total.node).dtype,
+            sum_residual=bool(match.residual and total.values is match.out),
+            mean=bool(total.mean),
+        )
+    values = [tensor(result) for result in results]
+    fused = editor.emit(anchor, operators.norm, *given, *ending, *summed, like=values)
     items = editor.emit_items(anchor, fused)
     editor.replace(*reversed(list(zip(results, items, strict=True))))
     if total:

@@ -18,22 +18,23 @@ from meshfuse.graph.editor import Editor, source_nodes
 from meshfuse.graph.recognise.spellings import Gather, SegmentSum, as_gather, as_segment_sum
 from meshfuse.graph.values import elements, tensor
 from meshfuse.ops.segments import planned_gather, planned_sum, reference_sum
+from meshfuse.passes import profit
 from meshfuse.passes.checks import require_kernels, require_regular
 from meshfuse.passes.context import Context
 from meshfuse.passes.lower.plans import PlanRequest
 from meshfuse.passes.materialised import is_matmul
-from meshfuse.passes.profit import MIN_BYTES_FOR_PLAN_ALONE, MIN_BYTES_WITH_PLAN
-
-# Sorting moves about this much for each row, so thinner rows are better added with atomics.
-MIN_ROW_BYTES = 64
 
 
 def _require_gain(rows: Node, context: Context) -> None:
     value = tensor(rows)
     in_memory = is_matmul(rows)
-    context.require_large(rows, MIN_BYTES_WITH_PLAN if in_memory else MIN_BYTES_FOR_PLAN_ALONE)
+    context.require_large(
+        rows, profit.MIN_BYTES_WITH_PLAN if in_memory else profit.MIN_BYTES_FOR_PLAN_ALONE
+    )
     size = (elements(value.shape[-1:]) or 0) * value.element_size()
-    context.require_gain(size >= MIN_ROW_BYTES, f"rows of {size} bytes do not repay a sort")
+    context.require_gain(
+        size >= profit.SEGMENT_MIN_ROW_BYTES, f"rows of {size} bytes do not repay a sort"
+    )
     context.require_gain(
         value.dtype != torch.float32 or in_memory or torch.are_deterministic_algorithms_enabled(),
         "float32 atomics are faster here, because Inductor adds the rows as it computes them",

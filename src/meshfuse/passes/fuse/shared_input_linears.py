@@ -1,4 +1,4 @@
-"""affine, for siblings: linears of one input become one product.
+"""affine: linears that share an input become one launch.
 
     q = linear(x, Wq, bq);  k = linear(x, Wk, bk);  v = linear(x, Wv, bv)   ->   q, k, v = ...
 
@@ -18,18 +18,13 @@ from meshfuse.graph.recognise.spellings import Linear, as_add, as_linear
 from meshfuse.graph.values import elements, fixed_size, same_shape, tensor
 from meshfuse.ops.layer import MAX_DEPTH, kernel_wins
 from meshfuse.ops.shared_input_linears import MAX_SHARED_INPUT_LINEARS, shared_input_linears
+from meshfuse.passes import profit
 from meshfuse.passes.checks import require_kernels, require_regular
 from meshfuse.passes.context import Context
 
-MAX_MULTIPLIES = 1 << 30  # of each
-# Past that the GPU loses a little and the host gains, which pays while starting a product takes as
-# long as computing it: about 20 µs, or this much work in half precision.
-MULTIPLIES_IN_A_LAUNCH, ELEMENTS_IN_A_LAUNCH = 6 * 10**9, 3 * 10**7
-FEW_ROWS = 64  # with which reading the weights is all the time, at any depth
-
 
 def _kind(linear: Linear) -> Hashable:
-    """What siblings have in common."""
+    """A key that is equal for linears which one launch can compute."""
     result, shape = tensor(linear.node), tuple(map(fixed_size, tensor(linear.weight).shape))
     return (
         linear.x,
@@ -53,7 +48,7 @@ def _with_its_bias(linear: Linear, effects: Effects) -> Linear:
 
 
 def _family(node: Node, effects: Effects) -> dict[Node, Linear]:
-    """The linears that are like `node` and read its input, in order, by their products."""
+    """The linears that can share a launch with `node`, in order, each under its matmul."""
     if (own := as_linear(node, effects)) is None:
         return {}
     if None in map(fixed_size, tensor(own.weight).shape):
@@ -62,7 +57,7 @@ def _family(node: Node, effects: Effects) -> dict[Node, Linear]:
     for user in sorted(own.x.users):
         if (linear := as_linear(user, effects)) and effects.same_mode(node, user):
             family[user] = _with_its_bias(linear, effects)
-    alike = [(product, linear) for product, linear in family.items() if _kind(linear) == kind]
+    alike = [(matmul, linear) for matmul, linear in family.items() if _kind(linear) == kind]
     return dict(alike[:MAX_SHARED_INPUT_LINEARS]) if len(alike) > 1 else {}
 
 
@@ -70,23 +65,25 @@ def _require_gain(linear: Linear, context: Context) -> None:
     node, dtype = linear.node, tensor(linear.node).dtype
     rows = elements(tensor(node).shape[:-1]) or 0
     depth, width = (elements(tensor(n).shape[-1:]) or 0 for n in (linear.x, node))
-    counted = min(depth, MAX_DEPTH) if rows <= FEW_ROWS and depth % 8 == 0 else depth
+    counted = (
+        min(depth, MAX_DEPTH) if rows <= profit.SHARED_INPUT_FEW_ROWS and depth % 8 == 0 else depth
+    )
     is_brief = (
         dtype.itemsize == 2
         and depth <= MAX_DEPTH
-        and rows * depth * width <= MULTIPLIES_IN_A_LAUNCH
-        and rows * (depth + width) + depth * width <= ELEMENTS_IN_A_LAUNCH
+        and rows * depth * width <= profit.MULTIPLIES_IN_A_LAUNCH
+        and rows * (depth + width) + depth * width <= profit.ELEMENTS_IN_A_LAUNCH
     )
     spares_the_host = is_brief and not context.settings.cuda_graphs
     context.require_gain(
         kernel_wins([counted], width, dtype)
-        and (rows * depth * width <= MAX_MULTIPLIES or spares_the_host),
-        f"cuBLAS is faster for sibling linears of {rows} x {depth} x {width} in {dtype}",
+        and (rows * depth * width <= profit.SHARED_INPUT_MAX_MULTIPLIES or spares_the_host),
+        f"cuBLAS is faster for linears of one input at {rows} x {depth} x {width} in {dtype}",
     )
 
 
 def gains_by_sharing_input(node: Node, context: Context) -> bool:
-    """Whether this product should wait for its siblings, which take in their biases too."""
+    """Whether `affine` should leave this matmul and its bias for the merge below."""
     linear = _family(node, context.editor.effects).get(node)
     if linear is None or linear.node is node:
         return False
@@ -99,17 +96,17 @@ def gains_by_sharing_input(node: Node, context: Context) -> bool:
 
 def merge_shared_input_linears(node: Node, context: Context) -> str | None:
     editor = context.editor
-    products = _family(node, editor.effects)
-    if next(iter(products), None) is not node:
+    matmuls = _family(node, editor.effects)
+    if next(iter(matmuls), None) is not node:
         return None
-    first, family = products[node], list(products.values())
+    first, family = matmuls[node], list(matmuls.values())
     members, dtype = [linear.node for linear in family], tensor(node).dtype
     require_kernels(node, first.x)
     require_regular(*members)
     _require_gain(first, context)
     biases = [linear.bias for linear in family if linear.bias is not None]
     inputs = [first.x, *(linear.weight for linear in family), *biases]
-    anchor = node if max(inputs) < node else editor.place({*products, *members}, inputs)
+    anchor = node if max(inputs) < node else editor.place({*matmuls, *members}, inputs)
     editor.check_movable(node, max(members), inputs)
     weights = [editor.emit_columns(anchor, linear, [])[0] for linear in family]
     values = [tensor(member) for member in members]
@@ -117,4 +114,4 @@ def merge_shared_input_linears(node: Node, context: Context) -> str | None:
         anchor, shared_input_linears, first.x, weights, biases, dtype, like=values
     )
     editor.replace(*zip(members, editor.emit_items(anchor, results), strict=True))
-    return f"merged {len(family)} sibling linears"
+    return f"merged {len(family)} linears of one input"

@@ -12,17 +12,17 @@ from meshfuse import internals
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.recognise.matmuls import Matmul
 from meshfuse.graph.values import tensor
-from meshfuse.ops.contraction import order_of
+from meshfuse.ops.contraction import Form, order_of
 from meshfuse.ops.short_contraction import is_short, short_contraction
 from meshfuse.passes.context import Context
 from meshfuse.passes.fuse.matmul_checks import is_attention, kept_inputs
 
 
-def shorten(product: Matmul, context: Context) -> str | None:
-    editor, node = context.editor, product.node
-    equation = "{},{}->{}".format(*product.letters, product.result)
-    letters = "".join(product.letters)
-    lengths = [size for operand in product.operands for size in tensor(operand).shape]
+def shorten(matmul: Matmul, context: Context) -> str | None:
+    editor, node = context.editor, matmul.node
+    equation = "{},{}->{}".format(*matmul.letters, matmul.result)
+    letters = "".join(matmul.letters)
+    lengths = [size for operand in matmul.operands for size in tensor(operand).shape]
     if not (tensor(node).is_cuda or context.settings.force):
         return None
     # The hints go first, so that a long contraction gets no guard.
@@ -33,10 +33,10 @@ def shorten(product: Matmul, context: Context) -> str | None:
         return None
     if is_attention(node):
         raise Decline("it is part of attention, which PyTorch turns into one kernel")
-    for operand, other in permutations(product.operands):
-        kept_inputs(operand, other, node, editor)  # to decline; `rules.saved` tracks the inputs
-    how = equation, order_of(tensor(node), product.result), tensor(node).dtype
+    for operand, other in permutations(matmul.operands):
+        kept_inputs(operand, other, node, editor)  # only to decline: `saved_views` tracks inputs
+    form = Form(equation, order_of(tensor(node), matmul.result), tensor(node).dtype)
     editor.replace(
-        (node, editor.emit(node, short_contraction, *product.operands, *how, like=tensor(node)))
+        (node, editor.emit(node, short_contraction, *matmul.operands, *form, like=tensor(node)))
     )
     return "wrote a short contraction as a multiply and a sum"

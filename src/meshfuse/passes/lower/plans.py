@@ -1,4 +1,4 @@
-"""Index plans in the graph: one for each index, shared by all layers.
+"""plans: each index gets one index plan, which all layers share.
 
 Each fusing rule asks for the plan that it needs, where it needs it. Lowering then lifts the plans
 out of checkpointed regions, so that backward does not sort again, and merges the equal ones.
@@ -11,11 +11,13 @@ from typing import Any
 from torch.fx import Node
 
 from meshfuse import internals
+from meshfuse.graph.arguments import argument, item_position, set_argument
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor, SizeSource, source_nodes
 from meshfuse.graph.effects import Effects, subgraphs
 from meshfuse.graph.values import is_integer, tensor
 from meshfuse.ops.plan import checked_index, index_plan
+from meshfuse.passes.context import Context
 from meshfuse.passes.simplify.dedupe import Repeats
 
 
@@ -60,8 +62,9 @@ def _derivation(plan: Node, effects: Effects) -> list[Node] | None:
     return sorted(steps)
 
 
-def hoist_plans(editor: Editor) -> None:
+def hoist_plans(context: Context) -> None:
     """Build the plans of checkpointed regions outside them, and pass them in."""
+    editor = context.editor
     for call in editor.nodes():
         if not internals.is_checkpoint(call.target):
             continue
@@ -81,18 +84,20 @@ def hoist_plans(editor: Editor) -> None:
             for item in list(plan.users):
                 with body.graph.inserting_after(inputs[-1]):
                     inputs.append(body.graph.placeholder(f"plan_{len(inputs)}"))
-                call.args = (*call.args, parts[item.args[1]])
+                call.args = (*call.args, parts[item_position(item)])
                 inner.replace((item, inputs[-1]))
+            context.note(plan, "moved an index plan out of its checkpointed region")
         body.recompile()
 
 
-def share_plans(editor: Editor) -> None:
-    """Merge equal plans and checks, and the integer work that leads to them."""
-    repeats = Repeats(ignore_last_argument_of=(index_plan, checked_index))
-    for node in editor.nodes():
+def share_plans(context: Context) -> None:
+    """Merge equal plans and bounds checks, and the integer work that leads to them."""
+    checks: dict[Any, str] = {index_plan: "index plan", checked_index: "bounds check"}
+    repeats = Repeats(ignored=dict.fromkeys(checks, "wrap"))
+    for node in filter(is_integer, context.editor.nodes()):
         with suppress(Decline):
-            wrap = node.args[-1] if node.target in (index_plan, checked_index) else None
-            earlier = repeats.merge(node, editor) if is_integer(node) else None
-            # If any use of an index refuses negative entries, the program does: all uses may.
-            if earlier and wrap is False:
-                earlier.update_arg(len(earlier.args) - 1, False)
+            wraps = node.target not in checks or argument(node, "wrap")
+            if (earlier := repeats.merge(node, context.editor)) and earlier.target in checks:
+                context.note(node, f"reused an earlier {checks[earlier.target]}")
+                if not wraps:  # one use that refuses negative entries makes the program refuse them
+                    set_argument(earlier, "wrap", False)

@@ -1,4 +1,4 @@
-"""attention, spelled out: two products around a softmax become one kernel, in inference.
+"""attention, spelled out: two matmuls around a softmax become one kernel, in inference.
 
     softmax(q @ kT * s + mask) @ v   ->   scaled_dot_product_attention(q, kT.mT, v, mask, scale=s)
 
@@ -65,23 +65,23 @@ class _Walk:
             node = scale.source
         return node
 
-    def product(self, node: Node) -> Matmul | None:
-        product = as_matmul(node, self.effects)
-        if product is None or product.is_einsum:
+    def matmul(self, node: Node) -> Matmul | None:
+        matmul = as_matmul(node, self.effects)
+        if matmul is None or matmul.is_einsum:
             return None
         self.members.append(node)
-        return product if all(tensor(n).ndim == _RANK for n in product.operands) else None
+        return matmul if all(tensor(n).ndim == _RANK for n in matmul.operands) else None
 
 
 def _scores(logits: Node, effects: Effects) -> tuple[Matmul, Node | None, _Walk] | None:
-    """The product that the softmax reads, and the mask that is added on the way."""
+    """The matmul that the softmax reads, and the mask that is added on the way."""
     start = _Walk(effects)
     logits = start.past_casts(logits)
     terms = as_add(logits, effects)
     for scores, mask in (terms, terms[::-1]) if terms else [(logits, None)]:
         walk = _Walk(effects, start.members + [logits] * bool(terms))
-        if product := walk.product(walk.past_scales(scores)):
-            return product, mask, walk
+        if matmul := walk.matmul(walk.past_scales(scores)):
+            return matmul, mask, walk
     return None
 
 
@@ -103,23 +103,23 @@ def _weighted_sum(weights: Node, walk: _Walk) -> Matmul | None:
             return _weighted_sum(user, walk)
         if uncast(user, walk.effects) is weights:
             return _weighted_sum(user, walk)
-        if (product := walk.product(user)) and product.operands[0] is weights:
-            return product
+        if (matmul := walk.matmul(user)) and matmul.operands[0] is weights:
+            return matmul
     return None
 
 
 def _kernels_are_restricted(node: Node) -> bool:
-    """By `sdpa_kernel`, around the graph or in it. Those that are left may not take this call."""
+    """Whether `sdpa_kernel` is in force. The kernels that it allows may refuse this call."""
     names = (getattr(other.target, "__name__", "") for other in node.graph.nodes)
     return not torch.backends.cuda.math_sdp_enabled() or "_sdpa_kernel" in names
 
 
-def _check(operands: list[Node], mask: Node | None, products: list[Node], context: Context) -> None:
+def _check(operands: list[Node], mask: Node | None, matmuls: list[Node], context: Context) -> None:
     q, keys, v = map(tensor, operands)
-    scores, result = map(tensor, products)
+    scores, result = map(tensor, matmuls)
     if result.requires_grad:
         raise Decline("it needs a gradient, so it is left to PyTorch's own patterns")
-    if _kernels_are_restricted(products[0]):
+    if _kernels_are_restricted(matmuls[0]):
         raise Decline("the program restricts PyTorch's attention kernels")
     if not elements(scores.shape) or not elements(result.shape) or not elements(q.shape):
         raise Decline("it is empty, or a size depends on the data")
@@ -170,7 +170,11 @@ def _emit_zeroed_nan(editor: Editor, anchor: Node, result: Node, values: Node) -
 
 
 def _layout_that_is_read(result: Node, effects: Effects) -> tuple[Node, list[int]]:
-    """The kernels write the heads side by side, which is the copy that a program makes next."""
+    """The node to replace, and the order of its axes.
+
+    PyTorch's kernels write the heads side by side. If the program's next step copies them into that
+    layout, the copy is replaced too.
+    """
     user = sole_user(result)
     is_reshape = user is not None and functional(user, effects, "reshape") is not None
     if user and is_reshape and same_shape(tensor(user).shape, tensor(result).shape):

@@ -6,13 +6,14 @@ Libraries re-derive such values at each use, and the other rules compare nodes. 
 Near miss: `sin(x)`, a write to x or to a view of it, and `sin(x)` again.
 """
 
-from collections.abc import Collection, Hashable
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from meshfuse import internals
+from meshfuse.graph.arguments import arguments_of
 from meshfuse.graph.calls import call_named
 from meshfuse.graph.decisions import Decline, source_line
 from meshfuse.graph.editor import Editor
@@ -20,7 +21,7 @@ from meshfuse.graph.motion import closure
 from meshfuse.graph.rowwise import frozen
 from meshfuse.graph.values import is_view, storages
 from meshfuse.ops.copies import snapshot
-from meshfuse.passes.context import Context
+from meshfuse.passes.context import Context, each_call
 
 
 def _behind_outputs(graph: Graph) -> set[Node]:
@@ -35,8 +36,8 @@ def _behind_outputs(graph: Graph) -> set[Node]:
 class Repeats:
     """Merges each call that it is shown into the last equal one."""
 
-    def __init__(self, ignore_last_argument_of: Collection[Any] = ()) -> None:
-        self._lenient = ignore_last_argument_of
+    def __init__(self, ignored: Mapping[Any, str] | None = None) -> None:
+        self._ignored = ignored or {}  # for an operator, an argument that may differ
         self._seen: dict[Hashable, Node] = {}
         self._returned: set[Node] | None = None
 
@@ -45,7 +46,9 @@ class Repeats:
         effects = editor.effects
         if not effects.is_removable(node) or effects.is_overwritten(node):
             return None
-        arguments = node.args[:-1] if node.target in self._lenient else node.args
+        arguments = node.args
+        if ignored := self._ignored.get(node.target):
+            arguments = tuple(v for name, v in arguments_of(node).items() if name != ignored)
         key = (node.target, frozen(arguments), frozen(node.kwargs), effects.mode(node))
         earlier = self._seen.get(key)
         if earlier is None or not earlier.users:
@@ -71,8 +74,12 @@ class Repeats:
         return "reused an equal, earlier result" if merged and is_work else None
 
 
+def merge_repeats(context: Context) -> None:
+    each_call(Repeats())(context)
+
+
 def merge_constants(context: Context) -> None:
-    """Tensors that a trace captured separately, with the same bits."""
+    """Merge tensors that a trace captured separately, if they have the same bits."""
     editor, seen = context.editor, dict[Hashable, list[tuple[Node, torch.Tensor]]]()
     for node in editor.graph.find_nodes(op="get_attr"):
         value = getattr(editor.graph.owning_module, str(node.target), None)

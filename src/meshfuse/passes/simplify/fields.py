@@ -29,11 +29,11 @@ from meshfuse.graph.values import (
     tensor,
 )
 from meshfuse.ops.concat_split import stack_fields
+from meshfuse.passes import profit
 from meshfuse.passes.checks import require_regular
 from meshfuse.passes.context import Context
 
 MAX_FIELDS = 16
-MIN_BYTES = 1 << 20
 _LOOK_BACK = 4
 
 
@@ -97,8 +97,11 @@ def _distribute(reader: Node, axis: int, count: int, editor: Editor) -> Node:
 
 
 def _takes_fields(reader: Node, stack: Node, effects: Effects) -> bool:
-    """Whether `reader` gives the same on each field alone. Tensors of one dtype cannot promote
-    differently when they lose an axis."""
+    """Whether `reader` can be applied to each field of `stack` alone.
+
+    Its tensors must have one dtype, because type promotion can change when a tensor loses its last
+    axis.
+    """
     tensors = [n for n in reader.all_input_nodes if isinstance(example(n), torch.Tensor)]
     return (
         _is_pointwise(reader, effects)
@@ -121,7 +124,7 @@ def keep_fields(node: Node, context: Context) -> str | None:
         return None
     require_regular(node)
     context.require_gain(not tensor(node).requires_grad, "its backward would be slower")
-    context.require_large(node, MIN_BYTES)
+    context.require_large(node, profit.FIELDS_MIN_BYTES)
     count = len(fields)
     while (reader := sole_user(node)) and _takes_fields(reader, node, effects):
         node = _distribute(reader, axis, count, editor)

@@ -27,17 +27,9 @@ from meshfuse.graph.recognise.spellings import (
 from meshfuse.graph.values import elements, tensor
 from meshfuse.ops.projection import gathered_rows, project
 from meshfuse.ops.sum_terms import sum_terms
+from meshfuse.passes import profit
 from meshfuse.passes.checks import require_regular
 from meshfuse.passes.context import Context
-from meshfuse.passes.profit import MIN_BYTES_WITH_PLAN
-
-# The gather moves rows of the output's width instead of the table's, so thin tables stay.
-MAX_WIDENING = 4
-MIN_CPU_MULTIPLIES = 1 << 21
-# A CPU computes unrounded terms in float32. With AMX, half precision is several times as fast.
-AMX_SPEED = 4
-# With dynamic shapes, the graph is kept until a table has this many times the gathered rows.
-MAX_TABLE_GROWTH = 1.25
 
 
 @dataclass(frozen=True)
@@ -54,18 +46,19 @@ def _saved_multiplies(gather: Gather, outputs: int) -> int:
         elements(table),
         elements(table[-1:]),
     )
-    if before is None or after is None or (width or 0) * MAX_WIDENING < outputs:
+    if before is None or after is None or (width or 0) * profit.SPLIT_MAX_WIDENING < outputs:
         return 0
     return max(before - after, 0) * outputs
 
 
 def _require_cpu_gain(linear: Linear, saved: int, context: Context) -> None:
-    context.require_gain(saved >= MIN_CPU_MULTIPLIES, "it would save too little")
+    context.require_gain(saved >= profit.SPLIT_MIN_CPU_MULTIPLIES, "it would save too little")
     result = tensor(linear.node)
     if result.element_size() == 2 and internals.has_amx(result.dtype):
         whole = (elements(tensor(linear.x).shape) or 0) * (elements(result.shape[-1:]) or 0)
         context.require_gain(
-            (whole - saved) * AMX_SPEED < whole, "this CPU is faster on all rows in half precision"
+            (whole - saved) * profit.AMX_SPEED < whole,
+            "this CPU is faster on all rows in half precision",
         )
 
 
@@ -75,7 +68,7 @@ def _guard_proportions(gather: Gather) -> None:
     Projecting the whole table for those can take hundreds of times as long as the linear did.
     """
     rows, taken = (tensor(each).shape[gather.dim] for each in (gather.table, gather.node))
-    over, under = MAX_TABLE_GROWTH.as_integer_ratio()
+    over, under = profit.SPLIT_MAX_TABLE_GROWTH.as_integer_ratio()
     bool(rows * under <= taken * over)  # asking a symbolic size adds the guard
 
 
@@ -98,7 +91,7 @@ def split_linear(node: Node, context: Context) -> str | None:
     context.require_gain(
         any(saved.values()), "each table is too thin, or has no fewer rows than are gathered"
     )
-    context.require_large(node, MIN_BYTES_WITH_PLAN)
+    context.require_large(node, profit.MIN_BYTES_WITH_PLAN)
     if tensor(node).is_cpu:
         _require_cpu_gain(linear, sum(saved.values()), context)
     if not context.settings.force:

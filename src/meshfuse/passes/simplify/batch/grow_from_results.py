@@ -1,5 +1,8 @@
-"""Finding subgraphs that do the same to different numbers of rows, by walking back through all of
-them in step."""
+"""Finding subgraphs that do the same work on different numbers of rows.
+
+The search starts from calls that look alike, and walks back through all their subgraphs together,
+for as long as they make the same call and that call keeps the rows apart.
+"""
 
 import functools
 from collections import defaultdict
@@ -65,7 +68,7 @@ class Region:
 
 
 def _reads_values(user: Node, node: Node) -> bool:
-    """`x.expand_as(node)` does not."""
+    """Whether `user` reads the elements of `node`. `x.expand_as(node)` reads only its shape."""
     return user.all_input_nodes[0] is node or not call_named(user, *_LIKE_ANOTHER)
 
 
@@ -76,7 +79,11 @@ def _requires_grad(value: Any) -> bool:
 
 
 def _trained(nodes: Sequence[Node], effects: Effects) -> set[Node]:
-    """Those that may get a gradient. Joined with them, others would get zeros in place of none."""
+    """The nodes that may get a gradient.
+
+    They are never joined with other nodes, which would then get a gradient of zeros instead of
+    None.
+    """
     found: set[Node] = set()
     for node in reversed(nodes):
         if _requires_grad(example(node)):
@@ -184,7 +191,7 @@ class Structure:
         return wanted == list(map(self._value, nodes))
 
     def _operands(self, step: Step, region: Region) -> list[Step | Node] | None:
-        """None if the step cannot be computed for all subgraphs at once."""
+        """The operands of the joined `step`, or None if the subgraphs cannot take it together."""
         facts = [fact for node in step.nodes if (fact := self._facts.get(node))]
         if len(facts) < len(step.nodes) or len({fact.waits for fact in facts}) > 1:
             return None

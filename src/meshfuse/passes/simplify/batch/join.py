@@ -24,16 +24,11 @@ from meshfuse.graph.motion import make_room
 from meshfuse.graph.rowwise import EXPANSIONS, RESHAPES, unbound
 from meshfuse.graph.values import Size, elements, fixed_size, is_row_major, is_view, tensor
 from meshfuse.ops.concat_split import cut, join
+from meshfuse.passes import profit
 from meshfuse.passes.context import Context
 from meshfuse.passes.simplify.batch.grow_from_results import Region, Step, Structure
 from meshfuse.passes.simplify.batch.whole_subgraphs import Part, find_whole_subgraphs
 
-MIN_CALLS = 3  # in each subgraph
-MIN_SAVED = 12
-# Equal lengths are less often the same function on other data, and more often a model's branches.
-MIN_EQUAL_SUBGRAPHS, MIN_EQUAL_CALLS, MIN_EQUAL_SAVED = 3, 6, 48
-# A larger subgraph repays its own kernels, and is joined only as one of many.
-LARGE_BYTES, MANY = 1 << 20, 8
 MIN_WHOLE_SUBGRAPH_RESULTS = 4  # with fewer, the search from each result finds them
 
 
@@ -55,15 +50,15 @@ def _memory_order(node: Node) -> tuple[int, ...]:
 def _without_large(roots: list[Node]) -> list[Node]:
     kept = sorted(roots, key=_bytes)
     total = sum(map(_bytes, kept))
-    while kept and (largest := _bytes(kept[-1])) >= LARGE_BYTES:
-        if len(kept) >= MANY and 2 * largest <= total:
+    while kept and (largest := _bytes(kept[-1])) >= profit.BATCH_LARGE_BYTES:
+        if len(kept) >= profit.BATCH_MANY and 2 * largest <= total:
             break
         total -= _bytes(kept.pop())
     return sorted(kept)
 
 
 class Batches:
-    """Shown a graph's calls from the last to the first, it starts at the end of each subgraph."""
+    """The search of `batch`. It is offered calls from last to first, to meet results first."""
 
     def __init__(self, context: Context) -> None:
         self.context, self.editor = context, context.editor
@@ -104,7 +99,7 @@ class Batches:
         return self.grown[root]
 
     def _known(self, step: Step, root: Node) -> Node | None:
-        """What another region has made of `step`, if it holds wherever `root` is computed."""
+        """The joined value that an earlier region made for `step`, if it is valid at `root`."""
         node, effects = self.joined.get(step), self.editor.effects
         if node is None or internals.is_erased(node) or not effects.same_mode(node, root):
             return None
@@ -115,8 +110,11 @@ class Batches:
         return len(region.computed) + max(known, default=0)
 
     def _is_substantial(self, region: Region) -> bool:
-        """Each input costs a join, so two residual streams, which are all inputs, are not."""
-        least = 2 if self.context.settings.force else MIN_CALLS
+        """Whether `region` has enough calls to repay the join that each of its inputs needs.
+
+        Two residual streams, for example, have an input for each call, and do not.
+        """
+        least = 2 if self.context.settings.force else profit.BATCH_MIN_CALLS
         return self._calls(region) - (len(region.inputs) - 1) >= least
 
     def offer(self, node: Node) -> None:
@@ -159,9 +157,9 @@ class Batches:
     def _batch_whole_subgraphs(self, parts: list[Part]) -> str | None:
         rows, results = list(zip(*(part.calls for part in parts), strict=True)), parts[0].results()
         results = results.union(*(part.results() for part in parts))
-        is_worthwhile = len(rows) - len(parts[0].inputs()) - len(results) >= MIN_CALLS
+        is_worthwhile = len(rows) - len(parts[0].inputs()) - len(results) >= profit.BATCH_MIN_CALLS
         if not self.context.settings.force and not (
-            is_worthwhile and (len(parts) - 1) * len(rows) >= MIN_EQUAL_SAVED
+            is_worthwhile and (len(parts) - 1) * len(rows) >= profit.BATCH_MIN_EQUAL_SAVED
         ):
             return None
         done = 0
@@ -189,7 +187,7 @@ class Batches:
         return list(parts.values())
 
     def _settle(self, region: Region) -> None:
-        """What only serves a subgraph that was left alone starts no search of its own."""
+        """Start no further search from the calls that serve only `region`."""
         inside = set(region.nodes())
         self.settled.update(n for n in inside if n.users and inside.issuperset(n.users))
 
@@ -198,7 +196,11 @@ class Batches:
         calls = self._calls(found)
         is_equal = len({self.structure.shape(root) for root in roots}) == 1
         if not self._is_substantial(found) or (
-            is_equal and (len(roots) < MIN_EQUAL_SUBGRAPHS or calls < MIN_EQUAL_CALLS)
+            is_equal
+            and (
+                len(roots) < profit.BATCH_MIN_EQUAL_SUBGRAPHS
+                or calls < profit.BATCH_MIN_EQUAL_CALLS
+            )
         ):
             return None
         region: Region | None = found
@@ -208,7 +210,7 @@ class Batches:
             raise Decline("they are few and large, so joining them would cost more than it saves")
         saved = (len(roots) - 1) * (calls := self._calls(region))
         self.context.require_gain(
-            saved >= (MIN_EQUAL_SAVED if is_equal else MIN_SAVED),
+            saved >= (profit.BATCH_MIN_EQUAL_SAVED if is_equal else profit.BATCH_MIN_SAVED),
             f"it would save only {saved} calls",
         )
         self._rewrite(region)
@@ -249,7 +251,7 @@ class Batches:
         editor.replace(*zip(roots, results, strict=True))
 
     def _emit_pieces(self, region: Region, lengths: list[Any], anchor: Node) -> list[Node]:
-        """Each with the strides of the result that it stands for."""
+        """Cut the joined result into pieces, each with the strides of the result it replaces."""
         editor, roots, whole = self.editor, region.root.nodes, self.joined[region.root]
         order, values = _memory_order(roots[0]), [tensor(root) for root in roots]
         if is_permuted := list(order) != sorted(order):
@@ -307,7 +309,7 @@ def _emit(
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """The search keeps what it allocates, so collections would walk the graph and free nothing."""
+    """Pause the garbage collector. The search frees nothing, so collections only cost time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch.fx import Node
 
 from meshfuse import internals
+from meshfuse.graph.arguments import argument
 from meshfuse.graph.editor import sole_user
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.recognise.spellings import functional
@@ -41,7 +42,7 @@ def _as_link(node: Any, effects: Effects) -> _Link | None:
     )
     if not (isinstance(axis, int) and is_tensor(index) and is_tensor(piece)):
         return None
-    source = piece.args[0] if piece.target is operator.getitem else None
+    source = piece.all_input_nodes[0] if piece.target is operator.getitem else None
     if not (isinstance(source, Node) and internals.is_operator(source.target, cut)):
         return None
     kind = call.name, axis % tensor(node).ndim, tensor(index).dtype
@@ -77,8 +78,12 @@ def merge_scatters(node: Node, context: Context) -> str | None:
     in_order = [piece.args for piece in pieces] == [
         (split, at) for at in range(len(example(split)))
     ]
-    rows: Any = split.args[0]
-    is_whole = in_order and split.args[2] == axis and not effects.write_between(rows, split, node)
+    rows = argument(split, "whole")
+    is_whole = (
+        in_order
+        and argument(split, "axis") == axis
+        and not effects.write_between(rows, split, node)
+    )
     if not is_whole or any(map(effects.is_overwritten, pieces)):
         rows = editor.emit(node, join, pieces, axis)
     index = editor.emit(node, join, [link.targets for link in links], 0)

@@ -1,8 +1,9 @@
-"""Finding whole subgraphs that are the same but for their lengths, and have many results.
+"""Finding whole subgraphs that differ only in their lengths, and have many results.
 
 Code that keeps each field in an array of its own gives a boundary dozens of results, which share
-work and look like each other. Searching back from one of them cannot tell which belong together.
-A *part* here is a set of calls that is connected by its rows, along the first axis.
+work and look like each other. Searching back from one result cannot tell which belong together.
+So the graph is cut into *parts*: sets of calls that are connected by their rows, along the first
+axis. Parts that make the same calls in the same order are then joined as wholes.
 """
 
 import functools
@@ -41,13 +42,13 @@ class Part:
 
 
 def _readers(node: Node) -> list[Node]:
-    """The pieces of an `unbind` count as reading `node` itself, as they do in `operands_of`."""
+    """The calls that read `node`. As in `operands_of`, this looks through an `unbind`."""
     through = (user.users if call_named(user, "unbind") else [user] for user in node.users)
     return [reader for readers in through for reader in readers]
 
 
 def _forked_parts(nodes: Sequence[Node], structure: Structure) -> list[Part]:
-    """In the graph's order. A part in which nothing is read twice has a single end."""
+    """The parts in which some value is read twice, in order. Any other part has one result."""
     operands = functools.cache(structure.along_first_axis)
 
     @functools.cache
@@ -68,7 +69,11 @@ def _forked_parts(nodes: Sequence[Node], structure: Structure) -> list[Part]:
 
 
 def _outline(part: Part, structure: Structure) -> Hashable:
-    """It holds each call's depth in the graph, so no call of a twin needs its counterpart."""
+    """A key that is equal for parts which can be joined.
+
+    It includes each call's depth in the graph, so a call never depends on its counterpart in
+    another part.
+    """
     numbers: dict[Node, int] = {}
     lines = []
     for node, operands in part.calls.items():
@@ -82,7 +87,10 @@ def _outline(part: Part, structure: Structure) -> Hashable:
 
 
 def _ends(part: Part, structure: Structure) -> int:
-    """Fields that are stacked again are no ends: the search from the stack finds them."""
+    """Count the results of `part`.
+
+    Fields that are stacked again do not count, because the search from the stack finds them.
+    """
     return sum(
         any(user not in part.calls and not structure.passes_on(user, node) for user in node.users)
         for node in part.calls
