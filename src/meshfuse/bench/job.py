@@ -11,11 +11,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from meshfuse import internals
 from meshfuse.bench import memory
 from meshfuse.bench.profiling import Kernel, kernels_by_time
 from meshfuse.bench.scheduler import Permit
 from meshfuse.diagnostics.measure import Step
-from meshfuse.internals import benchmarking
 
 T = TypeVar("T")
 
@@ -44,8 +44,7 @@ class Job:
     ) -> dict[str, float]:
         """Compile the steps, run each once, and wait for the turn. Returns the seconds of each.
 
-        The first run compiles our Triton kernels and lets Inductor tune its own. The `arguments`
-        wait in the host's memory, so that the case whose turn it is has the GPU's.
+        The first run compiles our Triton kernels and lets Inductor tune its own.
         """
         seconds = dict.fromkeys(steps, 0.0)
 
@@ -55,21 +54,21 @@ class Job:
             seconds[name] += time.perf_counter() - began
 
         with (
-            benchmarking.eager_backward_compilation(),
-            benchmarking.autotuning_within(lambda: self._holding(Permit.AUTOTUNING)),
+            internals.eager_backward_compilation(),
+            internals.autotuning_within(lambda: self._holding(Permit.AUTOTUNING)),
         ):
             for name, step in steps.items():
-                timed(name, partial(benchmarking.compile_without_running, step))
+                timed(name, partial(internals.compile_without_running, step))
                 memory.release()
                 self.when_memory_allows(partial(timed, name, step))
+        self.wait_for_turn(arguments)
+        return seconds
+
+    def wait_for_turn(self, arguments: Iterable[Tensor] = ()) -> None:
+        """The `arguments` wait on the host, leaving the GPU's memory to the case before."""
         with memory.parked(t for t in arguments if t.is_cuda and self.at_once > 1):
             self._ask(Permit.TURN)
             self.turn_began = time.perf_counter()
-        return seconds
-
-    def wait_for_turn(self) -> None:
-        """For a case that has nothing to compile."""
-        self.prepare({})
 
     def when_memory_allows(self, step: Callable[[], T]) -> T:
         """Run a step before the turn: beside a few others, or alone if memory is then short."""

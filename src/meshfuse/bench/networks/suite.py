@@ -8,13 +8,13 @@ from typing import Literal
 
 import torch
 
+from meshfuse import internals
 from meshfuse.bench import cold
 from meshfuse.bench.cases import Case
 from meshfuse.bench.comparing import beside_stock
 from meshfuse.bench.job import Job
 from meshfuse.bench.networks.parts import Built
 from meshfuse.bench.results import Result
-from meshfuse.internals.benchmarking import tracing_autograd
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Network:
                 stack.callback(torch.set_float32_matmul_precision, before)
                 torch.set_float32_matmul_precision("high")
             if self.takes_gradient:
-                stack.enter_context(tracing_autograd())
+                stack.enter_context(internals.tracing_autograd())
             yield
 
     def measure(self, job: Job) -> Result:
