@@ -65,7 +65,6 @@ def raise_if_name_is_gone(error: ImportError | AttributeError) -> None:
 
 
 def _explaining(function: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> Any:
         try:
             return function(*arguments, **keywords)
@@ -75,7 +74,7 @@ def _explaining(function: Callable[..., Any]) -> Callable[..., Any]:
 
     # Dynamo counts recompilations for each code object, so the wrappers must not share one.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return call
+    return functools.wraps(function)(call)
 
 
 def explain_missing_names(module: ModuleType) -> None:
