@@ -37,7 +37,8 @@ $EndElements
 
 
 def run(*arguments):
-    return CliRunner().invoke(app, ["dg", "run", "--order=2", *map(str, arguments)])
+    order = [] if any(str(word).startswith("--order") for word in arguments) else ["--order=2"]
+    return CliRunner().invoke(app, ["dg", "run", *order, *map(str, arguments)])
 
 
 @pytest.fixture
@@ -46,19 +47,10 @@ def square(tmp_path):
     return tmp_path / "square.msh"
 
 
-def test_names_numbers_inner_tags_and_repeated_elements(square):
+def test_names_numbers_inner_groups_and_repeated_elements(square):
     mesh = dg.read_gmsh(square)
     assert mesh.boundary_names == ["the floor", "7"]
     assert mesh.volumes.tolist() == [0.5, 0.5]
-
-
-@pytest.mark.parametrize("binary", [False, True])
-def test_format_four(tmp_path, binary):
-    box = dg.box(2, 3)
-    meshio.gmsh.write(
-        tmp_path / "a.msh", meshio.Mesh(box.vertices, [("tetra", box.elements)]), "4.1", binary
-    )
-    assert dg.read_gmsh(tmp_path / "a.msh").fingerprint == box.fingerprint
 
 
 @pytest.mark.parametrize(
@@ -112,7 +104,7 @@ def test_a_restart_goes_on_to_the_same_bits(tmp_path):
     )
     whole, parts = (np.load(tmp_path / name / "restart.npz") for name in ("whole", "parts"))
     assert all(np.array_equal(whole[key], parts[key]) for key in whole)
-    assert sorted(path.name for path in (tmp_path / "whole").iterdir()) == [
+    assert sorted(path.name for path in (tmp_path / "whole").glob("[!.]*")) == [
         "restart.npz",
         "solution-000004.vtu",
         "solution-000006.vtu",

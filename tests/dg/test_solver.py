@@ -93,6 +93,73 @@ def test_supersonic_flow_takes_the_upwind_flux():
     torch.testing.assert_close(gas.upwinding(inside, outside, -normal), jump)
 
 
+def uniform(density, velocity, pressure):
+    values = torch.tensor([density, velocity, 0, pressure], dtype=torch.float64)
+    return dg.Euler().state(values[0], values[1:3], values[3])
+
+
+# The two sides of a shock that stands still in a stream of Mach 1.5.
+FAST = uniform(1, 1.5 * 1.4**0.5, 1)
+SLOW = uniform(5.4 / 2.9, 1.5 * 1.4**0.5 * 2.9 / 5.4, 1 + 2.8 / 2.4 * 1.25)
+
+
+def test_the_entropy_fix_spares_a_shock_and_conserves():
+    gas, normal = dg.Euler(), torch.tensor([1.0, 0.0], dtype=torch.float64)
+    assert gas.upwinding(FAST, SLOW, normal).abs().max() < 1e-12
+    damping = gas.upwinding(SLOW, FAST, normal)
+    assert damping[0] > 0.1
+    torch.testing.assert_close(gas.upwinding(FAST, SLOW, -normal), -damping)
+
+
+def test_an_expansion_shock_opens_into_a_fan():
+    mesh, time = dg.box(12, 2), 0.2
+    ends = {"x0": dg.FarField(lambda *_: SLOW), "x1": dg.FarField(lambda *_: FAST)}
+    space = dg.Discretisation(mesh, 1, dg.Euler(), ends)
+    x = space.points[0]
+    start = torch.where(x.mean(1, keepdim=True) < 0.5, SLOW[:, None, None], FAST[:, None, None])
+    *_, end = dg.Solver(space, compile=False).steps(dg.State(start.expand(4, *x.shape)), time)
+    # In the middle of the fan the flow is sonic, with the left state's Riemann invariant.
+    sound = (1.4 * dg.Euler().pressure(SLOW) / SLOW[0]).sqrt()
+    sonic = SLOW[0] * ((SLOW[1] / SLOW[0] + 5 * sound) / 6 / sound) ** 5
+    assert (end.values[0][(x - 0.5).abs() < 1e-9] - sonic).abs().max() < 0.12
+
+
+@pytest.mark.parametrize(
+    ("case", "cfl", "is_blamed"),
+    [("smooth", 3, True), ("smooth", 20, True), ("blast", 0.7, False), ("blast", 1.2, False)],
+)
+def test_the_cfl_number_is_blamed_only_where_shorter_steps_help(case, cfl, is_blamed):
+    run = Run("vortex", PeriodicBox([4, 4]), 2, World(), cfl=cfl, compile=False)
+    if case == "blast":
+        run.state.values[-1, :8] *= 1000
+    with pytest.raises(dg.SolutionError, match="in element") as error:
+        list(run.advance(None, 200))
+    assert ("CFL" in str(error.value)) == is_blamed
+    assert ("shock" in str(error.value)) != is_blamed
+
+
+def test_an_unstable_wave_ends_long_before_it_overflows():
+    run = Run("wave", PeriodicBox([4, 4]), 2, World(), cfl=3, compile=False)
+    with pytest.raises(dg.SolutionError, match=r"growing .* in element .* CFL number 3"):
+        list(run.advance(None, 20))
+    assert run.state.values.abs().max() < 12
+
+
+def test_a_wave_that_a_far_field_feeds_may_grow_with_long_steps():
+    inflow = dg.FarField(lambda points, time: time * torch.tensor([1.0, 1.0, 0.0]))
+    space = dg.Discretisation(dg.box(3, 2), 2, dg.Wave(), {"x0": inflow})
+    start = dg.State(torch.zeros(3, *space.points.shape[1:]))
+    *_, end = dg.Solver(space, cfl=1.1, compile=False).steps(start, 0.5)
+    assert space.integral(end.values[0]) == pytest.approx(0.5**2 / 2, rel=0.01)
+
+
+def test_a_negative_density_is_unsound_even_with_a_negative_pressure():
+    run = Run("freestream", PeriodicBox([2, 2]), 1, World(), cfl=9, compile=False)
+    run.state.values[:, 5] *= -1
+    with pytest.raises(dg.SolutionError, match=r"element 5 .* the state that the solver was given"):
+        next(run.advance(1.0, None))
+
+
 def test_the_boundaries_are_batched():
     mesh = dg.box(3, 3)
     gas, exact = vortex(mesh)

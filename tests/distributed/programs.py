@@ -162,9 +162,20 @@ def shuffled_periodic_mesh():
     new = np.random.default_rng(0).permutation(len(box.vertices))
     faces = {name: new[box._faces()[slots]] for name, slots in box.named.items()}
     mesh = dg.Mesh(box.vertices[new.argsort()], new[box.elements], faces)
-    problem = mesh, 3, dg.Wave(), {"x0": dg.Periodic("x1"), "z1": dg.Periodic("z0")}
+    _compare_rates(mesh, 3, dg.Wave(), {"x0": dg.Periodic("x1"), "z1": dg.Periodic("z0")})
+
+
+def rotated_mesh_with_a_plate():
+    box = dg.box(4, 2)  # vertex 5 i + j is at (i / 4, j / 4)
+    plate, turned = [(10 + j, 11 + j) for j in range(4)], [(5 * j, j) for j in range(5)]
+    mesh = dg.Mesh(box.vertices, box.elements, {"plate": plate}, periodic=[turned])
+    _compare_rates(mesh, 2, dg.Wave(), {"plate": dg.Wall()})
+
+
+def _compare_rates(*problem):
     whole = dg.Discretisation(*problem)
-    state = torch.randn(4, *whole.points.shape[1:], generator=torch.manual_seed(0)).double()
+    shape = len(whole.points) + 1, *whole.points.shape[1:]
+    state = torch.randn(shape, generator=torch.manual_seed(0)).double()
     with distributed.start() as world:
         space = dg.Discretisation(*problem, world=world)
         ours = space.rate(state[:, space.elements].to(world.device), None).cpu()

@@ -56,6 +56,17 @@ def test_periodic_sides_of_a_mesh_across_ranks():
     on_ranks(3, programs.shuffled_periodic_mesh)
 
 
+def test_rotated_sides_and_an_inner_wall_across_ranks():
+    on_ranks(3, programs.rotated_mesh_with_a_plate)
+
+
+def test_a_blow_up_on_many_ranks_is_one_line_with_its_cause():
+    flags = "dg run --case=vortex --order=2 --box=4 --steps=9999 --cfl=9 --no-compile".split()
+    statuses, output = Job(2, command, *flags, CUDA_VISIBLE_DEVICES="").finish()
+    assert statuses == [1, 1]
+    assert output.count("the CFL number 9 is too large") == 1
+
+
 def test_a_killed_rank_leaves_a_whole_restart(tmp_path):
     flags = "dg run --case=wave --order=1 --box=4 --no-compile --every=1 --output".split()
     job = Job(3, command, *flags, tmp_path, "--steps=1000000")
@@ -66,7 +77,7 @@ def test_a_killed_rank_leaves_a_whole_restart(tmp_path):
     assert all(statuses)
     assert "rank 1 on" in output
     assert "Traceback" not in output
-    assert not list(tmp_path.glob(".*"))
+    assert not list(tmp_path.glob(".*.partial"))
     step = int(np.load(tmp_path / "restart.npz")["step"])
     resumed = run(1, *flags, tmp_path, f"--steps={step + 1}", "--restart", tmp_path / "restart.npz")
     assert f"{step + 1} steps" in resumed
@@ -116,10 +127,13 @@ def test_an_ensemble_over_teams(tmp_path):
 def write_settings(folder, **training):
     folder.mkdir(exist_ok=True)
     data = json.dumps(str(GOLDEN / "input.nc"))
+    later = xr.load_dataset(GOLDEN / "input.nc", decode_timedelta=True).drop_encoding()
+    later["datetime"] = later["datetime"] + np.timedelta64(1461, "D")
+    later.to_netcdf(folder / "later.nc")
     settings = {"batch_size": 2, "accumulate": 2, "compile": False, "warmup_steps": 2} | training
     (folder / "run.toml").write_text(
         f'output = "run"\nmodel = {{mesh_level = 1, width = 8, depth = 2}}\ntask.levels = [500]\n'
-        f"data.files = {data}\nvalidation = {{files = {data}, every = 2}}\n[training]\n"
+        f"data.files = {data}\nvalidation = {{files = 'later.nc', every = 2}}\n[training]\n"
         + "".join(f"{key} = {json.dumps(value)}\n" for key, value in settings.items())
     )
     return folder / "run.toml"

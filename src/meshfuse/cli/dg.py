@@ -2,6 +2,7 @@
 
 import json
 import math
+from contextlib import ExitStack
 from enum import StrEnum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -12,10 +13,12 @@ from meshfuse.cli.doctor import require_compiler
 from meshfuse.cli.heap import keep_freed_memory
 from meshfuse.cli.problems import on_ranks, reported
 from meshfuse.cli.progress import progress
-from meshfuse.files import check_writable, write_atomically
+from meshfuse.files import write_atomically
+from meshfuse.outputs import check_output, locked
 
 if TYPE_CHECKING:
     from meshfuse.dg.running import Run
+    from meshfuse.dg.series import Series
 
 app = typer.Typer(help="Run the discontinuous Galerkin solver.", no_args_is_help=True)
 
@@ -67,6 +70,9 @@ def run(
     ] = None,
     cfl: Annotated[float, typer.Option(help="Scales the time step; stable up to 1.")] = 0.7,
     compiled: Annotated[bool, typer.Option("--compile/--no-compile")] = True,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace the outputs of another problem.")
+    ] = False,
 ) -> None:
     """Solve a case, and compare it with the exact solution."""
     _require_one(box=box, mesh=mesh)
@@ -81,24 +87,26 @@ def run(
         from meshfuse import dg
         from meshfuse.dg.lattice import PeriodicBox
         from meshfuse.dg.running import Run
-        from meshfuse.dg.storage import require_storable
+        from meshfuse.dg.series import Series
 
-    with on_ranks(dg.InputError, dg.SolutionError) as world:
+    with on_ranks(dg.InputError, dg.SolutionError) as world, ExitStack() as held:
         grid = PeriodicBox([box or 0] * (dim or 2)) if mesh is None else dg.read_gmsh(mesh)
         work = Run(case.value, grid, order, world, cfl=cfl, compile=compiled)
         if restart is not None:
             work.resume(restart)
-        if output is not None and world.rank == 0:
-            require_storable(work.space)
-            output.mkdir(parents=True, exist_ok=True)
-            check_writable(output / "restart.npz")
+        series = None if output is None else Series(output, work.space, work.name)
+        if series is not None and world.rank == 0:
+            held.enter_context(locked(series.folder))
+            series.claim(work.state.step, mesh, restart, overwrite)
         if summary is not None and world.rank == 0:
-            check_writable(summary)
+            if series is not None:
+                series.refuse_inside(summary)
+            check_output(summary, work.other_summary, inputs=[mesh, restart], overwrite=overwrite)
         if compiled:
             require_compiler()
         if world.device.type == "cpu":
             keep_freed_memory()
-        _advance(work, time, steps, output, every)
+        _advance(work, time, steps, series, every)
         figures = work.summary()
         if summary is not None and world.rank == 0:
             write_atomically(summary, json.dumps(figures, indent=2) + "\n")
@@ -106,17 +114,18 @@ def run(
 
 
 def _advance(
-    work: "Run", time: float | None, steps: int | None, output: Path | None, every: int | None
+    work: "Run", time: float | None, steps: int | None, series: "Series | None", every: int | None
 ) -> None:
     """The progress is in hundredths, since the number of steps to a time is not known."""
     with progress(100, unit="percent", rank=work.space.world.rank) as advance:
-        shown = 0
+        shown, saved = 0, None
         for state in work.advance(time, steps):
             done = int(100 * (state.step / steps if steps else state.time / (time or 1)))
             for _ in range(shown, done):
                 advance(f"step {state.step}, time {state.time:.4g}")
             shown = done
-            if output is not None and every and state.step % every == 0:
-                work.save(output)
-    if output is not None:
-        work.save(output)
+            if series is not None and every and state.step % every == 0:
+                series.save(state)
+                saved = state.step
+    if series is not None and saved != work.state.step:
+        series.save(work.state)

@@ -7,9 +7,33 @@ import torch
 from torch import Tensor
 
 from meshfuse.dg.equations import dot
+from meshfuse.dg.errors import InputError
 
 # The state [fields, ...] at points [dim, ...], at a time that is a tensor without axes.
+# It may also be one state [fields] for all the points.
 Field = Callable[[Tensor, Tensor], Tensor]
+
+
+def evaluate(field: Field, points: Tensor, time: Tensor, fields: int) -> Tensor:
+    """The field's state at every point, [fields, ...].
+
+    Broadcasting would spread a constant state along the last axis, which is that of the nodes.
+    """
+    state = torch.as_tensor(field(points, time), dtype=points.dtype, device=points.device)
+    shape = (fields, *points.shape[1:])
+    if state.shape == shape:
+        return state
+    if state.shape[:1] == (fields,):
+        if state.numel() == fields:
+            return state.reshape(fields, *[1] * (points.ndim - 1)).expand(shape)
+        if state.ndim == points.ndim and all(
+            size in (1, full) for size, full in zip(state.shape, shape, strict=True)
+        ):
+            return state.expand(shape)
+    raise InputError(
+        f"a state at points of shape {list(points.shape)} must have the shape {list(shape)}, or "
+        f"[{fields}] if it is constant; got {list(state.shape)}"
+    )
 
 
 @dataclass(frozen=True)
@@ -29,12 +53,15 @@ class FarField:
     state: Field
 
     def outside(self, inside: Tensor, normals: Tensor, points: Tensor, time: Tensor) -> Tensor:
-        return self.state(points, time)
+        return evaluate(self.state, points, time, len(inside))
 
 
 @dataclass(frozen=True)
 class Periodic:
-    """Joined to the boundary `other`, of which it is a translation. Name only one of the two."""
+    """Joined to the boundary `other`, which is its translation or its partner in the mesh.
+
+    Name only one of the two.
+    """
 
     other: str
 

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from meshfuse.arrays import Integers
-from meshfuse.dg.boundaries import Condition, FarField, Field, Wall
-from meshfuse.dg.equations import Equation
+from meshfuse.dg.boundaries import Condition, FarField, Field, Wall, evaluate
+from meshfuse.dg.equations import Equation, rotated
 from meshfuse.dg.errors import InputError
+from meshfuse.dg.geometry import barycentric_gradients, signed_volumes
 from meshfuse.dg.joining import JoinedMesh, divide
 from meshfuse.dg.lattice import PeriodicBox
-from meshfuse.dg.mesh import Mesh, require_size, simplex_volumes
+from meshfuse.dg.mesh import Mesh, require_size
 from meshfuse.dg.reference import MAX_ORDER, reference
 from meshfuse.dg.topology import Domain, Piece
 from meshfuse.distributed.halo import Halo
@@ -29,12 +30,14 @@ class _Faces(NamedTuple):
     own: Tensor  # [faces, face nodes], among all nodes
     normals: Tensor  # [dim, faces, 1]
     scales: Tensor  # [faces, 1]: the face's measure over the element's
+    rotations: Tensor | None = None  # [dim, dim, faces, 1], for the vector across a periodic face
 
 
 class Discretisation:
     """`equation` on `mesh` with polynomials of `order`. A state is [fields, elements, nodes].
 
-    Boundary faces that `conditions` does not name, and those without a name, take `default`.
+    A condition reaches every face of its group, and inner faces from both sides. Outer faces that
+    no condition names are periodic if the mesh says so, and otherwise take `default`.
     In a `world` of several ranks, each holds the state of its own `elements`.
     """
 
@@ -54,7 +57,9 @@ class Discretisation:
         self.device = torch.device(device or (world.device if world else "cpu"))
         self.world = world = world or World(device=self.device)
         conditions = conditions or {}
-        self.domain: Domain = JoinedMesh(mesh, conditions) if isinstance(mesh, Mesh) else mesh
+        self.domain: Domain = (
+            JoinedMesh(mesh, conditions, default) if isinstance(mesh, Mesh) else mesh
+        )
         require_size(-(-self.domain.count // world.size))
         count = self.domain.count * math.comb(order + mesh.dim, order) // world.size
         if count > MAX_NODES:
@@ -67,15 +72,13 @@ class Discretisation:
         self.elements = division.elements  # this rank's, by their numbers in the mesh
         self._reference = element = reference(mesh.dim, order)
         corners = self.domain.corners(self.elements)
-        # [dim + 1, dim, elements]: of each barycentric coordinate.
-        gradients = np.linalg.inv(corners[:, 1:] - corners[:, :1]).transpose(2, 1, 0)
-        gradients = np.concatenate([-gradients.sum(0, keepdims=True), gradients])
+        gradients = barycentric_gradients(corners)  # [dim + 1, dim, elements]
         self._points = np.einsum("nv,evd->den", element.nodes, corners)
         self._outward = -gradients.transpose(1, 2, 0).reshape(mesh.dim, -1)  # [dim, faces]
 
         self.points = self._tensor(self._points)  # [dim, elements, nodes]
         self.inradii = self._tensor(1 / np.linalg.norm(gradients, axis=1).sum(0))
-        self._volumes = self._tensor(simplex_volumes(corners))
+        self._volumes = self._tensor(np.abs(signed_volumes(corners)))
         self._metric = self._tensor(gradients[1:, :, :, None])
         # Taken at the nodes, a flux that is not linear would cost up to one order of accuracy.
         self._to_samples = None if equation.is_linear else self._tensor(element.to_samples)
@@ -99,9 +102,21 @@ class Discretisation:
         arrays = slots, self._nodes_of(slots), outward / length, self.mesh.dim * length
         return _Faces(*map(self._tensor, arrays))
 
+    def _joined_faces(self, piece: Piece, slots: Integers) -> _Faces:
+        faces, turns = self._faces(slots), piece.turns[slots]
+        if not turns.any():
+            return faces
+        rotations = piece.rotations[turns].transpose(1, 2, 0)[..., None]
+        return faces._replace(rotations=self._tensor(rotations))
+
     def _connect(self, piece: Piece, conditions: Mapping[str, Any], default: Any) -> None:
-        self._interior = self._faces(piece.inner)
-        self._opposite = self._tensor(self._nodes_of(piece.opposite, piece.inner_twists))
+        # The few faces that a rotation joins are kept apart, so that the others pay nothing.
+        is_turned = piece.turns[piece.inner] > 0
+        self._interiors = []
+        for kept in (~is_turned, is_turned) if is_turned.any() else (~is_turned,):
+            opposite = self._nodes_of(piece.opposite[kept], piece.inner_twists[kept])
+            faces = self._joined_faces(piece, piece.inner[kept])
+            self._interiors.append((faces, self._tensor(opposite)))
         groups = [(slots, conditions.get(name, default)) for name, slots in piece.named.items()]
         self._boundaries = []
         for slots, condition in [*groups, (piece.unnamed, default)]:
@@ -110,7 +125,7 @@ class Discretisation:
                 self._boundaries.append((faces, self.points.flatten(1)[:, faces.own], condition))
 
         # All neighbours' faces arrive in one buffer, so the graph is the same for any number.
-        self._shared, self._halo = self._faces(piece.received), None
+        self._shared, self._halo = self._joined_faces(piece, piece.received), None
         if self.world.size > 1:
             sent = self._nodes_of(piece.sent, piece.sent_twists)
             counts = (piece.counts * sent.shape[1]).tolist()
@@ -118,22 +133,25 @@ class Discretisation:
 
     def _face_flux(self, inside: Tensor, outside: Tensor, faces: _Faces) -> Tensor:
         equation, normals = self.equation, faces.normals
+        if faces.rotations is not None:
+            outside = rotated(outside, faces.rotations)
         central = equation.flux(inside, normals) + equation.flux(outside, normals)
         return (central + equation.upwinding(inside, outside, normals)) * (0.5 * faces.scales)
 
     def rate(self, values: Tensor, time: Tensor) -> Tensor:
         """The derivative of `values` in time: the function to compile."""
-        nodes, interior, halo = values.flatten(1), self._interior, self._halo
+        nodes, halo = values.flatten(1), self._halo
         pending = None if halo is None else halo.start(nodes, 1)
         samples = values if self._to_samples is None else values @ self._to_samples
         terms = [
             self.equation.flux(samples, direction) @ stiffness
             for direction, stiffness in zip(self._metric, self._stiffness, strict=True)
         ]
-        sides, face_nodes = self.mesh.dim + 1, interior.own.shape[1]
+        sides, face_nodes = self.mesh.dim + 1, self._shared.own.shape[1]
         flux = values.new_zeros(len(values), values.shape[1] * sides, face_nodes)
-        inner = self._face_flux(nodes[:, interior.own], nodes[:, self._opposite], interior)
-        flux = flux.index_copy(1, interior.slots, inner)
+        for faces, opposite in self._interiors:
+            inner = self._face_flux(nodes[:, faces.own], nodes[:, opposite], faces)
+            flux = flux.index_copy(1, faces.slots, inner)
         for faces, points, condition in self._boundaries:
             inside = nodes[:, faces.own]
             outside = condition.outside(inside, faces.normals, points, time)
@@ -158,6 +176,8 @@ class Discretisation:
         total, size = 0.0, _POINTS_AT_ONCE // len(weights)
         parts = values.split(size, 1), self.points.split(size, 1), self._volumes.split(size)
         for own, points, volumes in zip(*parts, strict=True):
-            distance = own @ to_points - exact(points @ to_points, when.reshape(()))
+            distance = own @ to_points - evaluate(
+                exact, points @ to_points, when.reshape(()), len(own)
+            )
             total += float(distance.square().sum(0) @ weights @ volumes)
         return math.sqrt(self.world.sum(torch.tensor(total, dtype=torch.float64)))

@@ -15,6 +15,9 @@ class Equation(Protocol):
     def names(self, dim: int) -> list[str]:
         """Of the fields. Fields 1 to dim are a vector, which a wall reflects."""
 
+    def constants(self) -> dict[str, float]:
+        """Those that give a state its meaning, by name. A restart file records them."""
+
     def flux(self, state: Tensor, normal: Tensor) -> Tensor: ...
 
     def upwinding(self, inside: Tensor, outside: Tensor, normal: Tensor) -> Tensor:
@@ -24,7 +27,7 @@ class Equation(Protocol):
         """
 
     def speed(self, state: Tensor) -> Tensor:
-        """Of the fastest wave in any direction."""
+        """Of the fastest wave in any direction; NaN where the state is not physical."""
 
 
 def _inner(left: Any, right: Any) -> Tensor:
@@ -40,6 +43,13 @@ def dot(state: Tensor, normal: Tensor) -> Tensor:
     return _inner(state[1:], normal)
 
 
+def rotated(state: Tensor, rotation: Tensor) -> Tensor:
+    """The state with its vector turned by matrices [dim, dim, ...]."""
+    return torch.stack(
+        [state[0], *(dot(state, row) for row in rotation), *state[1 + len(rotation) :]]
+    )
+
+
 @dataclass(frozen=True)
 class Wave:
     """u_t + c div v = 0 and v_t + c grad u = 0."""
@@ -53,6 +63,9 @@ class Wave:
 
     def names(self, dim: int) -> list[str]:
         return ["u", *(f"v_{axis}" for axis in "xyz"[:dim])]
+
+    def constants(self) -> dict[str, float]:
+        return {"c": float(self.c)}
 
     def flux(self, state: Tensor, normal: Tensor) -> Tensor:
         scaled = self.c * state[0]
@@ -81,9 +94,15 @@ class Euler:
     def names(self, dim: int) -> list[str]:
         return ["density", *(f"momentum_{axis}" for axis in "xyz"[:dim]), "energy"]
 
+    def constants(self) -> dict[str, float]:
+        return {"gamma": float(self.gamma)}
+
     def state(self, density: Tensor, velocity: Tensor, pressure: Tensor) -> Tensor:
+        """Each may be constant: a tensor without axes, or for the velocity one of shape [dim]."""
         energy = pressure / (self.gamma - 1) + 0.5 * density * velocity.square().sum(0)
-        return torch.stack([density, *(density * velocity), energy])
+        # Taken as a whole, a constant velocity would be broadcast along the axis of the nodes.
+        fields = density, *(density * part for part in velocity), energy
+        return torch.stack(torch.broadcast_tensors(*fields))
 
     def pressure(self, state: Tensor) -> Tensor:
         return (self.gamma - 1) * (state[-1] - 0.5 * dot(state, state[1:-1]) / state[0])
@@ -95,7 +114,7 @@ class Euler:
         return torch.stack([mass, *momentum, (state[-1] + pressure) * along])
 
     def upwinding(self, inside: Tensor, outside: Tensor, normal: Tensor) -> Tensor:
-        """Roe's, which needs no entropy fix for smooth flow."""
+        """Roe's, with Harten and Hyman's entropy fix."""
         axes, pressures = range(len(normal)), (self.pressure(inside), self.pressure(outside))
         density = torch.sqrt(inside[0] * outside[0])
         weights = 1 / (inside[0] + density), 1 / (outside[0] + density)  # of Roe's mean, by density
@@ -106,15 +125,27 @@ class Euler:
         squared = (self.gamma - 1) * (enthalpy - kinetic)
         sound = torch.sqrt(squared)
 
-        # Every wave is damped at the flow's speed, and the two sound waves by their excess too.
+        # Roe's flux does not damp a sound wave that stands still, so an expansion through the speed
+        # of sound would stay a jump. Each is therefore damped at no less than half the spread of
+        # its speed across the face, which is (gamma + 1) / 2 times that of the flow's. The floor
+        # is negative in a compression, and vanishes with the jump in smooth flow.
         jump, drift = inside - outside, along.abs()
-        pressed, pushed = pressures[0] - pressures[1], sound * (dot(jump, normal) - along * jump[0])
-        ahead = ((along + sound).abs() - drift) * (pressed + pushed) / (2 * squared)
-        behind = ((along - sound).abs() - drift) * (pressed - pushed) / (2 * squared)
+        closing = dot(jump, normal) - along * jump[0]  # the jump in velocity, times the density
+        floor = -0.25 * (self.gamma + 1) * closing / density
+        forward, backward = (
+            (along + sound).abs().maximum(floor),
+            (along - sound).abs().maximum(floor),
+        )
+
+        # Every wave is damped at the flow's speed, and the two sound waves by their excess too.
+        pressed, pushed = pressures[0] - pressures[1], sound * closing
+        ahead = (forward - drift) * (pressed + pushed) / (2 * squared)
+        behind = (backward - drift) * (pressed - pushed) / (2 * squared)
         both, net = ahead + behind, sound * (ahead - behind)
         momentum = [both * velocity[a] + net * normal[a] for a in axes]
         return torch.stack([both, *momentum, both * enthalpy + net * along]) + drift * jump
 
     def speed(self, state: Tensor) -> Tensor:
         momentum = dot(state, state[1:-1]).sqrt()
-        return momentum / state[0] + torch.sqrt(self.gamma * self.pressure(state) / state[0])
+        speed = momentum / state[0] + torch.sqrt(self.gamma * self.pressure(state) / state[0])
+        return speed.where(state[0] > 0, torch.nan)  # a negative pressure would cancel the sign

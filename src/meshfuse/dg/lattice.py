@@ -41,6 +41,7 @@ class PeriodicBox:
         require_box(min(cells), len(cells))
         self.cells, self.dim = tuple(cells), len(cells)
         self.named: dict[str, Integers] = {}
+        self.rotations: list[tuple[Integers, Doubles]] = []
         orders = list(itertools.permutations(range(self.dim)))
         self.count, self._kinds = len(orders) * math.prod(cells), len(orders)
         unit, last = np.eye(self.dim, dtype=np.int64), self.dim

@@ -3,7 +3,11 @@
 They hold the whole mesh in its own order, whatever the ranks. All ranks call, and rank 0 writes.
 """
 
+import hashlib
+import json
+import math
 import os
+from pathlib import Path
 from typing import Any
 
 import meshio
@@ -11,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from meshfuse.archives import read_arrays, write_archive
+from meshfuse.archives import Arrays, read_arrays, write_archive
 from meshfuse.dg.discretisation import MAX_NODES, Discretisation
 from meshfuse.dg.errors import InputError
 from meshfuse.dg.reference import reference
@@ -19,7 +23,8 @@ from meshfuse.dg.solver import State
 from meshfuse.distributed.world import gather
 from meshfuse.files import PathLike, drafted
 
-RESTART_VERSION = 1
+RESTART_VERSION = 2
+_STAMP = b"<!-- meshfuse problem "
 
 
 def require_storable(space: Discretisation) -> None:
@@ -36,8 +41,11 @@ def _whole(space: Discretisation, values: Tensor) -> Any:
     return torch.cat(parts, 1)[:, torch.cat(elements).argsort()].numpy() if parts else None
 
 
-def write_vtu(path: PathLike, space: Discretisation, state: State) -> None:
-    """Each element is cut into small ones between its nodes, so jumps between elements show."""
+def write_vtu(path: PathLike, space: Discretisation, state: State, *, label: str = "") -> None:
+    """Each element is cut into small ones between its nodes, so jumps between elements show.
+
+    A comment at the end identifies the problem, which `label` names as it does for a restart file.
+    """
     points, values = _whole(space, space.points), _whole(space, state.values)
     if space.world.rank:
         return
@@ -57,11 +65,40 @@ def write_vtu(path: PathLike, space: Discretisation, state: State) -> None:
     mesh = meshio.Mesh(points, [("triangle" if dim == 2 else "tetra", cells)], fields)
     with drafted(path) as draft:
         meshio.vtu.write(draft, mesh)
+        with draft.open("ab") as file:
+            file.write(_stamp(space, label))
 
 
 def _identity(space: Discretisation, label: str) -> dict[str, Any]:
-    fields = ",".join(space.equation.names(space.mesh.dim))
-    return {"mesh": space.mesh.fingerprint, "order": space.order, "fields": fields, "label": label}
+    return {
+        "mesh": space.mesh.fingerprint,
+        "order": space.order,
+        "label": label,
+        "fields": ",".join(space.equation.names(space.mesh.dim)),
+        "constants": json.dumps(space.equation.constants(), sort_keys=True),
+    }
+
+
+def _stamp(space: Discretisation, label: str) -> bytes:
+    digest = hashlib.sha256(json.dumps(_identity(space, label), sort_keys=True).encode())
+    return _STAMP + digest.hexdigest().encode() + b" -->\n"
+
+
+def other_frame(path: Path, space: Discretisation, label: str, vouched: bool) -> str | None:
+    """What the file is, unless it is a frame of this problem.
+
+    Frames that were written with restart files of version 1 have no stamp. Those of the right size
+    are taken for this problem's if a restart file beside them has `vouched` for that.
+    """
+    stamp = _stamp(space, label)
+    with path.open("rb") as file:
+        head = file.read(1024)
+        file.seek(max(path.stat().st_size - len(stamp), 0))
+        tail = file.read()
+    if tail.startswith(_STAMP):
+        return None if tail == stamp else "it is a frame of another problem"
+    size = b'NumberOfPoints="%d"' % (space.domain.count * space.points.shape[2])
+    return None if vouched and size in head else "nothing shows it to be a frame of this problem"
 
 
 def write_restart(path: PathLike, space: Discretisation, state: State, *, label: str = "") -> None:
@@ -73,19 +110,46 @@ def write_restart(path: PathLike, space: Discretisation, state: State, *, label:
     write_archive(path, {"version": RESTART_VERSION, **content, **_identity(space, label)})
 
 
+def _difference(archive: Arrays, space: Discretisation, label: str) -> str | None:
+    """The first entry that shows a restart file to be of another problem."""
+    identity = _identity(space, label)
+    if archive["version"].item() == 1:
+        del identity["constants"]  # that version did not record them
+    for key, value in identity.items():
+        if (stored := archive[key].item()) != value:
+            values = "" if key == "mesh" else f", being {stored!r} there and {value!r} here"
+            return f"the {key} entry differs{values}"
+    return None
+
+
+def other_restart(path: Path, space: Discretisation, label: str) -> str | None:
+    """What the file is, unless it is a restart file of this problem."""
+    try:
+        difference = _difference(read_arrays(path, InputError), space, label)
+    except (KeyError, ValueError):
+        return "it is no restart file that this meshfuse can read"
+    return difference and f"it is the restart file of another problem ({difference})"
+
+
 def read_restart(path: PathLike, space: Discretisation, *, label: str = "") -> State:
-    """The state that was saved for the same mesh, order, fields and label."""
+    """The state that was saved for the same mesh, order, equation and label."""
     require_storable(space)
     name, archive = repr(os.fspath(path)), read_arrays(path, InputError)
+    shape = len(space.equation.names(space.mesh.dim)), space.domain.count, space.points.shape[2]
     try:
         if (version := int(archive["version"])) > RESTART_VERSION:
             raise InputError(f"{name} has version {version}, which needs a newer meshfuse")
-        for key, value in _identity(space, label).items():
-            if archive[key].item() != value:
-                raise InputError(f"{name} does not fit this run: the {key} entry differs")
-        values = torch.from_numpy(archive["values"].take(space.elements, 1)).to(space.points)
-        return State(values, float(archive["time"]), int(archive["step"]))
+        if difference := _difference(archive, space, label):
+            raise InputError(
+                f"{name} does not fit this run: {difference}; use the settings that wrote it"
+            )
+        values, time, step = archive["values"], float(archive["time"]), int(archive["step"])
+        if values.shape != shape or values.dtype.kind != "f":
+            raise ValueError(f"its values are {values.dtype} {values.shape}, not float64 {shape}")
+        if not math.isfinite(time):
+            raise ValueError(f"its time is {time}")
+        return State(torch.from_numpy(values.take(space.elements, 1)).to(space.points), time, step)
     except InputError:
         raise
-    except (KeyError, ValueError, TypeError, IndexError) as error:
+    except (KeyError, ValueError, TypeError, OverflowError) as error:
         raise InputError(f"{name} is no whole restart file: {error}") from error

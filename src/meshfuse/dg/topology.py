@@ -28,6 +28,8 @@ class Domain(Protocol):
     dim: int
     count: int
     named: dict[str, Integers]  # the slots of each boundary that is not periodic
+    # Periodic faces by their slots, and the matrix that turns a vector from across to their side.
+    rotations: list[tuple[Integers, Doubles]]
 
     def corners(self, elements: Integers) -> Doubles:
         """[elements, dim + 1, dim]"""
@@ -58,6 +60,12 @@ class Piece:
         self.inner = np.flatnonzero(owner == rank)
         self.opposite = np.searchsorted(slots, across[self.inner])
         self.inner_twists = twist[self.inner]
+
+        # For each face, its number in `rotations`. The first of those turns nothing.
+        self.rotations = np.stack([np.eye(domain.dim), *(turn for _, turn in domain.rotations)])
+        self.turns = np.zeros(len(slots), np.int32)
+        for number, (faces, _) in enumerate(domain.rotations, 1):
+            self.turns[np.isin(slots, faces)] = number
 
         # Each side receives in the order of its own slots, and so sends in that of the other's.
         shared = np.flatnonzero((owner >= 0) & (owner != rank))
