@@ -1,7 +1,7 @@
 """AOTAutograd's disk cache forgets the value of a float variable that tracing compiled in.
 
     f = torch.compile(lambda x, t: layer_norm(x, eps=2 * t) * t)
-    f(x, 0.1);  f(x, 0.5);  f(x, 2.0)        the last call may run with the eps of the one before
+    f(x, 0.1);  f(x, 0.5);  f(x, 2.0)        the last call runs with the eps of the one before
 
 The cache keeps neither that value nor the guard on it, so a graph where this can happen skips the
 cache. Inductor's own cache sees the values, and stays on.

@@ -1,7 +1,6 @@
 """Before PyTorch 2.16, a fused loop on a CPU may read a tensor before a scatter has added to it.
 
-    u.index_add_(0, i, v)
-    return u * 2, (u * 3).sum(1)
+    return w + v[0], w + u.index_add(0, i, v)        the second result lacks the added rows
 
 To fuse two loops, Inductor gives one of them the other's ranges and works out its reads again. That
 drops the in-place writes which the loop has to follow, so they are put back.

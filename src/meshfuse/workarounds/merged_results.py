@@ -1,6 +1,6 @@
 """PyTorch merges equal calls that have several results, even if the program returns both.
 
-    a, b = torch.compile(lambda x: (x.max(0).values, x.max(0).values))(x)      x needs a gradient
+    a, b = torch.compile(lambda x: (x.sort().values, x.sort().values))(x)      x needs a gradient
     a.detach().zero_()                                                          b is zero too
 
 Most of our operators have several results, so a write to one result would change the other, or

@@ -44,6 +44,13 @@ def test_only_fixed_inputs_are_joined_outside(counts, fn, grad, dynamic, inputs)
     assert counts == [inputs]
 
 
+def test_it_can_be_disabled(counts):
+    arguments = rand(3), *(rand(rows, 3, grad=False) for rows in (4, 5, 6, 7))
+    settings = {"backend": compile_graph, "options": FORCE | {"meshfuse.disable": ["prologue"]}}
+    assert_same(fluxes, arguments, lambda fn: torch.compile(fn, **settings))
+    assert counts == [5]
+
+
 def test_autocast_leaves_the_join_alone_and_dynamo_keeps_its_graph(counts):
     def backend(module, inputs):
         compiled = compile_graph(module, inputs, options=FORCE)
