@@ -1,25 +1,42 @@
 """The Python of the README, the docs and the examples runs; all commands and links exist."""
 
+import pkgutil
 import re
 import runpy
 import shlex
-import textwrap
+from collections import Counter
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 import typer
 from networks import Network
 from pages import ROOT, blocks
-from support import DEVICE, NODES, WIDTH, Traced, check, graph, index, rand, run_python, slow
+from support import (
+    DEVICE,
+    EDGES,
+    NODES,
+    WIDTH,
+    Traced,
+    check,
+    graph,
+    index,
+    rand,
+    run_python,
+    slow,
+    weight,
+)
 
 import meshfuse
+from meshfuse import workarounds
 from meshfuse.cli.app import app
+from meshfuse.compiler import table
 from meshfuse.compiler.options import read_options
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 EXAMPLE = ROOT / "examples/message_passing.py"
 
 
@@ -59,8 +76,8 @@ def test_the_readme_shows_the_examples_code_and_report(monkeypatch, capsys):
     exec(compile(source[: source.index("model.compile")], EXAMPLE, "exec"), set_up := {})
     readers = {name: set_up[name] for name in ("model", "x", "e", "senders", "receivers")}
     run_blocks("README.md", **readers)
-    *table, _totals = capsys.readouterr().out.splitlines()
-    assert list(filter(None, table)) == blocks("README.md", "text")[0].splitlines()
+    *rows, _totals = capsys.readouterr().out.splitlines()
+    assert list(filter(None, rows)) == blocks("README.md", "text")[0].splitlines()
 
 
 def test_the_readmes_example_learns():
@@ -83,15 +100,68 @@ def test_the_code_of_the_interface(quick):
     torch.testing.assert_close(scope["fluxes"], expected)
 
 
-def test_the_spelled_out_norm_is_recognised():
-    [code] = blocks("docs/rules.md", "python")
-    function = f"def norm(x, weight, bias):\n{textwrap.indent(code, '    ')}    return y"
-    exec(function, scope := {"torch": torch, "eps": 1e-5})
-    operands = rand(NODES, WIDTH), rand(WIDTH), rand(WIDTH)
-    assert check(scope["norm"], operands).applied["norm"] == 1
-    x, weight, bias = operands
-    y = run_blocks("docs/rules.md", torch=torch, x=x, weight=weight, bias=bias, eps=1e-5)["y"]
-    torch.testing.assert_close(y, torch.layer_norm(x, [WIDTH], weight, bias))
+def test_the_small_graph_of_the_architecture():
+    step = run_blocks("docs/architecture.md", torch=torch, F=F, __name__=__name__)["step"]
+    backend = check(step, (*graph(), weight(WIDTH, 3 * WIDTH), weight(WIDTH, WIDTH)))
+    targets = Counter(str(node.target) for node in backend.rewritten[0].graph.nodes)
+    shown = Counter(
+        re.findall(r"(\w+)\(", re.sub("#.*", "", blocks("docs/architecture.md", "text")[1]))
+    )
+    assert shown
+    assert {name: targets[f"meshfuse.{name}.default"] for name in shown} == shown
+
+
+def test_the_toy_rule_passes_its_tests():
+    scope = run_blocks("docs/architecture.md", torch=torch, F=F, __name__=__name__)
+    [line] = re.findall(r"`(Pass\(.*?)`", (ROOT / "docs/architecture.md").read_text("utf-8"))
+    table.PASSES.insert(0, eval(line, vars(table) | scope))
+    try:
+        scope["test_it_applies"]()
+        scope["test_a_root_with_a_second_reader_is_declined"]()
+    finally:
+        del table.PASSES[0]
+
+
+def features(count):
+    return [rand(EDGES, WIDTH) for _ in range(count)]
+
+
+def squares(count):
+    return [weight(WIDTH, WIDTH) for _ in range(count)]
+
+
+# For each function in rules.md: the rule that it shows, and its arguments.
+EXAMPLES = {
+    "repeated": ("dedupe", lambda: (rand(NODES, WIDTH), torch.stack([index(), index()]))),
+    "fluxes": ("batch", lambda: ([rand(rows, 4, grad=False) for rows in (5, 7, 9)],)),
+    "flux": ("fields", lambda: [rand(EDGES, grad=False).abs() + 1 for _ in range(4)]),
+    "edge_input": ("split_linear", lambda: (*graph(), weight(WIDTH, 3 * WIDTH))),
+    "attend": ("attention", lambda: [rand(2, 2, 16, 16, grad=False) for _ in range(4)]),
+    "mlp": ("affine", lambda: (*features(1), *squares(1), rand(WIDTH), *squares(1))),
+    "query_key_value": ("affine", lambda: features(1) + squares(3)),
+    "update": ("norm", lambda: (*features(2), rand(NODES, WIDTH), index())),
+    "spelled_out": ("norm", lambda: (*features(1), rand(WIDTH), rand(WIDTH))),
+    "aggregate": ("segment_sum", lambda: (rand(NODES, WIDTH), index(), index())),
+    "scores": ("matmul", lambda: [rand(2, 16, 3, 16) for _ in range(2)]),
+}
+
+
+@pytest.mark.parametrize(
+    "name", re.findall(r"^def (\w+)", "".join(blocks("docs/rules.md", "python")), re.M)
+)
+def test_each_example_shows_its_rule(name):
+    rule, arguments = EXAMPLES[name]
+    example = run_blocks("docs/rules.md", torch=torch, F=F, __name__=__name__)[name]
+    assert rule in check(example, arguments()).applied
+
+
+def test_the_docs_name_every_pass_and_every_workaround():
+    rules, faults = (
+        (ROOT / f"docs/{page}.md").read_text("utf-8") for page in ("rules", "pytorch-faults")
+    )
+    assert [p.name for p in table.PASSES if not p.required and f"`{p.name}`" not in rules] == []
+    files = {file.name for file in pkgutil.iter_modules(workarounds.__path__)}
+    assert set(re.findall(r"^\| `(\w+)`", faults, re.MULTILINE)) == files
 
 
 def test_the_code_for_many_ranks(quick, plain_cpu):
