@@ -3,7 +3,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from traces import DEVICE, assert_equal, assert_like_numpy, ours
+from support.arraycontext.traces import DEVICE, assert_equal, assert_like_numpy, ours
 
 from meshfuse.arraycontext import functions
 from meshfuse.arraycontext.array import TorchArray

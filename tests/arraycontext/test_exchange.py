@@ -4,9 +4,9 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-from messages import MPI, FileComm, on_device, on_host, three_ranks
-from ranks import on_ranks
-from traces import DEVICE, Compiled, assert_equal
+from support.arraycontext.messages import MPI, FileComm, on_device, on_host, three_ranks
+from support.arraycontext.traces import DEVICE, Compiled, assert_equal
+from support.distributed.ranks import on_ranks
 
 from meshfuse.arraycontext.array import TorchArray
 from meshfuse.arraycontext.exchange import Communicator

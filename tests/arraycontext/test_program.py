@@ -8,7 +8,7 @@ import weakref
 
 import numpy as np
 import pytest
-from traces import DEVICE, Compiled, assert_equal, assert_like_numpy, ours
+from support.arraycontext.traces import DEVICE, Compiled, assert_equal, assert_like_numpy, ours
 
 from meshfuse.arraycontext import functions
 from meshfuse.arraycontext.program import Program, compile_trace, shrink, signature

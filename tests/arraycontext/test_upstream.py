@@ -21,16 +21,16 @@ from grudge.array_context import MPIBasedArrayContext, NumpyArrayContext
 from grudge.dof_desc import BoundaryDomainTag, as_dofdesc
 from grudge.dt_utils import characteristic_lengthscales
 from grudge.trace_pair import TracePair
-from messages import three_ranks
 from mirgecom import boundary
 from mirgecom.navierstokes import ns_operator
-from ranks import on_ranks
 from support import run_python
+from support.arraycontext.messages import three_ranks
+from support.distributed.ranks import on_ranks
 
 from meshfuse.arraycontext import TorchArrayContext
 from meshfuse.arraycontext.program import compile_trace
 
-HERE, EXAMPLES = Path(__file__).parent, Path(operators.__file__).parent
+EXAMPLES = Path(operators.__file__).parent
 # Inductor takes minutes for each of the larger graphs on a CPU.
 QUICK = [] if os.environ.get("MESHFUSE_INDUCTOR") else ["--quick"]
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
@@ -97,8 +97,16 @@ def test_arraycontexts_own_suite(tmp_path):
     suite = Path(arraycontext.__file__).parents[1] / "test" / "test_arraycontext.py"
     if not suite.exists():
         pytest.skip("needs a checkout of arraycontext")
-    command = [sys.executable, "-m", "pytest", "-p", "upstream_suite", "-rf", str(suite)]
-    path = os.pathsep.join([str(HERE), *sys.path])
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-p",
+        "support.arraycontext.upstream_suite",
+        "-rf",
+        str(suite),
+    ]
+    path = os.pathsep.join(sys.path)
     output = subprocess.run(
         command, capture_output=True, text=True, cwd=tmp_path, env=os.environ | {"PYTHONPATH": path}
     ).stdout

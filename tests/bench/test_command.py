@@ -5,8 +5,7 @@ import pickle
 from functools import partial
 
 import pytest
-import toy_cases
-from support import run_python
+from support import run_python, toy_cases
 from typer.testing import CliRunner
 
 from meshfuse.bench import harness, suites

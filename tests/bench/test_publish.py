@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import typer
-from pages import ROOT
+from support.pages import ROOT
 from typer.testing import CliRunner
 
 for name in ("matplotlib", "meshio", "modepy", "onnx", "pymetis", "xarray"):

@@ -13,8 +13,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 import typer
-from networks import Network
-from pages import ROOT, blocks
 from support import (
     DEVICE,
     EDGES,
@@ -29,6 +27,8 @@ from support import (
     slow,
     weight,
 )
+from support.networks import Network
+from support.pages import ROOT, blocks
 
 import meshfuse
 from meshfuse import workarounds
@@ -208,7 +208,7 @@ def test_the_code_for_the_solver(quick, plain_cpu, monkeypatch, tmp_path):
 
 
 def test_the_code_for_onnx(quick, plain_cpu, monkeypatch, tmp_path):
-    graphs = pytest.importorskip("graphs")
+    graphs = pytest.importorskip("support.onnx.graphs")
     text = """(int64[B, L] input_ids, int64[B, L] attention_mask) => (float[B, L] hidden) {
         kept = Mul(input_ids, attention_mask)
         hidden = Gather(table, kept)

@@ -4,8 +4,8 @@ import subprocess
 import sys
 
 import pytest
-from pages import ROOT
 from support import run_python, slow
+from support.pages import ROOT
 
 from meshfuse import extras
 from meshfuse.bench import norm_plot

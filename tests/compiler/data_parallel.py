@@ -11,8 +11,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from networks import Network
 from support import compile_for_real, graph
+from support.networks import Network
 
 RANKS = 2
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from networks import Network
 from support import (
     DEVICE,
     DTYPES,
@@ -21,6 +20,7 @@ from support import (
     rand,
     run_python,
 )
+from support.networks import Network
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config

@@ -5,8 +5,8 @@ import uuid
 import pytest
 import torch
 import torch.nn.functional as F
-from networks import Network
 from support import WIDTH, compile_for_real, evaluate, graph, rand
+from support.networks import Network
 from torch._dynamo.utils import counters
 
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from networks import Network
 from support import DEVICE, Traced, compile_for_real, graph, run_python, slow
+from support.networks import Network
 
 import meshfuse
 
@@ -19,7 +19,7 @@ ON_A_GPU = DEVICE == "cuda"
 ONE_STEP = f"""
 import sys, torch, meshfuse
 sys.path.insert(0, {str(Path(__file__).parents[1])!r})
-from networks import Network
+from support.networks import Network
 from support import compile_for_real, graph
 network, mesh = Network(), graph()
 torch.testing.assert_close(compile_for_real(network)(*mesh), network(*mesh), rtol=1e-4, atol=1e-4)

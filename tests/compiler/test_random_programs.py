@@ -3,13 +3,12 @@
 import os
 from contextlib import suppress
 
-import grammars
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, Phase, assume, event, given, note, settings
 from hypothesis import strategies as st
-from support import Traced, evaluate, shared_gradients
+from support import Traced, evaluate, grammars, shared_gradients
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 

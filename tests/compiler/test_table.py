@@ -5,8 +5,8 @@ import logging
 import pytest
 import torch
 import torch.nn.functional as F
-from networks import Network
 from support import DEVICE, FORCE, WIDTH, check, compile_for_real, graph, rand, weight
+from support.networks import Network
 
 import meshfuse
 from meshfuse.compiler.options import read_options

@@ -2,8 +2,8 @@ import math
 
 import pytest
 import torch
-from networks import Network
 from support import DEVICE, FORCE, graph, rand
+from support.networks import Network
 
 import meshfuse
 import meshfuse.compiler.backend

@@ -2,8 +2,8 @@ import inspect
 
 import pytest
 import torch
-from networks import Network
 from support import FORCE, graph, rand
+from support.networks import Network
 from torch import nn
 
 import meshfuse

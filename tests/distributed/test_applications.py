@@ -5,13 +5,13 @@ import time
 
 import meshio
 import numpy as np
-import programs
 import pytest
 import xarray as xr
-from ranks import Job, command, on_ranks
 from support import slow
+from support.distributed import programs
+from support.distributed.ranks import Job, command, on_ranks
+from support.graphcast.weather import GOLDEN, TOLERANCE, deviation, forecast, forecast_arguments
 from typer.testing import CliRunner
-from weather import GOLDEN, TOLERANCE, deviation, forecast, forecast_arguments
 
 from meshfuse import dg
 from meshfuse.cli.app import app

@@ -1,10 +1,10 @@
 import re
 
-import programs
 import pytest
 import torch
-from pages import blocks
-from ranks import on_ranks
+from support.distributed import programs
+from support.distributed.ranks import on_ranks
+from support.pages import blocks
 from torch._inductor.utils import run_and_get_code
 
 from meshfuse import dg, explain

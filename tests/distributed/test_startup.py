@@ -6,9 +6,9 @@ import sys
 import time
 from pathlib import Path
 
-import programs
 import pytest
-from ranks import Job, free_port, on_ranks
+from support.distributed import programs
+from support.distributed.ranks import Job, free_port, on_ranks
 
 from meshfuse.distributed import LaunchError
 from meshfuse.distributed.launchers import detect

@@ -1,6 +1,6 @@
 import pytest
 import xarray as xr
-from weather import GOLDEN
+from support.graphcast.weather import GOLDEN
 
 
 @pytest.fixture(autouse=True)

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 import xarray as xr
-from gribs import RAIN, grib, message
+from support.graphcast.gribs import RAIN, grib, message
 
 from meshfuse.graphcast import Data, Grid, InputError, Task
 from meshfuse.graphcast.forcings import compute_forcings

@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from weather import CHECKPOINT, GOLDEN, TASK, build
+from support.graphcast.weather import CHECKPOINT, GOLDEN, TASK, build
 
 from meshfuse.graphcast import Checkpoint, InputError
 

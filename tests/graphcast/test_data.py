@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 import xarray as xr
-from weather import ERA5, GOLDEN, TASK, needs_era5
+from support.graphcast.weather import ERA5, GOLDEN, TASK, needs_era5
 
 from meshfuse.graphcast import Data, Grid, InputError, Task
 from meshfuse.graphcast.variables import PRECIPITATION, SOLAR, UPPER_AIR

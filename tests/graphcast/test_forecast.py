@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import xarray as xr
-from variants import variant_input
-from weather import (
+from support.graphcast.variants import variant_input
+from support.graphcast.weather import (
     CHECKPOINT,
     GOLDEN,
     PREDICTIONS,

@@ -3,7 +3,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from weather import CHECKPOINT, GOLDEN
+from support.graphcast.weather import CHECKPOINT, GOLDEN
 
 from meshfuse.graphcast import Architecture, Grid, InputError, build_graphs
 from meshfuse.graphcast.geometry import graphs

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from support import DEVICE
-from weather import CHECKPOINT, GOLDEN, STATISTICS, TASK, build
+from support.graphcast.weather import CHECKPOINT, GOLDEN, STATISTICS, TASK, build
 
 from meshfuse.diagnostics.measure import extra_bytes
 from meshfuse.graphcast import (

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from gribs import eccodes, grib, message
+from support.graphcast.gribs import eccodes, grib, message
 
 from meshfuse.graphcast import Data, Grid, InputError, Task
 

@@ -4,8 +4,16 @@ import numpy as np
 import pytest
 import torch
 from support import DEVICE, Traced
-from variants import variant_input
-from weather import GOLDEN, STATISTICS, TOLERANCE, as_dataset, build, deviation, gradient_errors
+from support.graphcast.variants import variant_input
+from support.graphcast.weather import (
+    GOLDEN,
+    STATISTICS,
+    TOLERANCE,
+    as_dataset,
+    build,
+    deviation,
+    gradient_errors,
+)
 
 from meshfuse.graphcast import Checkpoint, Data, GraphCast, Schedule
 from meshfuse.graphcast.training.samples import Samples

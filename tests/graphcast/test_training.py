@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
-from runs import FINE_TUNING, FROM_SCRATCH, train, write_settings
-from weather import ERA5, GOLDEN, TASK, build, command, forecast, needs_era5
+from support.graphcast.runs import FINE_TUNING, FROM_SCRATCH, train, write_settings
+from support.graphcast.weather import ERA5, GOLDEN, TASK, build, command, forecast, needs_era5
 
 from meshfuse.graphcast import Checkpoint, Data, InputError, Statistics
 from meshfuse.graphcast.training.estimation import estimate_statistics

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import xarray as xr
-from runs import FROM_SCRATCH, train, write_settings
-from weather import GOLDEN, command
+from support.graphcast.runs import FROM_SCRATCH, train, write_settings
+from support.graphcast.weather import GOLDEN, command
 
 from meshfuse.graphcast import InputError
 from meshfuse.graphcast.training import recipe
@@ -65,6 +65,12 @@ def test_a_file_that_would_be_dropped_or_misread_is_refused(change, named, serie
     with pytest.raises(InputError, match=named):
         opened(tmp_path, halves(series, change))
     assert len(opened(tmp_path, {}, {"data.period": ["2020-01-01", "2020-01-02"]}).samples) == 6
+
+
+def test_a_file_of_unusable_precipitation_is_refused(series, tmp_path):
+    files = halves(series[[PRECIPITATION]], lambda data: data.rename({PRECIPITATION: "tp"}))
+    with pytest.raises(InputError, match=r"b\.nc' does not say how many hours"):
+        opened(tmp_path, files | {"rest.nc": series.drop_vars(PRECIPITATION)})
 
 
 def test_files_that_hold_more_than_is_needed_are_fine(series, tmp_path):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import xarray as xr
-from weather import STATISTICS, TASK
+from support.graphcast.weather import STATISTICS, TASK
 
 from meshfuse.graphcast import Data, InputError, Task
 from meshfuse.graphcast.data.units import MODEL_UNITS, conversion

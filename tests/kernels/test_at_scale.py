@@ -3,8 +3,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from networks import Network
 from support import Traced, check, error, evaluate, graph, index
+from support.networks import Network
 
 from meshfuse.ops import segment_sum
 

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from graphs import parse, random_inputs, save
 from support import Traced
+from support.onnx.graphs import parse, random_inputs, save
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from meshfuse.onnx import load

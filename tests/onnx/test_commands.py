@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from graphs import floats, from_runtime, parse, save
 from support import DEVICE
+from support.onnx.graphs import floats, from_runtime, parse, save
 from typer.testing import CliRunner
 
 from meshfuse.archives import write_archive

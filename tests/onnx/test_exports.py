@@ -4,8 +4,8 @@ import warnings
 
 import pytest
 import torch
-from graphs import Counting, assert_matches
 from support import DEVICE, Traced, slow
+from support.onnx.graphs import Counting, assert_matches
 from torch import nn
 
 from meshfuse.bench.onnx import fetch_minilm

@@ -7,8 +7,8 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from graphs import Counting, assert_matches, floats, parse, save
 from support import DEVICE, check, compile_for_real
+from support.onnx.graphs import Counting, assert_matches, floats, parse, save
 
 from meshfuse.bench.onnx_encoder import Sizes, encoder
 from meshfuse.onnx import InputError, load

@@ -8,11 +8,11 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from graphs import from_runtime, save
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
 from onnx.reference import ReferenceEvaluator
 from support import assert_accurate, slow
+from support.onnx.graphs import from_runtime, save
 
 from meshfuse.onnx import ModelError, load
 from meshfuse.onnx.operators import OPERATORS

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from graphs import assert_matches, floats, from_runtime, parse, random_inputs, save
 from support import DEVICE, Traced, check
+from support.onnx.graphs import assert_matches, floats, from_runtime, parse, random_inputs, save
 
 from meshfuse.onnx import load
 from meshfuse.onnx.manual import operator_table

@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from graphs import assert_matches, floats, parse, save
 from onnx import TensorProto
+from support.onnx.graphs import assert_matches, floats, parse, save
 
 from meshfuse.onnx import ModelError, load
 

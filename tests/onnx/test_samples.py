@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from graphs import SAMPLES, assert_matches, random_inputs
 from support import DEVICE, Traced, compile_for_real, slow
+from support.onnx.graphs import SAMPLES, assert_matches, random_inputs
 
 from meshfuse.onnx import load
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from graphs import assert_matches, assert_one_graph, floats, parse, save
+from support.onnx.graphs import assert_matches, assert_one_graph, floats, parse, save
 
 from meshfuse.onnx import ModelError, load
 

@@ -4,8 +4,8 @@ from itertools import permutations
 
 import pytest
 import torch
-from networks import ACTIVATIONS, GATHERS, SUMS, Network
 from support import DEVICE, DTYPES, EDGES, NODES, WIDTH, check, graph, index, rand
+from support.networks import ACTIVATIONS, GATHERS, SUMS, Network
 from torch import nn
 
 ONE_STEP = {"split_linear": 1, "affine": 2, "norm": 2, "segment_sum": 1}

@@ -5,8 +5,8 @@ from functools import partial
 
 import pytest
 import torch
-from networks import Network
 from support import Traced, assert_same, compile_for_real, evaluate, graph, rand
+from support.networks import Network
 from torch._dynamo import compiled_autograd
 from torch.autograd.graph import save_on_cpu, saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint

@@ -1,10 +1,18 @@
 """In-place time steps. Stock `torch.compile` gets most of `STEPS` wrong, without an error."""
 
-import grammars  # noqa: F401  (registers `advance`)
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, Traced, assert_same, check, compile_for_real, index, rand
+from support import (
+    DEVICE,
+    Traced,
+    assert_same,
+    check,
+    compile_for_real,
+    grammars,  # noqa: F401  (registers `advance`)
+    index,
+    rand,
+)
 
 ROWS = 6
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from networks import Network
 from support import DEVICE, EDGES, NODES, WIDTH, Traced, assert_same, check, graph, index, rand
+from support.networks import Network
 from torch.utils.checkpoint import checkpoint
 
 from meshfuse.graph.arguments import argument

@@ -3,8 +3,8 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from networks import Network
 from support import EDGES, WIDTH, Traced, assert_same, check, compile_for_real, graph, rand, weight
+from support.networks import Network
 from torch.utils.checkpoint import (
     CheckpointPolicy,
     checkpoint,

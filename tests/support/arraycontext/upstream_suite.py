@@ -1,6 +1,6 @@
 """A pytest plugin that runs a suite of arraycontext, meshmode or grudge on our context alone.
 
-PYTHONPATH=tests/arraycontext pytest -p upstream_suite ARRAYCONTEXT/test/test_arraycontext.py
+PYTHONPATH=tests pytest -p support.arraycontext.upstream_suite PACKAGE/test/test_arraycontext.py
 """
 
 import os

@@ -7,11 +7,11 @@ import time
 
 import numpy as np
 import torch
-from ranks import command
 from torch.distributed.device_mesh import init_device_mesh
 
 from meshfuse import dg, distributed
 from meshfuse.distributed.world import gather, sum_gradients
+from support.distributed.ranks import command
 
 
 def message_passing(nodes, compiled):
@@ -63,7 +63,7 @@ def to_itself():
 
 
 def golden_graphcast(schedule, compiled=False):
-    import weather
+    from support.graphcast import weather
 
     expected = dict(np.load(weather.GOLDEN / "loss_and_grads.npz"))
     with distributed.start() as world:
@@ -185,9 +185,10 @@ def _compare_rates(*problem):
 
 def fully_sharded():
     """Each rank has a mesh of its own, and a shard of every step's weights."""
-    from networks import Network
-    from support import Traced, graph
     from torch.distributed.fsdp import fully_shard
+
+    from support import Traced, graph
+    from support.networks import Network
 
     with distributed.start() as world:
         torch.manual_seed(0)

@@ -11,7 +11,7 @@ from onnx import numpy_helper, parser
 
 from meshfuse.onnx import load
 
-SAMPLES = Path(os.environ.get("MESHFUSE_ONNX_MODELS", Path(__file__).parents[3] / "shared/onnx"))
+SAMPLES = Path(os.environ.get("MESHFUSE_ONNX_MODELS", Path(__file__).parents[4] / "shared/onnx"))
 
 
 def parse(text, opset=17, **weights):

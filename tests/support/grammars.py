@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 from hypothesis import strategies as st
+
 from support import DEVICE, index, rand, weight
 
 NODES, EDGES, WIDTH = 5, 11, 8

@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import xarray as xr
-from support import DEVICE
 from typer.testing import CliRunner
 
 from meshfuse import graphcast
 from meshfuse.cli.app import app
 from meshfuse.graphcast.weights import named_parameters, to_stored
+from support import DEVICE
 
-GOLDEN = Path(__file__).with_name("golden")
+GOLDEN = Path(__file__).parents[2] / "graphcast/golden"
 CHECKPOINT = graphcast.Checkpoint.load(GOLDEN / "checkpoint.npz")
 STATISTICS = graphcast.Statistics.load(GOLDEN)
 PREDICTIONS = xr.load_dataset(GOLDEN / "predictions.nc", decode_timedelta=True)

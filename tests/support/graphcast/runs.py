@@ -2,7 +2,7 @@
 
 import json
 
-from weather import GOLDEN, command
+from support.graphcast.weather import GOLDEN, command
 
 FINE_TUNING = {
     "checkpoint": str(GOLDEN / "checkpoint.npz"),

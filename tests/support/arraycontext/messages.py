@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from traces import DEVICE, Compiled, assert_equal, ours
 
 from meshfuse.arraycontext import functions
 from meshfuse.arraycontext.array import TorchArray
@@ -19,6 +18,7 @@ from meshfuse.arraycontext.exchange import Communicator
 from meshfuse.arraycontext.program import Program
 from meshfuse.arraycontext.tracing import TracingError
 from meshfuse.distributed import LaunchError
+from support.arraycontext.traces import DEVICE, Compiled, assert_equal, ours
 
 MPI = types.SimpleNamespace(Request=object, SUM="+", MIN="<", MAX=">", PROD="*", LOR="or")
 

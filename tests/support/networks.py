@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 import torch
-from support import DEVICE, WIDTH
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from support import DEVICE, WIDTH
 
 ACTIVATIONS = {
     "relu": nn.ReLU,

@@ -1,4 +1,7 @@
-"""Inputs, a quick backend, and the accuracy promise as an assertion."""
+"""What the tests share. Here: inputs, a quick backend, and the accuracy promise as an assertion.
+
+Ranks and benchmark processes import this package too, so the compiler is imported only when used.
+"""
 
 import copy
 import math
@@ -11,16 +14,8 @@ from itertools import combinations
 
 import pytest
 import torch
-from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
-from torch._dynamo.backends.common import aot_autograd
-from torch._inductor.decomposition import select_decomp_table
 from torch._prims_common import is_non_overlapping_and_dense_or_false as is_dense
 from torch.utils._pytree import tree_leaves
-
-from meshfuse.compiler.options import read_options
-from meshfuse.compiler.pipeline import after_autograd, rewrite
-from meshfuse.diagnostics.report import Report
-from meshfuse.graph.decisions import Record
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 FORCE = {"meshfuse.force": True}
@@ -60,6 +55,9 @@ class Traced:
     """The real pipeline down to Inductor's input, which is then run as it is: no code to build."""
 
     def __init__(self, options=FORCE, rules=True):
+        from meshfuse.compiler.options import read_options
+        from meshfuse.graph.decisions import Record
+
         self.rules = rules
         self.settings, _ = read_options(None, options)
         self.record = Record()
@@ -67,6 +65,12 @@ class Traced:
         self.noted = []  # what the passes after autograd did
 
     def __call__(self, module, inputs):
+        from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+        from torch._dynamo.backends.common import aot_autograd
+        from torch._inductor.decomposition import select_decomp_table
+
+        from meshfuse.compiler.pipeline import after_autograd, rewrite
+
         def keep(graph, _inputs, kind):
             self.noted += after_autograd(graph, kind, self.settings).noted
             graph.graph.lint()
@@ -90,6 +94,8 @@ class Traced:
 
     @property
     def report(self):
+        from meshfuse.diagnostics.report import Report
+
         return Report(self.record)
 
     @property
