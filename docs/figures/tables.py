@@ -38,7 +38,8 @@ def speeds(suite: str, heading: str, rows: Mapping[str, str], columns: Mapping[s
     """The speed over stock in each cell. A column's value fills the gap in a row's case name."""
 
     def write(results: Results) -> str:
-        lines, entries = [], []
+        lines = []
+        entries: list[Entry] = []
         for label, start in rows.items():
             found = [results.get((suite, start.format(end)), {}) for end in columns.values()]
             lines.append([label, *(flagged(SPEED(entry), entry) for entry in found)])
