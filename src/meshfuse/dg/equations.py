@@ -100,9 +100,11 @@ class Euler:
     def state(self, density: Tensor, velocity: Tensor, pressure: Tensor) -> Tensor:
         """Each may be constant: a tensor without axes, or for the velocity one of shape [dim]."""
         energy = pressure / (self.gamma - 1) + 0.5 * density * velocity.square().sum(0)
-        # Taken as a whole, a constant velocity would be broadcast along the axis of the nodes.
-        fields = density, *(density * part for part in velocity), energy
-        return torch.stack(torch.broadcast_tensors(*fields))
+        if not density.shape == velocity.shape[1:] == energy.shape:
+            # Taken as a whole, a constant velocity would be broadcast along the axis of the nodes.
+            density = density.expand_as(energy)
+            velocity = torch.stack([part.expand_as(energy) for part in velocity])
+        return torch.stack([density, *(density * velocity), energy])
 
     def pressure(self, state: Tensor) -> Tensor:
         return (self.gamma - 1) * (state[-1] - 0.5 * dot(state, state[1:-1]) / state[0])
