@@ -65,3 +65,12 @@ def test_a_truncated_checkpoint_is_named(tmp_path):
     (tmp_path / "c.npz").write_bytes((GOLDEN / "checkpoint.npz").read_bytes()[:-100])
     with pytest.raises(InputError, match=r"cannot read .*c\.npz"):
         Checkpoint.load(tmp_path / "c.npz")
+
+
+def test_the_keys_of_version_one_open_whole():
+    """formats/checkpoint-1.npz sets every `meshfuse:` key. Never write it again."""
+    path = GOLDEN.with_name("formats") / "checkpoint-1.npz"
+    checkpoint, stored = Checkpoint.load(path), dict(np.load(path))
+    assert (checkpoint.architecture.multimesh, checkpoint.architecture.norm) == (False, "rms")
+    assert (checkpoint.task.step_hours, checkpoint.task.predict) == (12, "state")
+    np.testing.assert_equal(checkpoint.to_arrays(), stored)

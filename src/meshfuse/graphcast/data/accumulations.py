@@ -100,7 +100,7 @@ class Precipitation(_Accumulation):
         return self._tilings[member]
 
     def times(self, member: Hashable) -> pd.DatetimeIndex:
-        return pd.DatetimeIndex(self._tiling(member).ends().astype("M8[s]"))
+        return pd.DatetimeIndex(self._tiling(member).ends.astype("M8[s]"))
 
     def repeated_times(self, member: Hashable) -> pd.DatetimeIndex:
         """The ends of the six hours that hold a repeated field."""

@@ -1,5 +1,6 @@
 """One of the model's variables, found under any of its names and gathered from all files."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Sequence
 from functools import cache, partial, reduce
 
@@ -51,8 +52,8 @@ def find_pieces(name: str, sources: Sequence[Source]) -> list[Piece]:
 
 def between(records: Records, first: np.datetime64, last: np.datetime64) -> Records:
     """Of records in the order of time, those from `first` to `last`."""
-    times = records["time"]
-    return records[times.searchsorted(first) : times.searchsorted(last, "right")]
+    times = records["time"]  # which `searchsorted` would copy first, since it is strided
+    return records[bisect_left(times, first) : bisect_right(times, last)]
 
 
 def as_seconds(time: pd.Timestamp) -> np.datetime64:
@@ -165,7 +166,7 @@ class Variable:
         return list({id(records): records for records in self.records(member).values()}.values())
 
     def _times_by_level(self, member: Hashable) -> list[pd.DatetimeIndex]:
-        return [pd.DatetimeIndex(np.unique(r["time"])) for r in self._distinct_records(member)]
+        return [pd.DatetimeIndex(r["time"]).unique() for r in self._distinct_records(member)]
 
     def times(self, member: Hashable) -> pd.DatetimeIndex:
         """When it can be read at every level, in order."""

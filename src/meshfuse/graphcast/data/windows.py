@@ -5,7 +5,7 @@ together are differenced: 0-12 h less 0-6 h gives 6-12 h. Times are whole second
 """
 
 from collections import Counter
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,8 +37,10 @@ class Tiling:
         )
         tiles = tiles[tiles["end"] - tiles["begin"] <= length].sort_values("end")
         self._tiles = tiles[["begin", "start", "end", "lead"]].to_numpy(np.int64)
+        self._tile_ends = np.ascontiguousarray(self._tiles[:, 2])
         self.length = length
 
+    @cached_property
     def ends(self) -> NDArray[np.int64]:
         """In order, the times at which a window of the wanted length can be made to end."""
         begins, _, ends, _ = self._tiles.T
@@ -60,7 +62,7 @@ class Tiling:
 
         The newest forecasts are used, and then the fewest windows.
         """
-        first, last = self._tiles[:, 2].searchsorted([end - self.length, end], "right")
+        first, last = self._tile_ends.searchsorted([end - self.length, end], "right")
         # For each time reached: the age of the forecasts used, the count of terms, and the terms.
         reached: dict[int, tuple[int, int, Any]] = {end - self.length: (0, 0, Counter())}
         for begin, start, stop, lead in self._tiles[first:last].tolist():

@@ -48,29 +48,29 @@ def _left_out(data: Data, member: int, source: str, time: pd.Timestamp) -> Input
     return InputError(f"{source} would be left out, since {cause}")
 
 
-def _before_the_rain(data: Data, member: int, whole: Times) -> Times:
-    """Frames that lack only precipitation because they begin a series, as an analysis does."""
-    others = [name for name in data.stored(data.task.variables) if name != PRECIPITATION]
-    times, step = data.times(others, member), data.task.step
+def _before_the_rain(dry: Times, whole: Times, step: np.timedelta64) -> Times:
+    """Those of `dry` that lack precipitation because they begin a series, as an analysis does."""
     offsets = step * np.arange(1, max(int(RAIN_WINDOW // step), 1) + 1)
-    leads_in = np.any([(times + offset).isin(whole) for offset in offsets], 0)
-    return times[leads_in & ~(times - step).isin(whole)]
+    leads_in = np.any([(dry + offset).isin(whole) for offset in offsets], 0)
+    return dry[leads_in & ~(dry - step).isin(whole)]
 
 
 def check_member(data: Data, member: int, used: Times, in_period: Narrow) -> None:
     """`used` are the frames of the member's samples."""
     names, step = data.stored(data.task.variables), data.task.step
     whole = data.times(data.task.variables, member)
-    usable = whole.union(used).union(_before_the_rain(data, member, whole))
+    # These are the times at which all is there but, perhaps, the precipitation.
+    dry = data.times([name for name in names if name != PRECIPITATION], member)
+    usable = whole.union(used).union(_before_the_rain(dry, whole, step))
     held: dict[str, Times] = defaultdict(lambda: Times([]))
     for name in names:
         variable, label = data.variable(name, member)
         if len(partial := _in_step(in_period(variable.partial_times(label)), whole, step)):
             raise InputError(variable.why_lacking(label, partial[0]))
-        # A file of precipitation alone may be there only to be added to another, or subtracted.
-        if name != PRECIPITATION or len(names) == 1:
-            for source, times in variable.times_by_source(label).items():
-                held[source] = held[source].union(times)
+        for source, times in variable.times_by_source(label).items():
+            # Precipitation at other times may be there only to be added or subtracted.
+            wanted = times.intersection(dry) if name == PRECIPITATION and len(names) > 1 else times
+            held[source] = held[source].union(wanted)
         repeated = variable.repeated_times(label).intersection(used)
         for time in repeated.intersection(variable.times(label)):
             data.field(name, time, member, variable.levels, check=False)  # which compares them
