@@ -96,7 +96,7 @@ def launch_all(dtype, width, activation):
     epilogue.epilogue_matmul([edges], [square.T], edges, activation=activation, **saved)
 
 
-def launch_streamed():
+def launch_tma():
     """For the other chips these go to the plain kernel."""
     edges, square, row = (torch.empty(n, 512, dtype=torch.half) for n in (1 << 15, 512, 1))
     epilogue.epilogue_matmul([edges], [square], edges, activation="gelu", side=edges, bias=row)
@@ -146,7 +146,7 @@ if __name__ == "__main__":
     launch_all(torch.float32, 32, "relu")
     launch_all(torch.bfloat16, 256, "gelu_tanh")
     launch_all(torch.bfloat16, 2048, None)
-    launch_streamed()
+    launch_tma()
     launch_dense_layers()
     launch_plain_norm(torch.bfloat16, 3, 64)  # few rows
     launch_plain_norm(torch.float16, 3, 8192)

@@ -18,7 +18,7 @@ from meshfuse import workarounds
 from meshfuse.versions import is_tested
 from meshfuse.workarounds import loop_order as loop_order_mend
 
-FIXED_IN = {"loop_order": loop_order_mend.FIXED_IN}
+FIXED_IN = {"aliased_operands": (2, 16), "loop_order": loop_order_mend.FIXED_IN}
 
 
 def rand(*shape, grad=False):
@@ -181,7 +181,15 @@ def write_back():
         pending.zero_()
         return total
 
-    return gives_another_result(step, rand(6, 8), torch.randint(6, [6]), rand(6, 8))
+    def snapshot(pending, i, m):
+        total = pending.index_add(0, i, m)
+        pending.copy_(total)
+        return total
+
+    state, i, m = rand(6, 8), torch.randint(6, [6]), rand(6, 8)
+    if gives_another_result(step, state, i, m):
+        return True
+    return torch.compile(snapshot)(state, i, m).data_ptr() == state.data_ptr()
 
 
 @pytest.mark.parametrize("name", [file.name for file in pkgutil.iter_modules(workarounds.__path__)])

@@ -5,7 +5,7 @@
 
 In the functional graph nothing writes to u, so Inductor removes the clone. It then lets the call
 work in place, and under stock `torch.compile` the call reads what it has just written. Such an
-operand gets a copy that Inductor cannot remove.
+operand gets a copy that Inductor cannot remove. PyTorch 2.16 gets both lines above right.
 Near miss: `advance(u, u)`, where the two share their memory in eager too.
 """
 

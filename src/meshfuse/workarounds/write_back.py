@@ -4,7 +4,8 @@
 
 These graphs are functional but for a last `copy_` into each input that the program overwrites.
 Inductor moves that write up into the work that computes it, and loses track of who still needs the
-old value: under stock `torch.compile`, `total` above is all zeros. Two kinds of update are safe,
+old value: under stock `torch.compile`, `total` above is all zeros. PyTorch 2.16 gets that right,
+but after `pending.copy_(total)` it still returns `pending` itself. Two kinds of update are safe,
 and stay as they are:
 
     pointwise:  p.mul_(0.9).add_(g)         each element is computed from that element alone

@@ -345,7 +345,7 @@ def test_the_rules_time_is_short(shape, batches):
         lambda n: (1, 2, 5 * n, 5),
         lambda n: (1, 2 * n, 8, 1000, 5),
     ],
-    ids=["copies", "pairs", "long", "twins"],
+    ids=["copies", "pairs", "long", "whole subgraphs"],
 )
 def test_the_rules_work_is_linear(shape):
     def function_calls(size):
