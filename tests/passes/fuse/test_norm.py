@@ -54,7 +54,7 @@ def test_a_sum_of_two_dtypes_that_is_also_returned(rows):
     y, e, w, b, _ = arguments(edges=rows)
     backend = check(fn, (y.detach().half().requires_grad_(), e, w, b))
     [call] = backend.calls("norm_backward")
-    assert {argument(call, "out"), argument(call, "copy")} == {torch.half, torch.float32}
+    assert {argument(call, "of_x"), argument(call, "copy")} == {torch.half, torch.float32}
 
 
 def test_a_message_with_another_reader_is_written_out():
