@@ -26,7 +26,7 @@ def assert_as_pytorch(call, arguments, **kwargs):
     def ours(_):
         def run(*tensors):
             out = call(meshfuse.ops, *tensors)
-            assert not out.numel() or "PlainNorm" in str(_history(out))
+            assert not out.numel() or "FunctionalNorm" in str(_history(out))
             return out
 
         return run

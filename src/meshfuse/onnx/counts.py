@@ -4,6 +4,7 @@ from collections import Counter
 
 from torch.fx import GraphModule, Node
 
+from meshfuse.graph.arguments import argument
 from meshfuse.graph.calls import call_named
 from meshfuse.graph.decisions import source_line
 from meshfuse.graph.effects import Effects
@@ -46,7 +47,7 @@ def count_calls(module: GraphModule) -> Counter[str]:
             is_absorbed = is_read_in_place(node) or _is_attention(source)
             counts["transposes"] += not (is_continued or is_absorbed)  # a node may take two calls
         elif node.target is mlp:
-            counts["products"] += len(node.args[3])  # its layers
+            counts["products"] += len(argument(node, "activations"))  # one for each layer
         else:
             counts["products"] += _is_fused(node) or call_named(node, *_PLAIN) is not None
     return counts
