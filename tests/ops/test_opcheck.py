@@ -1,8 +1,10 @@
 """Every registered operator, through `torch.library.opcheck`."""
 
+import json
+
 import pytest
 import torch
-from support import DEVICE, EDGES, NODES, WIDTH, index, rand, weight
+from support import DEVICE, EDGES, NODES, WIDTH, check, index, rand, weight
 
 import meshfuse.compiler.backend  # noqa: F401  (registers them all)
 
@@ -60,7 +62,36 @@ def norm_backward():
     return edges(), *[F32, torch.half] * 3, *grads, rand(EDGES, 2, grad=False), vector(), True, 1
 
 
+def messages():
+    """The operator takes a program that only the rule makes, so this is taken from a graph."""
+    x, senders, receivers = nodes(True), index(), index()
+    backend = check(
+        lambda x, s, r: torch.zeros_like(x).index_add(0, r, x[s]), (x, senders, receivers)
+    )
+    [call] = backend.rewritten[0].graph.find_nodes(op="call_function", target=ops.messages.default)
+    return call.args[0], [x], [], plan() + plan(), [NODES, NODES], []
+
+
+def walk_segments():
+    stage = json.loads(messages()[0])[0][0][0][0]  # the schedule's first launch in forward
+    return plan()[2], plan()[1], stage, [nodes()[None]], plan()[:1], 1, NODES
+
+
+def head_matmuls():
+    return (
+        rand(2, WIDTH // 2, 4, grad=False),
+        nodes(),
+        rand(NODES, 8, grad=False),
+        nodes(),
+        True,
+        True,
+    )
+
+
 ARGUMENTS = {
+    "messages": messages,
+    "walk_segments": walk_segments,
+    "head_matmuls": head_matmuls,
     "checked_index": lambda: (index(device="cpu"), NODES, False),
     "flat_index": lambda: (index(), NODES, 2, 3, True),
     "sort_index": lambda: (plan()[0], NODES),

@@ -11,6 +11,7 @@ from meshfuse.passes.after_autograd.unread_outputs import drop_unread_outputs
 from meshfuse.passes.context import each_call
 from meshfuse.passes.fuse.affine import affine
 from meshfuse.passes.fuse.matmul import fold_into_matmul
+from meshfuse.passes.fuse.messages.rule import fuse_messages
 from meshfuse.passes.fuse.norm import norm
 from meshfuse.passes.fuse.segment_sum import segment_sum
 from meshfuse.passes.fuse.shared_input_linears import merge_shared_input_linears
@@ -20,8 +21,9 @@ from meshfuse.passes.lower.regions import mark_results, remove_marks
 from meshfuse.passes.simplify.attention import fuse_attention
 from meshfuse.passes.simplify.batch.join import batch
 from meshfuse.passes.simplify.batch.scatters import merge_scatters
-from meshfuse.passes.simplify.dedupe import merge_constants, merge_repeats
+from meshfuse.passes.simplify.dedupe import merge_constants, merge_reductions, merge_repeats
 from meshfuse.passes.simplify.fields import keep_fields
+from meshfuse.passes.simplify.slices import move_slices
 from meshfuse.passes.simplify.split_linear import split_linear
 from meshfuse.workarounds.aliased_operands import separate_operands
 from meshfuse.workarounds.cpu_bounds import check_cpu_indices
@@ -57,13 +59,17 @@ class Pass(NamedTuple):
 PASSES = [
     Pass("dedupe", SIMPLIFY, merge_constants),
     Pass("dedupe", SIMPLIFY, merge_repeats),  # first: other rules know shared work by its node
+    Pass("dedupe", SIMPLIFY, merge_reductions),
     Pass("batch", SIMPLIFY, batch),
     Pass("batch", SIMPLIFY, each_call(merge_scatters)),
     Pass("fields", SIMPLIFY, each_call(keep_fields)),  # after `batch`, to widen one subgraph only
+    Pass("split_linear", SIMPLIFY, each_call(move_slices)),
     Pass("split_linear", SIMPLIFY, each_call(split_linear)),
     Pass("attention", SIMPLIFY, each_call(fuse_attention)),  # `affine` then sees what it reads
     Pass("dedupe", SIMPLIFY, merge_repeats),  # the last two rules repeat casts, slices and masks
     #
+    # Before `affine`, which would write a split linear's result to memory.
+    Pass("messages", FUSE, each_call(fuse_messages, last_first=True)),
     Pass("affine", FUSE, each_call(affine)),  # takes the split's gathers before `segment_sum` does
     Pass("affine", FUSE, each_call(merge_shared_input_linears)),  # of the linears that are left
     Pass("norm", FUSE, each_call(norm)),  # takes the sum after it before `segment_sum` does

@@ -29,6 +29,7 @@ _AUGMENTED = frozenset(
 # Functions written in Python may do more than the operator of the same name, so each is listed.
 _PYTHON_FUNCTIONS = frozenset(
     [getattr(F, name) for name in "relu silu elu leaky_relu mish sigmoid tanh softmax".split()]
+    + [getattr(F, name) for name in "relu6 selu celu hardtanh hardswish hardsigmoid".split()]
     + [F.log_softmax, F.layer_norm, F.rms_norm, F.group_norm, F.dropout, F.pad]
     + [torch.einsum, torch.split, torch.norm]
 )

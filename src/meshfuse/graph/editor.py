@@ -1,8 +1,9 @@
 """Safe edits to one graph: where a fused call may stand, and how it replaces what it fuses."""
 
 import operator
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch.fx.node import map_arg
 from meshfuse import internals
 from meshfuse.graph.decisions import Decline, source_line
 from meshfuse.graph.effects import Effects
-from meshfuse.graph.recognise.spellings import Linear
+from meshfuse.graph.recognise.spellings import Gather, Linear
 from meshfuse.graph.values import Size, example, fixed_size, is_tensor, tensor, tensors_in
 from meshfuse.ops.copies import snapshot
 from meshfuse.ops.views import columns
@@ -38,9 +39,9 @@ class Editor:
         self.graph = module.graph
         self.effects = Effects(module, None if checkpointed else torch.is_grad_enabled())
 
-    def nodes(self) -> Iterable[Node]:
+    def nodes(self, *, last_first: bool = False) -> Iterable[Node]:
         """The present calls in order, less those that are erased on the way."""
-        for node in list(self.graph.nodes):
+        for node in list(self.graph.nodes)[:: -1 if last_first else 1]:
             if node.op.startswith("call") and not internals.is_erased(node):
                 yield node
 
@@ -92,7 +93,7 @@ class Editor:
         raise Decline(f"the size {size} is not at hand in the graph")
 
     def emit(
-        self, anchor: Node, target: Callable[..., Any] | str, *arguments: Any, like: Any = None
+        self, anchor: Node, target: Any, *arguments: Any, like: Any = None, **keywords: Any
     ) -> Node:
         """Add a pure call, or with a name a method call, before `anchor`.
 
@@ -100,12 +101,13 @@ class Editor:
         """
         with self.graph.inserting_before(anchor):
             kind = "call_method" if isinstance(target, str) else "call_function"
-            node = self.graph.create_node(kind, target, arguments)
+            node = self.graph.create_node(kind, target, arguments, keywords)
         node.meta.update({key: anchor.meta[key] for key in _INHERITED if key in anchor.meta})
         self.effects.add_pure(node, anchor)
         if like is None:
             values = list(map_arg(arguments, example))
             function = getattr(torch.Tensor, target) if isinstance(target, str) else target
+            function = partial(function, **map_arg(keywords, example))
             # The mode at the anchor is not the present one; its example tells if gradients flow.
             flows = any(part.requires_grad for part in tensors_in(example(anchor)))
             with torch.set_grad_enabled(flows):
@@ -132,6 +134,14 @@ class Editor:
         if len(widths) <= 1:
             return [weight]
         return self.emit_items(anchor, self.emit(anchor, columns, weight, widths))
+
+    def emit_gather(self, anchor: Node, table: Node, dim: int, like: Gather) -> Node:
+        """Rows of `table` along `dim`, by the index of another gather."""
+        index = like.index
+        index = index if tensor(index).ndim == 1 else self.emit(anchor, "flatten", index)
+        if like.wrap:
+            return self.emit(anchor, operator.getitem, table, (*[slice(None)] * dim, index))
+        return self.emit(anchor, "index_select", table, dim, index)
 
     def emit_kept(self, anchor: Node, piece: Node, linear: Linear) -> Node:
         """A `piece` of a linear's input, in its dtype, that backward may keep.

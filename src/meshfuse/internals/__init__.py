@@ -10,6 +10,7 @@ from meshfuse.internals.benchmarking import *
 from meshfuse.internals.caches import *
 from meshfuse.internals.collectives import *
 from meshfuse.internals.devices import *
+from meshfuse.internals.dispatch import *
 from meshfuse.internals.dynamo import *
 from meshfuse.internals.fake_tensors import *
 from meshfuse.internals.inductor import *

@@ -23,3 +23,10 @@ def known_true(condition: Any) -> bool:
     from torch.fx.experimental.symbolic_shapes import statically_known_true
 
     return statically_known_true(condition)
+
+
+def is_float_variable(number: Any) -> bool:
+    """Whether it comes from Python floats that `dynamic=True` made variables, and from no size."""
+    from torch.utils._sympy.symbol import SymT, symbol_is_type
+
+    return all(symbol_is_type(symbol, SymT.FLOAT) for symbol in number.node.expr.free_symbols)

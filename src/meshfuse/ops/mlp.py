@@ -54,10 +54,6 @@ def _split(flat: Any, *sizes: int) -> list[list[Any]]:
     return [list(islice(remaining, size)) for size in sizes] + [list(remaining)]
 
 
-def _plans(flat: list[Tensor]) -> list[Plan]:
-    return [Plan(*flat[start : start + 3]) for start in range(0, len(flat), 3)]
-
-
 class _Mlp(torch.autograd.Function):
     @staticmethod
     @without_autocast
@@ -65,7 +61,7 @@ class _Mlp(torch.autograd.Function):
         inputs, weights, biases, addends, plans = _split(
             flat, layout.inputs, layout.weights, len(layout.activations), layout.addends
         )
-        indices = [plan.index for plan in _plans(plans)]
+        indices = [plan.index for plan in Plan.each(plans)]
         first, *later = layout.activations
         out, kept = layer(
             inputs,
@@ -129,7 +125,7 @@ class _Mlp(torch.autograd.Function):
             grad = earlier
         table_grads = [
             sum_segments(grad, plan.order, plan.items, rows, False)
-            for plan, rows in zip(_plans(plans), ctx.table_rows, strict=True)
+            for plan, rows in zip(Plan.each(plans), ctx.table_rows, strict=True)
         ]
         if table_grads and not later_weights:
             bias_grads[0] = table_grads[0].sum(0)  # the same total, from far fewer rows

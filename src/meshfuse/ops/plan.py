@@ -5,6 +5,7 @@ other operators know only matrices. A plan is built on every call, with no host 
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,11 @@ class Plan(NamedTuple):
     index: Tensor  # type: ignore[assignment]  # int32 [rows]: each row's segment, in range
     order: Tensor  # int32 [rows]: the rows, stably sorted by segment
     items: Tensor  # int32 [partials + segments, 4]: see `kernels.graph.plan`
+
+    @staticmethod
+    def each(flat: Sequence[Tensor]) -> list["Plan"]:
+        """Operators take their plans as one list of tensors."""
+        return [Plan(*flat[start : start + 3]) for start in range(0, len(flat), 3)]
 
     def counts(self, segments: int) -> Tensor:
         """The divisor of each segment's mean, [segments, 1]."""

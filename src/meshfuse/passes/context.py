@@ -68,11 +68,11 @@ class TracedContext:
 Rule = Callable[[Node, Context], str | None]
 
 
-def each_call(rule: Rule) -> Callable[[Context], None]:
+def each_call(rule: Rule, *, last_first: bool = False) -> Callable[[Context], None]:
     """A pass that offers every call to `rule`, in order, and records its answers."""
 
     def run(context: Context) -> None:
-        for node in context.editor.nodes():
+        for node in context.editor.nodes(last_first=last_first):
             try:
                 what = rule(node, context)
             except Decline as reason:

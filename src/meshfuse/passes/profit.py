@@ -65,6 +65,15 @@ SHARED_INPUT_FEW_ROWS = 64  # up to this, reading the weights takes all the time
 # Sorting moves about this many bytes for each row, so thinner rows are better added with atomics.
 SEGMENT_MIN_ROW_BYTES = 64
 
+# messages
+
+# A linear with up to this many inputs is computed in the kernel, by a multiply-add for each input.
+THIN_MAX_DEPTH = 16
+# It is folded into the nodes instead if a head is this many times as wide as those inputs, and no
+# wider than one tile of `kernels/graph/heads.py`.
+FOLD_MIN_WIDENING = 2
+FOLD_MAX_HEAD = 256
+
 # matmul. In `matmul`, folding the copies of 32 MiB operands gives 1.4 to 2.5 times stock's speed.
 
 MATMUL_MIN_SAVING = 4 << 20  # in bytes moved; less is within the error of `ops/axes.py`'s estimates

@@ -25,6 +25,10 @@ from meshfuse.graph.values import (
 
 _MAX_SHIFT = 1024  # so that a bias in half precision can hold it
 _SUMS = ("index_add", "scatter_add", "scatter_reduce", "index_reduce", "index_put")
+_KINDS = {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min"}
+# Where each of these has its number among its arguments; None for zeros.
+_FILLINGS: dict[str, int | None] = dict.fromkeys(("zeros", "new_zeros", "zeros_like"))
+_FILLINGS |= {"full": 1, "new_full": 2, "full_like": 1}
 _BROADCASTS = ("expand", "expand_as", "broadcast_to", "repeat", "tile", "contiguous", "clone")
 _CASTS = ("to", "float", "half", "bfloat16", "type", "type_as", "_to_copy")
 _SIDE_BY_SIDE = ("hstack", "column_stack")
@@ -54,16 +58,22 @@ class Gather:
 
 
 @dataclass(frozen=True)
-class SegmentSum:
-    """base.index_add(dim, index, values), or each segment's mean. A base of zeros is None."""
+class SegmentReduction:
+    """The sum, mean, max or min of the rows of `values` that share an `index`, along `dim`."""
 
     node: Node
     values: Node
     index: Node  # all its axes but one have size one
     dim: int
-    base: Node | None
-    mean: bool
+    kind: str
+    base: Node | None  # what a sum is added to; None for zeros
     wrap: bool
+    initial: float = 0.0  # what a segment without rows gets
+    includes_initial: bool = False  # whether the others count that as one more row
+
+    @property
+    def mean(self) -> bool:
+        return self.kind == "mean"
 
 
 def functional(node: Node, effects: Effects, *names: str) -> Call | None:
@@ -220,16 +230,22 @@ def as_gather(node: Node, effects: Effects) -> Gather | None:
     return None if index is None else Gather(node, table, index, dim, wrap)
 
 
-def _is_zeros(node: Node, reader: Node, effects: Effects) -> bool:
-    return (
-        call_named(node, "zeros", "new_zeros", "zeros_like") is not None
-        and not node.kwargs.get("requires_grad")
-        and effects.write_between(node, node, reader) is None
-    )
+def _filling(node: Node, reader: Node, effects: Effects) -> float | None:
+    """The number that a new tensor is filled with, if it still is when `reader` runs."""
+    call = call_named(node, *_FILLINGS)
+    if (
+        call is None
+        or node.kwargs.get("requires_grad")
+        or effects.write_between(node, node, reader)
+    ):
+        return None
+    position = _FILLINGS[call.name]
+    number = 0.0 if position is None else call.argument(position, "fill_value")
+    return float(number) if isinstance(number, int | float) else None
 
 
-def as_segment_sum(node: Node, effects: Effects) -> SegmentSum | None:
-    """Raises `Decline` for a floating-point scatter that is not quite a segment sum."""
+def as_segment_reduction(node: Node, effects: Effects) -> SegmentReduction | None:
+    """Raises `Decline` for a floating-point scatter that is not quite one."""
     call = call_named(node, *_SUMS)
     if call is None or not is_float(node) or not is_float(base := call.first):
         return None
@@ -249,13 +265,18 @@ def as_segment_sum(node: Node, effects: Effects) -> SegmentSum | None:
         raise Decline("it adds in place to a tensor that other code can see")
 
     reduction = call.argument(4, "reduce") if call.name.endswith("reduce") else "sum"
-    if reduction not in ("sum", "mean"):
-        raise Decline(f"it reduces by {reduction!r}, not by sum or mean")
-    from_zero = _is_zeros(base, node, effects)
-    includes_base = node.kwargs.get("include_self", True)
-    if reduction == "mean" and includes_base:
+    if (kind := _KINDS.get(reduction)) is None:
+        raise Decline(f"it reduces by {reduction!r}")
+    initial, includes_base = (
+        _filling(base, node, effects),
+        bool(node.kwargs.get("include_self", True)),
+    )
+    if kind == "mean" and includes_base:
         raise Decline("its mean counts the initial row too (include_self=True)")
-    if not includes_base and not from_zero:
+    if kind in ("max", "min"):
+        if initial is None:
+            raise Decline("it starts from a tensor that is not known to be one number throughout")
+    elif not includes_base and initial != 0:
         raise Decline("segments without rows keep an initial value that is not known to be zero")
     if node.kwargs.get("alpha", 1) != 1 or tensor(values).dtype != tensor(node).dtype:
         raise Decline("it scales or converts the rows as it adds them")
@@ -271,6 +292,15 @@ def as_segment_sum(node: Node, effects: Effects) -> SegmentSum | None:
     if scatters and (index := _unbroadcast(index, dim, node, effects)) is None:
         raise Decline("its index is not visibly one vector repeated along the other axes")
     wrap = call.name == "index_put"
-    return SegmentSum(
-        node, values, index, dim, None if from_zero else base, reduction == "mean", wrap
-    )
+    if kind in ("max", "min"):
+        assert initial is not None
+        return SegmentReduction(node, values, index, dim, kind, None, wrap, initial, includes_base)
+    return SegmentReduction(node, values, index, dim, kind, None if initial == 0 else base, wrap)
+
+
+def as_segment_sum(node: Node, effects: Effects) -> SegmentReduction | None:
+    """A sum or a mean. Raises `Decline` for any other floating-point scatter."""
+    found = as_segment_reduction(node, effects)
+    if found and found.kind in ("max", "min"):
+        raise Decline(f"it reduces by 'a{found.kind}', not by sum or mean")
+    return found

@@ -1,5 +1,6 @@
 """Sums over the work items of an index plan (see `plan`), without atomics."""
 
+import math
 from typing import NamedTuple
 
 import triton
@@ -7,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from meshfuse.kernels.graph.plan import CHUNK
+from meshfuse.kernels.graph.pointwise import maximum, reduce_max
 from meshfuse.kernels.norm.rows import place_columns
 from meshfuse.kernels.runtime.launch import ceil_div, launch, power_of_two
 from meshfuse.kernels.runtime.limits import partial_count
@@ -30,7 +32,7 @@ def claim_items(
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The band's items, and their ranges of sorted positions, each [ITEMS]."""
     # Indices are loaded at their own rank: a trailing axis of one would repeat every load.
-    item = band.to(tl.int64) * ITEMS + tl.arange(0, ITEMS)
+    item = tl.cast(band, tl.int64) * ITEMS + tl.arange(0, ITEMS)
     start = tl.load(items + 4 * item, item < count, other=0)
     stop = tl.load(items + 4 * item + 1, item < count, other=0)
     return item, start, stop
@@ -100,53 +102,61 @@ def segment_sum_kernel(
 def join_segment(
     partials: tl.tensor,
     items: tl.tensor,
-    sums: tl.tensor,
+    results: tl.tensor,
     chunk: tl.tensor,
     column: tl.tensor,
     WIDTH: tl.constexpr,
-    MEAN: tl.constexpr,
+    KIND: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     """Finish the long segment that starts in `chunk`, if one does."""
+    IS_SUM: tl.constexpr = KIND == "sum" or KIND == "mean"
+    SIGN: tl.constexpr = -1.0 if KIND == "min" else 1.0  # a minimum is a maximum of negatives
+    NEUTRAL: tl.constexpr = 0.0 if IS_SUM else -float("inf")
     item = items + 4 * (2 * chunk + 1)
     start = tl.load(item)
     if tl.load(item + 1) > start:
         segment = tl.load(item + 2).to(tl.int64)
         stop = tl.load(item + 3)
         end = tl.cdiv(stop, CHUNK)
-        totals = tl.zeros((LANES, column.shape[0]), tl.float32)
+        totals = tl.full((LANES, column.shape[0]), NEUTRAL, tl.float32)
         for first in range(chunk, end, LANES):
             source = first + tl.arange(0, LANES)[:, None]
             partial = 2 * source.to(tl.int64) + (source == chunk)
             mask = (source < end) & (column < WIDTH)[None, :]
-            totals += tl.load(partials + partial * WIDTH + column[None, :], mask, other=0.0)
-        total = tl.sum(totals, 0)
-        if MEAN:
+            rows = tl.load(partials + partial * WIDTH + column[None, :], mask, NEUTRAL * SIGN)
+            totals = totals + rows if IS_SUM else maximum(totals, rows * SIGN)
+        total = tl.sum(totals, 0) if IS_SUM else reduce_max(totals, 0) * SIGN
+        if KIND == "mean":
             total /= stop - start
-        tl.store(sums + segment * WIDTH + column, total, column < WIDTH)
+        tl.store(results + segment * WIDTH + column, total, column < WIDTH)
 
 
-@triton.jit(do_not_specialize=["chunks"])
+@triton.jit(do_not_specialize=["chunks", "segments"])
 def join_partials_kernel(
     partials: tl.tensor,
     items: tl.tensor,
-    sums: tl.tensor,
+    results: tl.tensor,
     chunks: tl.tensor,
+    segments: tl.tensor,
     WIDTH: tl.constexpr,
-    MEAN: tl.constexpr,
+    KIND: tl.constexpr,
     CHUNKS: tl.constexpr,
     LANES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """On most meshes no segment is long, and one look at its chunks tells a program so."""
     band, column = place_columns(WIDTH, COLUMNS)
-    first = band * CHUNKS
+    bands = tl.cdiv(chunks, CHUNKS)
+    member, first = (band // bands).to(tl.int64), band % bands * CHUNKS
     own = first + tl.arange(0, CHUNKS)
     item = items + 4 * (2 * own + 1)
     lengths = tl.load(item + 1, own < chunks, other=0) - tl.load(item, own < chunks, other=0)
     if tl.max(lengths) > 0:
+        partials += member * chunks * (2 * WIDTH)
+        results += member * segments * WIDTH
         for chunk in range(first, tl.minimum(first + CHUNKS, chunks)):
-            join_segment(partials, items, sums, chunk, column, WIDTH, MEAN, LANES)
+            join_segment(partials, items, results, chunk, column, WIDTH, KIND, LANES)
 
 
 def choose_walk(columns: int) -> Walk:
@@ -160,17 +170,16 @@ def allocate_partials(values: Tensor) -> Tensor:
     return scratch(values, partial_count(rows), width)
 
 
-def join_partials(partials: Tensor, items: Tensor, sums: Tensor, mean: bool) -> None:
-    width, chunks = sums.shape[1], partials.shape[0] // 2
-    columns = min(
-        power_of_two(width), 128
-    )  # a tall tile: one segment may have thousands of partials
+def join_partials(partials: Tensor, items: Tensor, results: Tensor, kind: str) -> None:
+    """Finish the long segments of `results` [*batch, segments, width] by sum, mean, max or min."""
+    (*batch, segments, width), chunks = results.shape, partials.shape[-2] // 2
+    columns = min(power_of_two(width), 128)  # tall, since a segment may have thousands of partials
     launch(
         join_partials_kernel,
-        ceil_div(chunks, JOINED_CHUNKS) * ceil_div(width, columns),
-        (partials, items, sums),
-        (chunks,),
-        (width, mean, JOINED_CHUNKS, 64, columns),
+        math.prod(batch) * ceil_div(chunks, JOINED_CHUNKS) * ceil_div(width, columns),
+        (partials, items, results),
+        (chunks, segments),
+        (width, kind, JOINED_CHUNKS, 64, columns),
         num_warps=4,
     )
 
@@ -189,4 +198,4 @@ def segment_sum(values: Tensor, order: Tensor, items: Tensor, sums: Tensor, mean
         (width, values.stride(0), mean, walk.items, walk.lanes, columns),
         num_warps=walk.warps,
     )
-    join_partials(partials, items, sums, mean)
+    join_partials(partials, items, sums, "mean" if mean else "sum")

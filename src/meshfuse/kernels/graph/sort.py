@@ -13,6 +13,7 @@ from meshfuse.kernels.runtime.launch import ceil_div, launch
 from meshfuse.kernels.runtime.replay import scratch
 
 DIGITS = tl.constexpr(256)
+DESCENTS = tl.constexpr(256)  # their place among the counts, after the digits
 BLOCK = tl.constexpr(128)
 
 
@@ -26,29 +27,41 @@ def load_block(
     return row, key, (key >> shift) & (DIGITS - 1)
 
 
+@triton.jit
+def is_known_sorted(totals: tl.tensor, shift: tl.tensor) -> tl.tensor:
+    """Whether an earlier pass has found that no key is smaller than the one before it."""
+    return tl.load(totals + DESCENTS, shift > 0, other=1) == 0
+
+
 @triton.jit(do_not_specialize=["rows", "shift"])
 def count_digits_kernel(
-    keys: tl.tensor, counts: tl.tensor, rows: tl.tensor, shift: tl.tensor
+    keys: tl.tensor, counts: tl.tensor, totals: tl.tensor, rows: tl.tensor, shift: tl.tensor
 ) -> None:
-    """counts[digit, block]"""
-    _, _, digit = load_block(keys, rows, shift)
-    counts += tl.arange(0, DIGITS).to(tl.int64) * tl.num_programs(0) + tl.program_id(0)
-    tl.store(counts, tl.histogram(digit, DIGITS))
+    """counts[digit, block]. The first pass counts the descents too, as one more digit."""
+    if not is_known_sorted(totals, shift):
+        row, key, digit = load_block(keys, rows, shift)
+        blocks = tl.num_programs(0).to(tl.int64)
+        counts += tl.program_id(0)
+        tl.store(counts + tl.arange(0, DIGITS) * blocks, tl.histogram(digit, DIGITS))
+        if shift == 0:
+            before = tl.load(keys + row - 1, (row > 0) & (row < rows), other=-1)
+            tl.store(counts + DESCENTS * blocks, tl.sum((key < before).to(tl.int32), 0))
 
 
-@triton.jit(do_not_specialize=["blocks"])
+@triton.jit(do_not_specialize=["blocks", "shift"])
 def scan_counts_kernel(
-    counts: tl.tensor, totals: tl.tensor, blocks: tl.tensor, STEP: tl.constexpr
+    counts: tl.tensor, totals: tl.tensor, blocks: tl.tensor, shift: tl.tensor, STEP: tl.constexpr
 ) -> None:
     """One program a digit: replace each block's count with that of the blocks before it."""
-    counts += tl.program_id(0).to(tl.int64) * blocks
-    total = 0
-    for first in range(0, blocks, STEP):
-        block = first + tl.arange(0, STEP)
-        count = tl.load(counts + block, block < blocks, other=0)
-        tl.store(counts + block, total + tl.cumsum(count, 0) - count, block < blocks)
-        total += tl.sum(count, 0)
-    tl.store(totals + tl.program_id(0), total)
+    if not is_known_sorted(totals, shift):
+        counts += tl.program_id(0).to(tl.int64) * blocks
+        total = 0
+        for first in range(0, blocks, STEP):
+            block = first + tl.arange(0, STEP)
+            count = tl.load(counts + block, block < blocks, other=0)
+            tl.store(counts + block, total + tl.cumsum(count, 0) - count, block < blocks)
+            total += tl.sum(count, 0)
+        tl.store(totals + tl.program_id(0), total)
 
 
 @triton.jit(do_not_specialize=["rows", "shift"])
@@ -59,37 +72,51 @@ def place_rows_kernel(
     totals: tl.tensor,
     new_keys: tl.tensor,
     new_order: tl.tensor,
+    last_keys: tl.tensor,
+    last_order: tl.tensor,
     rows: tl.tensor,
     shift: tl.tensor,
 ) -> None:
     """A row goes after smaller digits, and after its own digit in earlier blocks and rows."""
-    row, key, digit = load_block(keys, rows, shift)
-    total = tl.load(totals + tl.arange(0, DIGITS))
-    place = tl.gather(tl.cumsum(total, 0) - total, digit, 0)
-    place += tl.load(counts + digit.to(tl.int64) * tl.num_programs(0) + tl.program_id(0))
-    is_before = (digit[:, None] == digit[None, :]) & (row[:, None] < row[None, :])
-    place += tl.sum(is_before.to(tl.int32), 0)
-    origin = tl.load(order + row, (row < rows) & (shift > 0), other=0)
-    tl.store(new_keys + place, key, row < rows)
-    tl.store(new_order + place, tl.where(shift > 0, origin, row), row < rows)
+    if tl.load(totals + DESCENTS) > 0:
+        row, key, digit = load_block(keys, rows, shift)
+        total = tl.load(totals + tl.arange(0, DIGITS))
+        place = tl.gather(tl.cumsum(total, 0) - total, digit, 0)
+        place += tl.load(counts + digit.to(tl.int64) * tl.num_programs(0) + tl.program_id(0))
+        is_before = (digit[:, None] == digit[None, :]) & (row[:, None] < row[None, :])
+        place += tl.sum(is_before.to(tl.int32), 0)
+        origin = tl.load(order + row, (row < rows) & (shift > 0), other=0)
+        tl.store(new_keys + place, key, row < rows)
+        tl.store(new_order + place, tl.where(shift > 0, origin, row), row < rows)
+    elif shift == 0:  # sorted already: write what the last pass would, and the others do nothing
+        row, key, _ = load_block(keys, rows, shift)
+        tl.store(last_keys + row, key, row < rows)
+        tl.store(last_order + row, row, row < rows)
 
 
 def sort(index: Tensor, order: Tensor, limit: int) -> Tensor:
     """Fill `order` with the rows of `index`, whose entries are below `limit`; return it sorted."""
-    rows = index.shape[0]
+    rows, slots = index.shape[0], DIGITS.value + 1
     blocks = ceil_div(rows, BLOCK.value)
     counts, totals, spare, *buffers = (
         scratch(index, size, dtype=torch.int32)
-        for size in (DIGITS.value * blocks, DIGITS.value, rows, rows, rows)
+        for size in (slots * blocks, slots, rows, rows, rows)
     )
     passes = max(ceil_div((limit - 1).bit_length(), 8), 1)
     keys, orders = index, (order, spare) if passes % 2 else (spare, order)
+    last = buffers[(passes - 1) % 2], order
     for byte in range(passes):
         sizes = (rows, 8 * byte)
         moved = (orders[1 - byte % 2], counts, totals, buffers[byte % 2], orders[byte % 2])
-        launch(count_digits_kernel, blocks, (keys, counts), sizes, (), num_warps=1)
+        launch(count_digits_kernel, blocks, (keys, counts, totals), sizes, (), num_warps=1)
         digits = min(((limit - 1) >> 8 * byte) + 1, DIGITS.value)  # no row has a larger one
-        launch(scan_counts_kernel, digits, (counts, totals), (blocks,), (2048,))
-        launch(place_rows_kernel, blocks, (keys, *moved), sizes, (), num_warps=4)
+        launch(
+            scan_counts_kernel,
+            digits if byte else slots,
+            (counts, totals),
+            (blocks, 8 * byte),
+            (2048,),
+        )
+        launch(place_rows_kernel, blocks, (keys, *moved, *last), sizes, (), num_warps=4)
         keys = buffers[byte % 2]
     return keys

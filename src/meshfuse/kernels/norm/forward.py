@@ -184,4 +184,4 @@ def norm(
         num_warps=walk.warps,
     )
     if partials is not None and items is not None and outputs.sums is not None:
-        join_partials(partials, items, outputs.sums, mean)
+        join_partials(partials, items, outputs.sums, "mean" if mean else "sum")

@@ -70,6 +70,6 @@ def launch(
         if any(isinstance(tensor, TensorDescriptor) for tensor in tensors):
             replay.bind_context()
         # The kernels are written for fused multiply-adds, which Triton 3.10 turns off by default.
-        options["enable_fp_fusion"] = True
+        options.setdefault("enable_fp_fusion", True)
         compiled = kernel[(programs,)](*tensors, *counts, *constants, **options)
         replay.note(replay.Launch(compiled, programs, tensors, (*counts, *constants)))

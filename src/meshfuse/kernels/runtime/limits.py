@@ -14,6 +14,7 @@ MAX_PROGRAMS = (1 << 31) - 1
 MAX_NORM_WIDTH = 1 << 30  # columns are numbered in 32 bits too
 # A norm that also sums segments keeps rows, parameters and totals in registers.
 MAX_SUMMED_WIDTH = 2048
+MAX_MESSAGE_WIDTH = 4096  # a row program holds whole rows in registers
 # Each operand of a fused matmul is a pipelined loop of its own.
 MAX_MATMUL_INPUTS = 4
 

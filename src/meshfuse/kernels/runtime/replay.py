@@ -125,7 +125,7 @@ def _make_tape(recording: _Recording, pointers: list[Any], result: Any) -> _Tape
     buffers = [output for output in outputs if output is not None] + recording.buffers
     own = [None, *(buffer.data_ptr() for buffer in buffers)]
     slots = {pointer: slot for slot, pointer in enumerate(pointers + own[1:])}
-    if len(slots) < len(pointers) + len(buffers):
+    if len(slots) < len(set(pointers)) + len(buffers):
         return None
     try:
         launches = [
@@ -166,6 +166,8 @@ class Replayed:
         signature: list[Hashable] = [device]
         pointers: list[Any] = [None]
         _read(arguments, signature, pointers)
+        if len(set(pointers)) < len(pointers):  # such a tape holds only for the same repeats
+            signature += map(pointers.index, pointers)
         if tape := self._tapes.get(key := tuple(signature)):
             return tape.play(pointers, device)
         token = _recording.set(recording := _Recording())

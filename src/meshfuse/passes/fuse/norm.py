@@ -18,7 +18,7 @@ from torch.fx import Node
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.recognise.norms import Norm, as_norm, widens
-from meshfuse.graph.recognise.spellings import SegmentSum, as_add, as_segment_sum, uncast
+from meshfuse.graph.recognise.spellings import SegmentReduction, as_add, as_segment_sum, uncast
 from meshfuse.graph.values import elements, is_tensor, same_shape, tensor
 from meshfuse.kernels.runtime.limits import MAX_NORM_WIDTH, MAX_SUMMED_WIDTH
 from meshfuse.ops import norm as operators
@@ -35,14 +35,14 @@ class _Match:
     terms: tuple[Node, Node] | None  # of the add that is the norm's input
     out: Node  # the norm itself, or the add after it
     residual: Node | None
-    total: SegmentSum | None
+    total: SegmentReduction | None
 
 
 def _width(norm: Norm) -> int:
     return elements(tensor(norm.x).shape[-norm.axes :]) or 0
 
 
-def _sum_of(values: Node, norm: Norm, context: Context) -> SegmentSum | None:
+def _sum_of(values: Node, norm: Norm, context: Context) -> SegmentReduction | None:
     if (
         "segment_sum" in context.settings.disabled
         or norm.axes > 1
@@ -61,7 +61,7 @@ def _sum_of(values: Node, norm: Norm, context: Context) -> SegmentSum | None:
     return None
 
 
-def _scaffolding(total: SegmentSum | None, editor: Editor) -> set[Node]:
+def _scaffolding(total: SegmentReduction | None, editor: Editor) -> set[Node]:
     """The sum and what serves only to spell it, such as `m.new_zeros(...)` and `expand_as(m)`."""
     if total is None:
         return set()

@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor, source_nodes
-from meshfuse.graph.recognise.spellings import Gather, SegmentSum, as_gather, as_segment_sum
+from meshfuse.graph.recognise.spellings import Gather, SegmentReduction, as_gather, as_segment_sum
 from meshfuse.graph.values import elements, tensor
 from meshfuse.ops.segments import planned_gather, planned_sum, reference_sum
 from meshfuse.passes import profit
@@ -41,13 +41,13 @@ def _require_gain(rows: Node, context: Context) -> None:
     )
 
 
-def _finish(editor: Editor, total: SegmentSum, sums: Node) -> None:
+def _finish(editor: Editor, total: SegmentReduction, sums: Node) -> None:
     if total.base is not None:
         sums = editor.emit(total.node, operator.add, total.base, sums)
     editor.replace((total.node, sums))
 
 
-def _fuse_sum(total: SegmentSum, context: Context) -> str:
+def _fuse_sum(total: SegmentReduction, context: Context) -> str:
     editor, node = context.editor, total.node
     require_kernels(total.values, node)
     _require_gain(total.values, context)
@@ -58,7 +58,7 @@ def _fuse_sum(total: SegmentSum, context: Context) -> str:
     return "summed sorted segments"
 
 
-def _widen_sum(total: SegmentSum, context: Context) -> None:
+def _widen_sum(total: SegmentReduction, context: Context) -> None:
     editor, node = context.editor, total.node
     source = editor.locate(tensor(node).shape[total.dim])
     editor.place([node], source_nodes([source]))

@@ -7,6 +7,8 @@ Near miss: `sin(x)`, a write to x or to a view of it, and `sin(x)` again.
 """
 
 from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,12 +16,13 @@ from torch.fx import Graph, Node
 
 from meshfuse import internals
 from meshfuse.graph.arguments import arguments_of
-from meshfuse.graph.calls import call_named
+from meshfuse.graph.calls import as_call, call_named
 from meshfuse.graph.decisions import Decline, source_line
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.motion import closure
+from meshfuse.graph.recognise.spellings import as_segment_reduction
 from meshfuse.graph.rowwise import frozen
-from meshfuse.graph.values import is_view, storages
+from meshfuse.graph.values import is_view, same_shape, storages, tensor
 from meshfuse.ops.copies import snapshot
 from meshfuse.passes.context import Context, each_call
 
@@ -98,3 +101,26 @@ def merge_constants(context: Context) -> None:
             editor.graph.erase_node(node)
         else:
             alike.append((node, bits))
+
+
+def merge_reductions(context: Context) -> None:
+    """Equal reductions over segments, such as the sums that PyTorch Geometric makes for a mean and
+    again for a deviation. Each adds into zeros of its own, so they are no repeated calls."""
+    editor, seen = context.editor, dict[Hashable, Node]()
+    effects = editor.effects
+
+    def is_private(node: Node) -> bool:
+        is_written = any((call := as_call(user)) and call.in_place for user in node.users)
+        return not (is_written or effects.escapes(node) or effects.write_between(node, node))
+
+    for node in editor.nodes():
+        with suppress(Decline):  # a scatter that is no such reduction, or may not be moved
+            found = as_segment_reduction(node, effects)
+            if found is None or found.base or not is_private(node):
+                continue
+            earlier = seen.setdefault(replace(found, node=found.values), node)
+            if earlier is not node and same_shape(tensor(earlier).shape, tensor(node).shape):
+                editor.check_movable(earlier, node, [found.values, found.index])
+                context.record.apply(context.name, node, "reused an equal, earlier reduction")
+                node.replace_all_uses_with(earlier)
+                editor.erase_unused([node])

@@ -7,7 +7,6 @@ piece. The terms stay in float32 until they are summed, since large ones may can
 Near miss: a table with more rows than are gathered from it.
 """
 
-import operator
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -122,7 +121,7 @@ def _rewrite(editor: Editor, linear: Linear, terms: list[_Term]) -> None:
         weight = editor.emit_cast(node, columns, dtype)
         if term.gather:
             projected = _emit_projection(editor, linear, term.gather, weight)
-            gathered.append(_emit_gather(editor, node, projected, term.gather))
+            gathered.append(editor.emit_gather(node, projected, term.gather.dim, term.gather))
         else:
             x = term.pieces[0]
             x = editor.emit(node, torch.cat, term.pieces, -1) if len(term.pieces) > 1 else x
@@ -139,12 +138,3 @@ def _emit_projection(editor: Editor, linear: Linear, gather: Gather, weight: Nod
         is_gathered = editor.emit(node, gathered_rows, gather.index, size)
     table = editor.emit_kept(node, gather.table, linear)
     return editor.emit(node, project, table, weight, is_gathered, gather.dim)
-
-
-def _emit_gather(editor: Editor, anchor: Node, table: Node, like: Gather) -> Node:
-    index = (
-        like.index if tensor(like.index).ndim == 1 else editor.emit(anchor, "flatten", like.index)
-    )
-    if like.wrap:
-        return editor.emit(anchor, operator.getitem, table, (*[slice(None)] * like.dim, index))
-    return editor.emit(anchor, "index_select", table, like.dim, index)

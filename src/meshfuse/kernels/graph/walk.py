@@ -1,0 +1,194 @@
+"""The skeleton that runs one stage of a row program: a walk over the work items of an index plan.
+
+A program takes ITEMS items side by side, and LANES edges of each at a time. What it computes for
+them is printed by `rows.printer`, as functions that the kernel is given as constants.
+"""
+
+import functools
+import hashlib
+import linecache
+import math
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from meshfuse.kernels.graph import pointwise
+from meshfuse.kernels.graph.segments import claim_items, join_partials
+from meshfuse.kernels.runtime.launch import ceil_div, launch, multiprocessors
+from meshfuse.kernels.runtime.limits import partial_count
+from meshfuse.kernels.runtime.replay import scratch
+from meshfuse.kernels.sum_partials import sum_partials
+from meshfuse.rows.printer import FUNCTIONS, print_stage
+from meshfuse.rows.program import padded
+from meshfuse.rows.schedule import Stage, read_stage
+
+
+class Tile(NamedTuple):
+    items: int
+    lanes: int
+    warps: int
+
+
+@triton.jit
+def advance(tensors: tl.tuple, strides: tl.tuple, member: tl.tensor) -> tl.tuple:
+    """The pointers to one member of the batch."""
+    moved: tl.tuple = ()
+    for i in tl.static_range(len(tensors)):
+        moved += (tensors[i] + member * strides[i],)
+    return moved
+
+
+@triton.jit
+def store_items(
+    value: tl.tensor,
+    item: tl.tensor,
+    length: tl.tensor,
+    counts: tl.tuple,
+    out: tl.tensor,
+    partials: tl.tensor,
+    column: tl.tensor,
+    inside: tl.tensor,
+    WIDTH: tl.constexpr,
+    EMPTY: tl.constexpr,
+    MEAN: tl.constexpr,
+) -> None:
+    """Write each item's result: a partial's to `partials`, and a whole segment's to `out`."""
+    partial_count, count, has_partials = counts
+    is_partial = (item < partial_count) & (length > 0)
+    is_segment = (item >= partial_count) & (item < count)
+    if inside is not None:
+        is_partial, is_segment = is_partial & inside, is_segment & inside
+    if has_partials:
+        tl.store(partials + item * WIDTH + column, value, is_partial)
+    if MEAN:
+        value /= tl.maximum(length, 1)
+    value = tl.where(length > 0, value, EMPTY)
+    tl.store(out + (item - partial_count) * WIDTH + column, value, is_segment)
+
+
+@triton.jit(do_not_specialize=["partial_count", "count", "programs"])
+def walk_kernel(
+    operands: tl.tuple,
+    indices: tl.tuple,
+    outputs: tl.tuple,
+    partials: tl.tuple,
+    order: tl.tensor,
+    items: tl.tensor,
+    partial_count: tl.tensor,
+    count: tl.tensor,
+    programs: tl.tensor,
+    batch_strides: tl.tuple,
+    read_parameters: tl.constexpr,
+    read_segments: tl.constexpr,
+    read_edges: tl.constexpr,
+    take_edges: tl.constexpr,
+    write_segments: tl.constexpr,
+    write_totals: tl.constexpr,
+    ITEMS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """`programs` of them work on each member of the batch, and share its items in turn."""
+    program = tl.program_id(0)
+    if batch_strides is not None:
+        member, program = (program // programs).to(tl.int64), program % programs
+        operands = advance(operands, batch_strides[0], member)
+        outputs = advance(outputs, batch_strides[1], member)
+        partials = advance(partials, batch_strides[2], member)
+    fixed, totals = read_parameters(operands, ITEMS)
+    for band in range(program, tl.cdiv(count, ITEMS), programs):
+        item, start, stop = claim_items(items, band, count, ITEMS)
+        length = stop - start
+        longest = tl.max(length)
+        # On most meshes no segment is long, and the items for partials are all empty.
+        if (longest > 0) | ((band + 1) * ITEMS > partial_count):
+            segment = tl.load(items + 4 * item + 2, item < count, other=0).to(tl.int64)
+            own, sums = read_segments(operands, fixed, segment, length > 0)
+            for step in range(0, longest, LANES):
+                # The lanes are unrolled, and not an axis of the tile, which Triton would spread
+                # over threads. All of them are loaded before the first is used.
+                edges: tl.tuple = ()
+                for lane in tl.static_range(LANES):
+                    live = step + lane < length
+                    edges += (tl.load(order + start + step + lane, live, other=0).to(tl.int64),)
+                loaded: tl.tuple = ()
+                for lane in tl.static_range(LANES):
+                    loaded += (read_edges(operands, indices, edges[lane], step + lane < length),)
+                for lane in tl.static_range(LANES):
+                    live = step + lane < length
+                    sums, totals = take_edges(
+                        outputs, fixed, own, loaded[lane], sums, totals, edges[lane], live
+                    )
+            counts = (partial_count, count, band * ITEMS < partial_count)
+            write_segments(outputs, partials, sums, item, length, counts)
+    write_totals(outputs, totals, program * (tl.num_programs(0) // programs))
+
+
+@functools.lru_cache(1024)
+def _functions(text: str, strides: tuple[int, ...]) -> tuple[Any, ...]:
+    """Triton reads a function's source from its file, so the printed code gets one in memory."""
+    source = print_stage(read_stage(text), strides)
+    module = ModuleType(f"meshfuse_stage_{hashlib.sha256(source.encode()).hexdigest()[:16]}")
+    path = f"<{module.__name__}>"
+    linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
+    names = {name: getattr(pointwise, name) for name in pointwise.__all__}
+    vars(module).update(names, triton=triton, tl=tl, store_items=store_items)
+    sys.modules[module.__name__] = module
+    exec(compile(source, path, "exec"), vars(module))
+    return tuple(getattr(module, name) for name in FUNCTIONS)
+
+
+def choose_tile(stage: Stage) -> Tile:
+    widest = max(math.prod(padded(value.shape)) for value in stage.values)
+    if widest < 64:
+        return Tile(max(128 // widest, 4), 4, 4)
+    return Tile(max(256 // widest, 1), 2, min(max(widest // 256, 1), 8))
+
+
+PROGRAMS_A_MULTIPROCESSOR = 16
+
+
+def walk(
+    text: str,
+    operands: Sequence[Tensor],
+    indices: Sequence[Tensor],
+    order: Tensor,
+    items: Tensor,
+    outputs: Sequence[Tensor],
+) -> None:
+    """Run a stage. Operands and outputs are [batch, rows, width]; an operand's batch may be one."""
+    stage, batch, count = read_stage(text), outputs[0].shape[0], items.shape[0]
+    tile, partial_rows = choose_tile(stage), partial_count(order.shape[0])
+    kinds = [output.kind for output in stage.outputs]
+    programs = ceil_div(count, tile.items)
+    if "total" in kinds:  # each program leaves a row of partial sums, so there are only a few
+        resident = PROGRAMS_A_MULTIPROCESSOR * multiprocessors(items.device) // tile.warps
+        programs = min(programs, ceil_div(resident, batch))
+    written = [
+        scratch(out, programs, 1, out.numel()) if kind == "total" else out
+        for out, kind in zip(outputs, kinds, strict=True)
+    ]
+    reduced = {at: out for at, out in enumerate(outputs) if kinds[at] == "segments"}
+    partials = [scratch(out, batch, partial_rows, out.shape[2]) for out in reduced.values()]
+    groups = tuple(operands) or (items,), tuple(written), tuple(partials) or (items,)
+    members = groups[0], outputs, groups[2]  # a program's totals lie as `outputs` do
+    batch_strides = tuple(tuple(t.stride(0) * (len(t) == batch) for t in each) for each in members)
+    launch(
+        walk_kernel,
+        batch * programs,
+        (groups[0], tuple(indices) or None, *groups[1:], order, items),
+        (partial_rows, count, programs, batch_strides if batch > 1 else None),
+        (*_functions(text, tuple(t.stride(1) for t in operands)), tile.items, tile.lanes),
+        num_warps=tile.warps,
+        enable_fp_fusion=not stage.is_exact,
+    )
+    for (at, out), rows in zip(reduced.items(), partials, strict=True):
+        kind = stage.values[stage.outputs[at].value].op.removeprefix("segment_")
+        join_partials(rows, items, out, kind)
+    for out, rows, kind in zip(outputs, written, kinds, strict=True):
+        if kind == "total":
+            sum_partials(rows, [out])

@@ -1,0 +1,108 @@
+"""The tensors and the indices that a row program reads, noted while it is recorded.
+
+Nothing is edited here. Each tensor is noted as a function that will put it into the graph, since
+some are new: the columns of a thin linear, or the mask of a dropout.
+"""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from meshfuse.graph.values import Size, is_one, same_size, tensor
+from meshfuse.passes.fuse.messages.emit import Emitter, folded_depth
+from meshfuse.passes.fuse.messages.thin_linears import ThinLinear
+from meshfuse.rows.program import Source
+from meshfuse.rows.recorder import Recorder
+
+Emit = Callable[[Emitter], Node]
+
+
+class Index(NamedTuple):
+    node: Node
+    size: Size  # of the axis that it indexes
+    wrap: bool
+
+
+class Operand(NamedTuple):
+    emit: Emit | None  # None for what the operator projects from another operand
+    source: Source
+    shape: tuple[int, ...]  # of the tensor that stands for it while recording
+    features: int  # how many of those axes are features
+    dtype: torch.dtype = torch.float32
+    requires_grad: bool = False
+    is_batched: bool = False  # whether each member of a batch has its own
+
+
+class Loads:
+    """Each method returns the tensor of one row that stands for an operand."""
+
+    def __init__(self, recorder: Recorder, has_backward: bool) -> None:
+        self._recorder, self._has_backward = recorder, has_backward
+        self._slots: dict[Hashable, int] = {}
+        self.operands: list[Operand] = []
+        self.rows: list[Tensor] = []
+        self.indices: list[Index] = []
+
+    def _load(self, key: Hashable, operand: Operand) -> Tensor:
+        if (slot := self._slots.setdefault(key, len(self.rows))) == len(self.rows):
+            is_mask = operand.dtype == torch.bool
+            row = self._recorder.load(slot, operand.source, operand.shape, is_mask)
+            self.rows.append(row.requires_grad_(operand.requires_grad and self._has_backward))
+            self.operands.append(operand)
+        return self.rows[slot]
+
+    def slot(self, row: Tensor) -> int:
+        return next(slot for slot, known in enumerate(self.rows) if known is row)
+
+    def index(self, new: Index) -> int:
+        """Its number. If any use of an index refuses negative entries, the program does."""
+        for at, known in enumerate(self.indices):
+            if known.node is new.node and same_size(known.size, new.size):
+                self.indices[at] = known._replace(wrap=known.wrap and new.wrap)
+                return at
+        self.indices.append(new)
+        return len(self.indices) - 1
+
+    def existing(self, node: Node, source: Source, shape: tuple[int, ...], features: int) -> Tensor:
+        given = tensor(node)
+        is_batched = not all(map(is_one, given.shape[: -features - 1]))
+        kind = given.dtype, given.requires_grad, is_batched
+        operand = Operand(lambda _: node, source, shape, features, *kind)
+        return self._load((node, source, features), operand)
+
+    def dropout_mask(self, dropout: Node, shape: tuple[int, ...], features: int) -> Tensor:
+        emit = partial(Emitter.dropout_mask, dropout=dropout)
+        return self._load(dropout, Operand(emit, "edge", shape, features, torch.bool))
+
+    def feature(self, thin: ThinLinear, at: int) -> Tensor:
+        """One of the few features of the edge."""
+        emit, x = partial(Emitter.feature, x=thin.x, at=at), tensor(thin.x)
+        operand = Operand(emit, "edge", (1,) * (thin.axis + 1), 0, x.dtype, x.requires_grad)
+        return self._load((thin.x, "feature", at), operand)
+
+    def weight_column(self, thin: ThinLinear, at: int) -> Tensor:
+        """The bias comes after the weight's columns."""
+        emit = partial(Emitter.weight_column, thin=thin, at=at)
+        operand = Operand(emit, "parameter", (thin.width,), 1, requires_grad=thin.is_trained)
+        return self._load((thin, at), operand)
+
+    def padded_features(self, thin: ThinLinear) -> Tensor:
+        """All of the edge's few features, for a linear that is folded."""
+        emit, x = partial(Emitter.padded_features, thin=thin), tensor(thin.x)
+        shape = (*[1] * (thin.axis + 1), folded_depth(thin))
+        return self._load(thin, Operand(emit, "edge", shape, 1, requires_grad=x.requires_grad))
+
+    def projection(self, row: Tensor, thin: ThinLinear) -> Tensor:
+        """Each head of the operand `row`, times that head's rows of the linear's weight."""
+        wide = self.operands[self.slot(row)]
+        projected = wide._replace(
+            emit=None,
+            shape=(*wide.shape[:-1], folded_depth(thin)),
+            dtype=torch.float32,
+            requires_grad=wide.requires_grad or thin.is_trained,
+        )
+        return self._load(len(self.rows), projected)

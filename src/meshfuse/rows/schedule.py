@@ -1,0 +1,220 @@
+"""Cutting a row program into stages, and choosing what they keep and what they compute again.
+
+A stage is one kernel: it walks the segments of one index. A value that reads a segment's reduction
+has to wait for the next stage, so softmax attention is three: the scores and their maximum, the sum
+of the exponentials, and the weighted sum. In backward, each gathered table's gradient is a sum over
+the segments of the index that gathered it.
+
+One policy decides what passes from a stage to a later one, backward's included. Reductions are
+kept. Thin values of an edge, such as a score for each head, are kept if computing them again would
+read more. Whole rows of an edge are always computed again, and so never reach memory.
+"""
+
+import functools
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from meshfuse.rows.program import FEATURE_REDUCTIONS, Output, Program, Source, Value
+from meshfuse.rows.segments import RECEIVERS
+
+THIN = 8  # a value is thin if the widest has this many times its elements
+KEPT_DTYPE = "float32"
+
+
+class Stage(NamedTuple):
+    """What a kernel computes. A load's source may also be "segment": the row that is walked."""
+
+    values: tuple[Value, ...]
+    outputs: tuple[Output, ...]
+    is_precise: bool  # whether float32's accuracy is needed
+    is_exact: bool  # whether another stage has to compute the same bits, to find a maximum's ties
+
+
+class Launch(NamedTuple):
+    """A stage, and where its tensors are. Slots number the operands, and then all later tensors."""
+
+    stage: str
+    walked: int  # the index whose segments it walks
+    others: tuple[int, ...]  # the indices that it gathers by
+    operands: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+class Schedule(NamedTuple):
+    forward: tuple[Launch, ...]
+    backward: tuple[Launch, ...]
+    results: tuple[int, ...]  # the slot of each of forward's outputs
+    gradients: tuple[int, ...]  # and of backward's
+
+
+def as_tuples(parsed: Any) -> Any:
+    return tuple(map(as_tuples, parsed)) if isinstance(parsed, list) else parsed
+
+
+@functools.lru_cache(1024)
+def read_stage(text: str) -> Stage:
+    values, outputs, *flags = as_tuples(json.loads(text))
+    return Stage(tuple(Value(*v) for v in values), tuple(Output(*o) for o in outputs), *flags)
+
+
+def read_schedule(parsed: Any) -> Schedule:
+    *phases, results, gradients = as_tuples(parsed)
+    forward, backward = (tuple(Launch(*launch) for launch in phase) for phase in phases)
+    return Schedule(forward, backward, results, gradients)
+
+
+@dataclass
+class _Walk:
+    """A stage while it is planned."""
+
+    index: int
+    outputs: dict[int, Output] = field(default_factory=dict)  # by slot
+    computes: set[int] = field(default_factory=set)
+    loads: dict[int, tuple[int, Source]] = field(default_factory=dict)  # by value
+
+
+class _Planner:
+    def __init__(self, program: Program, first_slot: int, outputs: Sequence[Output]) -> None:
+        self._program, self._next_slot = program, first_slot
+        self._kept: dict[int, tuple[int, Source]] = {}
+        self._walks: list[_Walk] = []
+        self._widest = max(program[v].size for v in program.cone(o.value for o in outputs))
+
+    def _write(self, walk: _Walk, output: Output) -> int:
+        walk.outputs[slot := self._next_slot] = output
+        self._next_slot += 1
+        return slot
+
+    def _place(self, position: int) -> tuple[int, Source] | None:
+        value = self._program[position]
+        return value.detail if value.op == "load" else self._kept.get(position)
+
+    def _cone(self, *positions: int) -> list[int]:
+        return self._program.cone(positions, self._kept.__contains__)
+
+    def _inputs_of(self, output: Output) -> tuple[int, ...]:
+        is_reduced = output.kind == "segments"
+        return self._program[output.value].operands if is_reduced else (output.value,)
+
+    def _is_worth_keeping(self, position: int, index: int) -> bool:
+        value = self._program[position]
+        is_thin = value.is_pointwise and value.size * THIN <= self._widest
+        if value.op in FEATURE_REDUCTIONS:
+            is_thin = True
+        places = {at: place for at in self._cone(position) if (place := self._place(at))}
+        reads = [at for at, (_, source) in places.items() if source not in (index, "parameter")]
+        read = sum(self._program[at].size for at in reads)
+        return is_thin and read > value.size and not self._program.is_boolean(position)
+
+    def _fill(self, walk: _Walk) -> None:
+        """Find what `walk` computes, and have earlier ones write what it should load instead."""
+        pending = [at for output in walk.outputs.values() for at in self._inputs_of(output)]
+        while pending:
+            pending.sort()  # later values first, so that the last of a chain is the one kept
+            if (position := pending.pop()) in walk.computes or position in walk.loads:
+                continue
+            maker = next((w for w in reversed(self._walks) if position in w.computes), None)
+            if maker and not self._place(position) and self._is_worth_keeping(position, walk.index):
+                slot = self._write(maker, Output(position, "edges", KEPT_DTYPE))
+                self._kept[position] = slot, "edge"
+            if place := self._place(position):
+                walk.loads[position] = place
+            else:
+                walk.computes.add(position)
+                pending += self._program[position].operands
+        self._walks.append(walk)
+        for slot, output in walk.outputs.items():
+            value = self._program[output.value]
+            is_unrounded = output.dtype == KEPT_DTYPE or value.op in ("segment_max", "segment_min")
+            if output.kind == "segments" and is_unrounded:
+                self._kept.setdefault(output.value, (slot, walk.index))
+
+    def _reductions_before(self, outputs: Sequence[Output]) -> list[int]:
+        cone = self._cone(*(at for output in outputs for at in self._inputs_of(output)))
+        return [at for at in cone if self._program[at].is_over_segments and at not in self._kept]
+
+    def plan(self, outputs: Sequence[Output]) -> tuple[list[_Walk], list[int]]:
+        """The walks that write `outputs`, and the slots that they write them to."""
+        first = len(self._walks)
+        while waiting := self._reductions_before(outputs):
+            walk = _Walk(RECEIVERS)
+            for output in (Output(at, "segments", KEPT_DTYPE) for at in waiting):
+                if not self._reductions_before([output]):
+                    self._write(walk, output)
+            self._fill(walk)
+        # The outputs themselves come last, in one walk for each index.
+        reduced: dict[int, list[int]] = defaultdict(list)
+        for output in outputs:
+            if output.kind == "segments":
+                reduced[self._program[output.value].detail[0]] += self._inputs_of(output)
+        cones = {
+            index: set(self._cone(*reduced[index])) for index in sorted(reduced) or [RECEIVERS]
+        }
+        walks = {index: _Walk(index) for index in cones}
+        slots = [self._write(walks[self._index_for(output, cones)], output) for output in outputs]
+        for walk in walks.values():
+            if walk.outputs:
+                self._fill(walk)
+        return self._walks[first:], slots
+
+    def _index_for(self, output: Output, cones: dict[int, set[int]]) -> int:
+        """Any walk meets every edge once, so take the one that has computed most of it already."""
+        if output.kind == "segments":
+            return self._program[output.value].detail[0]
+        own = set(self._cone(output.value))
+        return max(cones, key=lambda k: sum(self._program[at].size for at in own & cones[k]))
+
+
+def _launch(program: Program, walk: _Walk, is_precise: bool, is_exact: bool) -> Launch:
+    """Numbers the walk's values, tensors and indices from zero, so equal stages are equal text."""
+    reduced = [o.value for o in walk.outputs.values() if o.kind == "segments"]
+    values: list[Value] = []
+    positions: dict[int, int] = {}
+    operands: dict[int, int] = {}
+    others: dict[int, int] = {}
+    for at in sorted({*walk.computes, *walk.loads}):
+        value = program[at]
+        if at in walk.loads:
+            slot, source = walk.loads[at]
+            own: str | int = source
+            if isinstance(source, int):
+                own = "segment" if source == walk.index else others.setdefault(source, len(others))
+            value = Value("load", value.shape, (), (operands.setdefault(slot, len(operands)), own))
+        positions[at] = len(values)
+        values.append(value._replace(operands=tuple(positions[v] for v in value.operands)))
+    ends = {at: len(values) + number for number, at in enumerate(dict.fromkeys(reduced))}
+    for value in map(program.__getitem__, ends):
+        values.append(
+            Value(value.op, value.shape, (positions[value.operands[0]],), value.detail[1])
+        )
+    outputs = tuple(
+        output._replace(value=(ends if output.kind == "segments" else positions)[output.value])
+        for output in walk.outputs.values()
+    )
+    text = json.dumps(Stage(tuple(values), outputs, is_precise, is_exact), separators=(",", ":"))
+    return Launch(text, walk.index, tuple(others), tuple(operands), tuple(walk.outputs))
+
+
+def schedule(
+    program: Program,
+    forward: Sequence[Output],
+    backward: Sequence[Output],
+    first_slot: int,
+    is_precise: bool,
+) -> Schedule:
+    """The slots below `first_slot` are those that the program's loads name."""
+    planner = _Planner(program, first_slot, [*forward, *backward])
+    (before, results), (after, gradients) = planner.plan(forward), planner.plan(backward)
+    read = {at for walk in after for at in walk.loads}
+    is_exact = any(
+        value.op == "eq"
+        and any(at in read and program[at].is_over_segments for at in value.operands)
+        for value in program.values
+    )
+    phases = [
+        tuple(_launch(program, w, is_precise, is_exact) for w in ws) for ws in (before, after)
+    ]
+    return Schedule(phases[0], phases[1], tuple(results), tuple(gradients))
