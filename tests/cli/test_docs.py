@@ -137,6 +137,10 @@ EXAMPLES = {
     "flux": ("fields", lambda: [rand(EDGES, grad=False).abs() + 1 for _ in range(4)]),
     "edge_input": ("split_linear", lambda: (*graph(), weight(WIDTH, 3 * WIDTH))),
     "attend": ("attention", lambda: [rand(2, 2, 16, 16, grad=False) for _ in range(4)]),
+    "graph_attention": (
+        "messages",
+        lambda: (*[rand(NODES, 2, 16) for _ in "qkv"], index(), index()),
+    ),
     "mlp": ("affine", lambda: (*features(1), *squares(1), rand(WIDTH), *squares(1))),
     "query_key_value": ("affine", lambda: features(1) + squares(3)),
     "update": ("norm", lambda: (*features(2), rand(NODES, WIDTH), index())),
