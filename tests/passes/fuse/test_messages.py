@@ -376,6 +376,6 @@ def test_layers_of_pytorch_geometric(name):
     layer = pyg_layers()[name]().to(DEVICE)
     x = rand(NODES, WIDTH if name in ("PNAConv", "GINEConv") else 8)
     arguments = x, torch.stack([index(), index()]), rand(EDGES, 4, grad=False)
-    backend = check(layer, arguments, FORCE, eps=1e-5)
+    backend = check(layer, arguments, FORCE | {"meshfuse.disable": ["affine"]}, eps=1e-5)
     assert backend.applied["messages"]
     assert not wide_on_edges(backend)
