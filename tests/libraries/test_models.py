@@ -1,11 +1,13 @@
 """Other people's models match eager in outputs and gradients, and their steps are fused."""
 
+import copy
 from importlib.util import find_spec
 
 import pytest
 import torch
 from support import DEVICE, Traced, check
 
+import meshfuse
 from meshfuse.bench import libraries, library_suite
 from meshfuse.bench.job import Job
 
@@ -55,6 +57,43 @@ def test_graphcastnet(variant):
 @needs("anemoi")
 def test_anemoi():
     assert_fused(run(libraries.anemoi_processor(16, 2)), 2)
+
+
+@needs("anemoi")
+def test_anemois_graph_transformer():
+    backend = run(libraries.anemoi_transformer(64, 2, heads=2), size=12)
+    assert_fused(backend, 2)
+    assert backend.applied["messages"] == 2
+    assert backend.calls("head_matmuls")
+
+
+@pytest.mark.gpu
+@needs("anemoi")
+def test_anemois_graph_transformer_learns_in_bfloat16_as_in_float32():
+    model = libraries.anemoi_transformer(512, 4, heads=8)
+    x, edges, e = (value.to(DEVICE) for value in model.inputs(10_000))
+    # To be learnt: a mean over the neighbours, weighted by a feature of the edge.
+    target = torch.zeros_like(x).index_add(0, edges[1], x[edges[0]] * e[:, :1].sigmoid()) / 3
+
+    def losses(is_ours):
+        net = copy.deepcopy(model.module).to(DEVICE)
+        optimiser, curve = torch.optim.AdamW(net.parameters(), 3e-4), []
+        step = torch.compile(net, backend="meshfuse") if is_ours else net
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=is_ours):
+            assert meshfuse.explain(net, (x, edges, e)).applied["messages"] == 4
+        for _ in range(200):
+            with torch.autocast(DEVICE, torch.bfloat16, enabled=is_ours):
+                loss = (step(x, edges, e) - target).square().mean()
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            curve.append(loss.detach())
+        return torch.stack(curve).view(20, 10).mean(1)
+
+    exact, ours = losses(False), losses(True)
+    print(exact.tolist(), ours.tolist())
+    assert exact[-1] < exact[0] / 4
+    torch.testing.assert_close(ours, exact, rtol=0.05, atol=0)
 
 
 @needs("torch_geometric")

@@ -4,6 +4,7 @@ The libraries are imported when a model is built, so that any of them may be abs
 """
 
 import os
+import sys
 from collections.abc import Callable
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -77,6 +78,11 @@ def graphcastnet(
     return Model(net, lambda _: (torch.randn(1, 16, *shape),))
 
 
+def _call_anemoi(net: nn.Module, x: Tensor, edges: Tensor, e: Tensor) -> Any:
+    shards = sys.modules["anemoi.models.distributed.shapes"].GraphShardInfo
+    return net(x, 1, shards(nodes=[len(x)], edges=[len(e)]), e, edges)
+
+
 def anemoi_processor(width: int, layers: int) -> Model:
     net = import_module("anemoi.models.layers.processor").GNNProcessor(
         num_channels=width,
@@ -86,12 +92,22 @@ def anemoi_processor(width: int, layers: int) -> Model:
         edge_dim=4,
         layer_kernels=None,
     )
-    shards = import_module("anemoi.models.distributed.shapes").GraphShardInfo
+    return Model(_Called(net, _call_anemoi), _graph(width, 4))
 
-    def call(net: nn.Module, x: Tensor, edges: Tensor, e: Tensor) -> Any:
-        return net(x, 1, shards(nodes=[len(x)], edges=[len(e)]), e, edges)
 
-    return Model(_Called(net, call), _graph(width, 4))
+def anemoi_transformer(width: int, layers: int, heads: int) -> Model:
+    """AIFS's processor, with the attention that is written in PyTorch Geometric."""
+    net = import_module("anemoi.models.layers.processor").GraphTransformerProcessor(
+        num_channels=width,
+        num_layers=layers,
+        num_chunks=min(layers, 2),
+        num_heads=heads,
+        mlp_hidden_ratio=4,
+        edge_dim=11,
+        layer_kernels=None,
+        graph_attention_backend="pyg",
+    )
+    return Model(_Called(net, _call_anemoi), _graph(width, 11))
 
 
 def message_passing(width: int) -> Model:
