@@ -24,7 +24,7 @@ from meshfuse.kernels.runtime.limits import partial_count
 from meshfuse.kernels.runtime.replay import scratch
 from meshfuse.kernels.sum_partials import sum_partials
 from meshfuse.rows.printer import FUNCTIONS, print_stage
-from meshfuse.rows.program import padded
+from meshfuse.rows.program import Value, padded
 from meshfuse.rows.schedule import Stage, read_stage
 
 
@@ -142,11 +142,25 @@ def _functions(text: str, strides: tuple[int, ...]) -> tuple[Any, ...]:
     return tuple(getattr(module, name) for name in FUNCTIONS)
 
 
-def choose_tile(stage: Stage) -> Tile:
-    widest = max(math.prod(padded(value.shape)) for value in stage.values)
+def _size(value: Value) -> int:
+    return math.prod(padded(value.shape))
+
+
+def choose_tile(stage: Stage, itemsizes: Sequence[int]) -> Tile:
+    """The walk waits on memory, so it loads as many edges at once as the registers allow."""
+    widest = max(map(_size, stage.values))
+    loads = [value for value in stage.values if value.op == "load"]
+    on_edges = [load for load in loads if load.detail[1] not in ("segment", "parameter")]
+    sums = [stage.values[output.value] for output in stage.outputs if output.kind != "edges"]
+    # In registers for each element that a thread has of the widest value.
+    held = sum(_size(value) for value in (*loads, *sums) if value not in on_edges) / widest
+    loaded = sum(_size(load) * itemsizes[load.detail[0]] / 4 for load in on_edges) / widest
     if widest < 64:
         return Tile(max(128 // widest, 4), 4, 4)
-    return Tile(max(256 // widest, 1), 2, min(max(widest // 256, 1), 8))
+    elements = 8 if held + loaded <= 6 else 4
+    lanes = 4 if elements * loaded <= 6 else 2
+    warps = min(max(widest // (32 * elements), 1), 16)
+    return Tile(max(32 * warps * elements // widest, 1), lanes, warps)
 
 
 PROGRAMS_A_MULTIPROCESSOR = 16
@@ -162,7 +176,8 @@ def walk(
 ) -> None:
     """Run a stage. Operands and outputs are [batch, rows, width]; an operand's batch may be one."""
     stage, batch, count = read_stage(text), outputs[0].shape[0], items.shape[0]
-    tile, partial_rows = choose_tile(stage), partial_count(order.shape[0])
+    tile = choose_tile(stage, [operand.itemsize for operand in operands])
+    partial_rows = partial_count(order.shape[0])
     kinds = [output.kind for output in stage.outputs]
     programs = ceil_div(count, tile.items)
     if "total" in kinds:  # each program leaves a row of partial sums, so there are only a few

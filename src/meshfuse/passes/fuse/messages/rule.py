@@ -64,7 +64,10 @@ def _with_siblings(last: SegmentReduction, finder: Finder, editor: Editor) -> Re
     """Other reductions of the same message join it, as PNA's mean, deviation, min and max do."""
     region = finder.region([last])
     scatters = (u for node in closure([last.index], _index_views) for u in node.users)
-    for node in sorted(set(scatters), reverse=True):
+    # Other layers reduce by the same index, but they come before this one or after it.
+    before = closure([last.node], lambda node: node.all_input_nodes)
+    after = closure([last.node], lambda node: node.users)
+    for node in sorted(set(scatters).difference(before, after), reverse=True):
         other = None if node in region.steps else reduction_of(node, editor.effects)
         if other is None or not reduce_alike(other, last) or not fits_a_kernel(node, other.dim):
             continue
