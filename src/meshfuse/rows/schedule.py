@@ -21,6 +21,7 @@ from meshfuse.rows.program import FEATURE_REDUCTIONS, Output, Program, Source, V
 from meshfuse.rows.segments import RECEIVERS
 
 THIN = 8  # a value is thin if the widest has this many times its elements
+TYPICAL_DEGREE = 4
 KEPT_DTYPE = "float32"
 
 
@@ -161,11 +162,20 @@ class _Planner:
         return self._walks[first:], slots
 
     def _index_for(self, output: Output, cones: dict[int, set[int]]) -> int:
-        """Any walk meets every edge once, so take the one that has computed most of it already."""
+        """Any walk meets every edge once, so take the one that has the least more to load."""
         if output.kind == "segments":
             return self._program[output.value].detail[0]
-        own = set(self._cone(output.value))
-        return max(cones, key=lambda k: sum(self._program[at].size for at in own & cones[k]))
+        places = {at: place for at in self._cone(output.value) if (place := self._place(at))}
+
+        def elements(index: int) -> float:
+            more = (at for at in places if at not in cones[index])
+            shared = {
+                index: 1 / TYPICAL_DEGREE,
+                "parameter": 0,
+            }  # by the edges that one load serves
+            return sum(self._program[at].size * shared.get(places[at][1], 1) for at in more)
+
+        return min(cones, key=elements)
 
 
 def _launch(program: Program, walk: _Walk, is_precise: bool, is_exact: bool) -> Launch:
