@@ -179,3 +179,31 @@ def test_a_sun_without_a_window_is_used_only_if_it_is_that_hours(name, values, u
     assert (ours is not None) == is_used
     if is_used:
         np.testing.assert_allclose(ours[0, 0], sunshine(5, 6), rtol=1e-6)
+
+
+def test_cdos_sums_of_hours_are_six_hours_if_the_name_or_the_option_says_so():
+    def summed(name):
+        data = bounded(SIXES, name, cell_methods="time: sum")
+        return data.assign(bnds=data["bnds"] + np.array([1, 0], "m8[h]"))
+
+    assert_totals(Data(summed(PRECIPITATION), TASK), [6, 12])
+    assert_totals(Data(summed("tp"), TASK, precipitation_window=6), [6, 12])
+    with pytest.raises(InputError, match="CDO's sums of six hours, state 6"):
+        Data(summed("tp"), TASK).history()
+
+
+@pytest.mark.parametrize(
+    ("units", "hours"),
+    [("mm/3h", 3), ("mm 6h-1", 6), ("mm/(6hr)", 6), ("kg m-2 / 2 hours", 2), ("mm (3h)^-1", 3)],
+)
+def test_units_that_name_a_period_give_the_window(units, hours):
+    windows = [(first, first + hours) for first in range(0, 6, hours)]
+    assert_totals(Data(dataset(windows, scale=1000, units=units), TASK), [6])
+
+
+def test_a_running_total_is_noticed_through_coarse_packing():
+    data = dataset([(0, last) for last in range(1, 7)])
+    data["tp"][:, :9] = data["tp"].values[0, :9]  # where it has stopped raining
+    step = data["tp"].max(["lat", "lon"]) / 2**10
+    with pytest.raises(InputError, match="running total"):
+        Data(data.assign(tp=(data["tp"] / step).round() * step), TASK).frame(ZERO + 6 * HOUR)

@@ -67,6 +67,17 @@ class Precipitation(_Accumulation):
         self._guessed: set[int] = set()  # the pieces that are taken as hourly by their spacing
         self._tilings: dict[Hashable, Tiling] = {}
 
+    def _window(self, place: int) -> tuple[xr.Variable, xr.Variable] | None:
+        """CDO bounds a sum of six hourly totals by the first and the last one's time, 5 h apart."""
+        piece, window = self.pieces[place], super()._window(place)
+        is_of_six = self._stated == 6 or piece.name.lower() in conventions.SIX_HOUR_TOTALS
+        if window is None or piece.clock is None or not is_of_six:
+            return window
+        start, end = window
+        has_leads = timing.leads(piece.array, piece.clock).values.any()
+        is_short = not has_leads and ((end - start).values == RAIN_WINDOW - HOUR).all()
+        return (end - RAIN_WINDOW, end) if is_short else window
+
     def _checked(self, records: Records) -> Records:
         """Give a window to the fields whose files state none, where that is possible."""
         # Some GRIB gives a total only the step at which it ends, which leaves its start open.
@@ -126,6 +137,7 @@ class Precipitation(_Accumulation):
             f"{self.origin(member, time)} has totals of {listed(hours)} h that end at {time}, and "
             "no sum or difference of the files' windows gives the 6 h before it; add the files "
             "with the missing steps"
+            + (f". If these are CDO's sums of six hours, state 6 with {_OPTION}" * (hours == [5]))
         )
 
     def _fields_of(self, member: Hashable, window: Window, same_lead: bool) -> Records:
@@ -161,7 +173,10 @@ class Precipitation(_Accumulation):
 
     def _refuse_running_total(self, hourly: Singles, member: Hashable, time: pd.Timestamp) -> None:
         changes, noise = np.diff(hourly, axis=0).reshape(len(hourly) - 1, -1), 1e-4 * hourly.max()
-        rises = (changes.min(1) >= -noise) & (changes.max(1) > noise)
+        # Packing lets a running total fall a little. Real hours' rain falls as much as it rises.
+        falls, gains = (np.maximum(sign * changes, 0).sum(1) for sign in (-1, 1))
+        never_falls = (changes.min(1) >= -_PACKING_NOISE * hourly.max()) & (falls <= gains / 10)
+        rises = never_falls & (changes.max(1) > noise)
         if rises.sum() >= len(rises) - 1:  # all but the hour in which a new forecast may begin
             raise InputError(
                 f"{self.origin(member, time)} grows everywhere in the hours before {time}, so it "

@@ -14,7 +14,10 @@ LEVEL = (
 )
 MEMBER = ("batch", "number", "member", "realization", "ensemble")
 VALID_TIME = ("valid_time", "datetime")
-LEAD_TIME = ("step", "prediction_timedelta", "lead_time", "leadtime", "forecast_period")
+LEAD_TIME = (
+    *("step", "prediction_timedelta", "lead_time", "leadtime", "forecast_period"),
+    *("lead", "forecast_hour", "fhr"),
+)
 FORECAST_START = ("forecast_reference_time", "reftime", "init_time")
 DATES = (*VALID_TIME, *FORECAST_START)
 RELEASE = "expver"  # ECMWF's: 1 for final ERA5, and 5 for the preliminary ERA5T

@@ -20,6 +20,7 @@ from meshfuse.graphcast.data.accumulations import Precipitation, StatedWindow, S
 from meshfuse.graphcast.data.climate import Climate
 from meshfuse.graphcast.data.opening import open_datasets
 from meshfuse.graphcast.data.piece import Piece
+from meshfuse.graphcast.data.timing import with_time_coordinates
 from meshfuse.graphcast.data.variable import Level, Source, Variable, find_pieces
 from meshfuse.graphcast.errors import InputError, listed
 from meshfuse.graphcast.geometry.grid import Grid
@@ -44,7 +45,7 @@ def _open_all(sources: Given | Iterable[Given]) -> list[Source]:
             seen.add(os.path.realpath(source))
             name, datasets = repr(str(source)), open_datasets(Path(source))
         for data in datasets:
-            dated = data.set_coords([k for k in conventions.DATES if k in data.variables])
+            dated = with_time_coordinates(data, name)
             dated.set_close(None if data is source else data.close)
             opened.append((name, dated))
     return opened

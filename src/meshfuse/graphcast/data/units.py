@@ -1,5 +1,6 @@
 """From a file's units to the model's, by UDUNITS, the library that CF's conventions name."""
 
+import re
 from functools import cache
 from typing import NamedTuple
 
@@ -43,16 +44,19 @@ _MISSPELLED = {
     "hPa": "hpa mb mbar",
     "kPa": "kpa",
     "Pa s-1": "pas-1 pa/s",
-    "hPa s-1": "hpas-1 hpa/s mb/s",
+    "hPa s-1": "hpas-1 hpa/s mb/s mbs-1",
+    "hPa day-1": "mb/day mbday-1",
     "kg m-2": "kgm-2 kg/m2",
     "kg m-2 s-1": "kgm-2s-1 kg/m2/s",
-    "mm / (6 h)": "mm/6h mm/6hr",
-    "1": "kgkg-1 kg/kg (0-1) 0-1 fraction proportion dimensionless - ~",
+    "1": "kgkg-1 kg/kg (0-1) 0-1 fraction frac proportion dimensionless unitless none - ~",
     "g kg-1": "gkg-1 g/kg",
     "J m-2": "jm-2 j/m2 j/m² wm-2s",
     "W m-2": "wm-2 w/m2 w/m²",
 }
 _SPELLINGS = {text: units for units, texts in _MISSPELLED.items() for text in texts.split()}
+# An amount in so many hours. UDUNITS would multiply by the number in "mm 6h-1".
+_HOURS = r"\(?([1-9]\d{0,2}) ?(?:h|hrs?|hours?)\)?"
+_PER_PERIOD = re.compile(rf"(.+?)(?: ?/ ?{_HOURS}| {_HOURS}(?:\^|\*\*)?-1)")
 
 
 class Conversion(NamedTuple):
@@ -61,7 +65,15 @@ class Conversion(NamedTuple):
     is_rate: bool = False  # the result is per second, and has to be multiplied by its window
 
 
+def split_period(units: str) -> tuple[str, int] | None:
+    """The amount and the hours, of units such as "mm/6h"."""
+    found = _PER_PERIOD.fullmatch(units.strip())
+    return (found[1], int(found[2] or found[3])) if found else None
+
+
 def respelled(units: str) -> str:
+    if period := split_period(units):
+        return f"({respelled(period[0])}) / ({period[1]} h)"
     return _SPELLINGS.get(units.lower().translate(dict.fromkeys(map(ord, " _*^."))), units)
 
 
