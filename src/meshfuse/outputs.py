@@ -11,7 +11,7 @@ import hashlib
 import itertools
 import json
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from meshfuse.files import PathLike, check_writable, drafted, remove_drafts
 
 LOCK_NAME = ".meshfuse.lock"
 _MAX_BYTES = 64 << 20  # of a summary or a figure that is read to recognise it
+_MOMENT = 10  # seconds between the last writes to two outputs of one run
 
 # Looks at an existing output. It returns None for an earlier result of the same command and
 # problem, and otherwise says what the file is, such as "it is a forecast from another start".
@@ -116,8 +117,14 @@ def save_figure(figure: Any, path: Path, line: str, **options: Any) -> None:
         figure.savefig(draft, format=kind, **options)
 
 
-def figure_objection(line: str) -> Objection:
+def figure_objection(line: str, written_with: Path | None = None) -> Objection:
+    """The first release stamped no figures. `written_with` is its result of the same problem, which
+    vouches for a figure that was written at the same moment.
+    """
+
     def objection(path: Path) -> str | None:
+        if written_with and abs(path.stat().st_mtime - written_with.stat().st_mtime) < _MOMENT:
+            return None
         is_ours = path.stat().st_size <= _MAX_BYTES and line.encode() in path.read_bytes()
         return None if is_ours else "it is no earlier plot of the same results"
 
@@ -129,22 +136,29 @@ def locked(folder: PathLike) -> Iterator[Path]:
     """Create a run's folder, and keep other runs out of it. Of many ranks, only one calls this.
 
     The operating system holds the lock, so a killed run releases it. The drafts that such a run
-    left in the folder are removed.
+    left in the folder are removed, and at the end so is the lock's file.
     """
     path = Path(folder)
     if path.exists() and not path.is_dir():
         raise OutputError(f"cannot write to the folder {str(path)!r}: it is a file")
     path.mkdir(parents=True, exist_ok=True)
-    check_writable(path / LOCK_NAME)
-    lock = FileLock(path / LOCK_NAME, thread_local=False)
+    file = path / LOCK_NAME
+    check_writable(file)
+    lock = FileLock(file, thread_local=False)
+    busy = f"another run is writing to {str(path)!r}; wait for it to end, or choose another folder"
     try:
         lock.acquire(blocking=False)
     except Timeout:
+        raise OutputError(busy) from None
+    except NotImplementedError:
         raise OutputError(
-            f"another run is writing to {str(path)!r}; wait for it to end, or choose another folder"
+            f"cannot lock {str(path)!r}: its file system has no `flock`; choose a folder on "
+            "another, or upgrade the package filelock"
         ) from None
-    try:
+    with ExitStack() as held:
+        held.callback(lock.release)
+        if not file.exists():  # its last holder has just removed it, so it keeps no one out
+            raise OutputError(busy)
+        held.callback(file.unlink, missing_ok=True)  # before the release, while it is still ours
         remove_drafts(path)
         yield path
-    finally:
-        lock.release()

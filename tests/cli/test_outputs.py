@@ -8,6 +8,7 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
+from meshfuse.bench.cases import Case
 from meshfuse.cli.app import app
 from meshfuse.outputs import OutputError, check_output, locked
 
@@ -75,3 +76,32 @@ def test_bench_keeps_a_file_that_is_not_of_its_suites(content, tmp_path):
     result = runner.invoke(app, ["bench", "--json", str(tmp_path / "r.json")])
     assert (result.exit_code, "--overwrite" in result.output) == (2, True)
     assert (tmp_path / "r.json").read_text() == content
+
+
+def test_bench_keeps_a_fuller_result_from_a_run_of_some_cases(monkeypatch, tmp_path):
+    def bench(*options):
+        arguments = ["bench", "cpu", "--json", str(path), *options]
+        return CliRunner(env={"COLUMNS": "400"}).invoke(app, arguments)
+
+    path, cases = tmp_path / "r.json", [Case(name, print) for name in "ab"]
+    monkeypatch.setattr("meshfuse.bench.processors.cpu", lambda: cases)
+    monkeypatch.setattr("meshfuse.bench.suites.measure", lambda *_: ())
+    results = [{"suite": "cpu", "case": case.name} for case in cases]
+    path.write_text(json.dumps({"version": 1, "machine": {}, "results": results}))
+    assert "cases that --case leaves out" in bench("--case", "a").output
+    for options in ([], ["--case", "a", "--case", "b"], ["--case", "a", "--overwrite"]):
+        assert bench(*options).exit_code == 0
+
+
+def test_a_run_leaves_no_lock_file_even_if_it_fails(tmp_path):
+    with pytest.raises(KeyError), locked(tmp_path):
+        raise KeyError
+    assert not any(tmp_path.iterdir())
+
+
+def test_an_option_may_be_repeated_with_the_same_value():
+    def bench(*options):
+        return CliRunner(env={"COLUMNS": "400"}).invoke(app, ["bench", "cpu", "--list", *options])
+
+    assert bench("--jobs", "2", "--jobs=2").exit_code == 0
+    assert "it is given 2 times" in bench("--jobs", "2", "--jobs=3").output

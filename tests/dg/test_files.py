@@ -104,7 +104,7 @@ def test_a_restart_goes_on_to_the_same_bits(tmp_path):
     )
     whole, parts = (np.load(tmp_path / name / "restart.npz") for name in ("whole", "parts"))
     assert all(np.array_equal(whole[key], parts[key]) for key in whole)
-    assert sorted(path.name for path in (tmp_path / "whole").glob("[!.]*")) == [
+    assert sorted(path.name for path in (tmp_path / "whole").iterdir()) == [
         "restart.npz",
         "solution-000004.vtu",
         "solution-000006.vtu",

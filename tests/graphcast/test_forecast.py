@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -212,3 +213,18 @@ def test_bad_arguments_are_named_before_any_computing(extra, named, monkeypatch,
     assert result.exit_code in (1, 2)
     assert named in result.output
     assert not any(tmp_path.iterdir())
+
+
+def test_a_plot_of_the_first_release_is_known_by_its_forecast(tmp_path):
+    output, plot = tmp_path / "out.nc", tmp_path / "map.png"
+    earlier = forecast(output, steps=1)
+    arguments = forecast_arguments(output, "--plot", plot, steps=1)
+    plot.write_text("unstamped")
+    assert "no earlier plot" in command(*arguments).output
+    del earlier.attrs["weights_checksum"]
+    earlier.to_netcdf(output)
+    os.utime(plot, (0, output.stat().st_mtime + 60))
+    assert "no earlier plot" in command(*arguments).output
+    os.utime(plot, (0, output.stat().st_mtime - 1))
+    assert command(*arguments).exit_code == 0
+    assert plot.read_bytes().startswith(b"\x89PNG")

@@ -52,14 +52,18 @@ def _printed(chosen: list[tuple[str, Case]], job: Job, jobs: int) -> Iterator[di
         yield report.entry(suite, case, outcome)
 
 
-def _objection(names: set[str], path: Path) -> str | None:
+def _objection(chosen: list[tuple[str, Case]], is_whole: bool, path: Path) -> str | None:
+    """A run of whole suites also replaces cases that those suites no longer have."""
     earlier = read_json_object(path)
     if not earlier.keys() >= {"version", "machine", "results"} or not isinstance(
         earlier["results"], list
     ):
         return "it holds no results of `meshfuse bench`"
+    names, cases = [suite for suite, _ in chosen], [(suite, case.name) for suite, case in chosen]
     if any(not isinstance(r, dict) or r.get("suite") not in names for r in earlier["results"]):
         return "it holds the results of other suites"
+    if not is_whole and any((r["suite"], r.get("case")) not in cases for r in earlier["results"]):
+        return "it holds the results of cases that --case leaves out"
     return None
 
 
@@ -98,8 +102,7 @@ def bench(
         return
     if json_path is not None:
         try:
-            names = {name for name, _ in chosen}
-            check_output(json_path, partial(_objection, names), overwrite=overwrite)
+            check_output(json_path, partial(_objection, chosen, not patterns), overwrite=overwrite)
         except OSError as error:
             raise typer.BadParameter(str(error), param_hint="--json") from error
     require_compiler()

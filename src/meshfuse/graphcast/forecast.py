@@ -89,7 +89,8 @@ class Forecast:
             objection = self.contents.objection
             check_output(output, objection, overwrite=overwrite, folder=wants_zarr(output))
             if plot is not None:
-                check_output(plot, figure_objection(self._plot_stamp), overwrite=overwrite)
+                voucher = output if self.contents.is_in_first_release(output) else None
+                check_output(plot, figure_objection(self._plot_stamp, voucher), overwrite=overwrite)
 
         count = len(self.starts)
         size = count_graph_ranks(self.world.size, count, graph_ranks, "the ensemble")

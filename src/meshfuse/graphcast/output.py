@@ -99,6 +99,13 @@ class Contents:
                 return "it is a forecast of other members"
         return None
 
+    def is_in_first_release(self, path: Path) -> bool:
+        """Whether `path` is this problem's forecast, from before outputs named their weights."""
+        if not path.exists() or self.objection(path):
+            return False
+        with open_datasets(path)[0] as earlier:
+            return "weights_checksum" not in earlier.attrs
+
 
 def _has_groups(path: Path) -> bool:
     """xarray opens only the root of a file or a store."""
