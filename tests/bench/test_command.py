@@ -97,6 +97,9 @@ def test_patterns_choose_cases(arguments, names):
         (["gpus"], "unknown suite 'gpus'"),
         (["cpu", "--json", "absent/x.json"], "absent/x.json"),
         (["cpu", "--case", "float32", "--case", "hub"], "no case matches 'hub'"),
+        (["cpu", "--case", "hub"], "the suite 'layers' has one, but"),
+        (["--case", "cpu"], "write `meshfuse bench cpu`"),
+        (["cpu", "--case", "no such case"], "--list names the cases"),
         (["cpu", "--jobs", "0"], "--jobs"),
     ],
 )

@@ -64,12 +64,25 @@ def matches(pattern: str, suite: str, case: str) -> bool:
     return any(fnmatchcase(name, f"{pattern}*") for name in names)
 
 
+def _advice(pattern: str, searched: Sequence[str]) -> str:
+    """What to tell a user whose pattern matches no case of the suites that were searched."""
+    for name, suite in SUITES.items():
+        if name in searched or suite.needs.why_not_installed():
+            continue
+        if any(isinstance(row, Case) and matches(pattern, name, row.name) for row in suite.rows()):
+            obstacle = suite.needs.why_unmet() or "another suite was asked for"
+            return f"the suite {name!r} has one, but {obstacle}"
+    if pattern in SUITES:
+        return f"to run that suite, write `meshfuse bench {pattern}`"
+    return "--list names the cases"
+
+
 def choose(suites: Sequence[str], patterns: Sequence[str]) -> list[tuple[str, Case]]:
     """The cases that match any of the patterns, or all if there is none, with their suites."""
     cases = [(name, row) for name in suites for row in SUITES[name].rows() if isinstance(row, Case)]
     for pattern in patterns:
         if not any(matches(pattern, suite, case.name) for suite, case in cases):
-            raise NoCaseError(f"no case matches {pattern!r}; --list names the cases")
+            raise NoCaseError(f"no case matches {pattern!r}; {_advice(pattern, suites)}")
     wanted = patterns or [""]
     return [(s, case) for s, case in cases if any(matches(p, s, case.name) for p in wanted)]
 
