@@ -1,5 +1,6 @@
 """Where the time of a step goes."""
 
+import re
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,11 @@ class Kernel(NamedTuple):
     milliseconds: float  # of all those launches
 
 
+def _readable(name: str) -> str:
+    """Name Inductor's loops on a CPU. They are no operators, so their time falls to the graph."""
+    return re.sub(r"## Call CompiledFxGraph (\w{1,8})\w* ##", r"Inductor's loops in graph \1", name)
+
+
 def kernels_by_time(step: Step, device: torch.device) -> list[Kernel]:
     """The kernels of a step, slowest first. On a CPU they are PyTorch's operators."""
     on_gpu = device.type == "cuda"
@@ -30,5 +36,6 @@ def kernels_by_time(step: Step, device: torch.device) -> list[Kernel]:
         if on_gpu and event.device_type.name != "CUDA":  # the host's calls of the CUDA runtime
             continue
         microseconds = event.self_device_time_total if on_gpu else event.self_cpu_time_total
-        kernels.append(Kernel(event.key, event.count / STEPS, microseconds / STEPS / 1e3))
+        name = _readable(event.key)
+        kernels.append(Kernel(name, event.count / STEPS, microseconds / STEPS / 1e3))
     return sorted(kernels, key=lambda kernel: -kernel.milliseconds)
