@@ -108,6 +108,9 @@ def bench(
     require_compiler()
     facts = machine.describe()
     typer.echo("; ".join(f"{name} {facts[name]}" for name in ("PyTorch", "Triton", "CPU", "GPU")))
+    typer.echo(
+        f"Cases to compile and measure: {len(chosen)}. The first may take minutes.", err=True
+    )
     job = Job({"max_autotune": True} if max_autotune else {}, wants_profile=profile)
     entries = []
     for entry in _printed(chosen, job, jobs or harness.default_jobs()):
