@@ -11,22 +11,11 @@ if not torch.cuda.is_available():
 
 
 def pytest_configure():
-    """Mend Triton's interpreter, which broadcasts a comparison of scalars in their own dtype.
+    if not torch.cuda.is_available() and importlib.util.find_spec("triton"):
+        from support import interpreter
 
-    From Triton 3.9 it then refuses a mask such as `(row < rows) & (part == 0)`, which compiles.
-    """
-    if torch.cuda.is_available() or not importlib.util.find_spec("triton"):
-        return
-    import triton.language as tl
-    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
-
-    splat = InterpreterBuilder.create_splat
-
-    def keeping_booleans(builder, kind, scalar):
-        is_boolean = scalar.data.dtype == bool
-        return splat(builder, kind, TensorHandle(scalar.data, tl.int1) if is_boolean else scalar)
-
-    InterpreterBuilder.create_splat = keeping_booleans
+        interpreter.keep_booleans()
+        interpreter.skip_idle_work()
 
 
 def pytest_runtest_setup(item):

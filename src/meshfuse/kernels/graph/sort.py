@@ -54,14 +54,16 @@ def scan_counts_kernel(
 ) -> None:
     """One program a digit: replace each block's count with that of the blocks before it."""
     if not is_known_sorted(totals, shift):
-        counts += tl.program_id(0).to(tl.int64) * blocks
+        takes_descents = (shift == 0) & (tl.program_id(0) == tl.num_programs(0) - 1)
+        digit = tl.where(takes_descents, DESCENTS, tl.program_id(0))
+        counts += digit.to(tl.int64) * blocks
         total = 0
         for first in range(0, blocks, STEP):
             block = first + tl.arange(0, STEP)
             count = tl.load(counts + block, block < blocks, other=0)
             tl.store(counts + block, total + tl.cumsum(count, 0) - count, block < blocks)
             total += tl.sum(count, 0)
-        tl.store(totals + tl.program_id(0), total)
+        tl.store(totals + digit, total)
 
 
 @triton.jit(do_not_specialize=["rows", "shift"])
@@ -112,7 +114,7 @@ def sort(index: Tensor, order: Tensor, limit: int) -> Tensor:
         digits = min(((limit - 1) >> 8 * byte) + 1, DIGITS.value)  # no row has a larger one
         launch(
             scan_counts_kernel,
-            digits if byte else slots,
+            digits if byte else digits + 1,
             (counts, totals),
             (blocks, 8 * byte),
             (2048,),

@@ -20,7 +20,7 @@ from torch import Tensor
 from meshfuse.kernels.graph import pointwise
 from meshfuse.kernels.graph.segments import claim_items, join_partials
 from meshfuse.kernels.runtime.launch import ceil_div, launch, multiprocessors
-from meshfuse.kernels.runtime.limits import partial_count
+from meshfuse.kernels.runtime.limits import interpreting, partial_count
 from meshfuse.kernels.runtime.replay import scratch
 from meshfuse.kernels.sum_partials import sum_partials
 from meshfuse.rows.printer import FUNCTIONS, print_stage
@@ -148,6 +148,8 @@ def _size(value: Value) -> int:
 
 def choose_tile(stage: Stage, itemsizes: Sequence[int]) -> Tile:
     """The walk waits on memory, so it loads as many edges at once as the registers allow."""
+    if interpreting():  # which takes as long for any tile, and runs the programs one by one
+        return Tile(16, 2, 4)
     widest = max(map(_size, stage.values))
     loads = [value for value in stage.values if value.op == "load"]
     on_edges = [load for load in loads if load.detail[1] not in ("segment", "parameter")]
