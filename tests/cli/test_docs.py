@@ -136,6 +136,14 @@ EXAMPLES = {
     "fluxes": ("batch", lambda: ([rand(rows, 4, grad=False) for rows in (5, 7, 9)],)),
     "flux": ("fields", lambda: [rand(EDGES, grad=False).abs() + 1 for _ in range(4)]),
     "edge_input": ("split_linear", lambda: (*graph(), weight(WIDTH, 3 * WIDTH))),
+    "edge_conv": (
+        "split_linear",
+        lambda: (*(t.half() for t in (rand(NODES, WIDTH), *squares(1))), index(), index()),
+    ),
+    "neighbour_mean": (
+        "sorted_segments",
+        lambda: (rand(NODES, WIDTH), index(), torch.arange(0, EDGES + 1, 4, device=DEVICE)),
+    ),
     "attend": ("attention", lambda: [rand(2, 2, 16, 16, grad=False) for _ in range(4)]),
     "graph_attention": (
         "messages",

@@ -111,6 +111,18 @@ class Traced:
         return [n for n in nodes if n.op == "call_function" and f".{name}." in str(n.target)]
 
 
+def wide_on_edges(backend, width, edges=EDGES):
+    """The calls after autograd that make a tensor with a whole row for each edge."""
+    made = (
+        (node, value)
+        for graph in backend.graphs
+        for node in graph.graph.nodes
+        if node.op == "call_function" and not getattr(node.target, "is_view", False)
+        if isinstance(value := node.meta.get("val"), torch.Tensor)
+    )
+    return [node for node, t in made if edges in t.shape and t.numel() >= edges * width]
+
+
 def _copy(value, wide):
     if isinstance(value, torch.nn.Module):
         return copy.deepcopy(value).to(torch.float64) if wide else copy.deepcopy(value)

@@ -24,7 +24,9 @@ from meshfuse.passes.simplify.batch.scatters import merge_scatters
 from meshfuse.passes.simplify.dedupe import merge_constants, merge_reductions, merge_repeats
 from meshfuse.passes.simplify.fields import keep_fields
 from meshfuse.passes.simplify.slices import move_slices
+from meshfuse.passes.simplify.sorted_segments import index_sorted_segments
 from meshfuse.passes.simplify.split_linear import split_linear
+from meshfuse.passes.simplify.terms import cut_terms, join_terms
 from meshfuse.workarounds.aliased_operands import separate_operands
 from meshfuse.workarounds.cpu_bounds import check_cpu_indices
 from meshfuse.workarounds.donated_buffers import keep_saved_tensors
@@ -59,6 +61,7 @@ class Pass(NamedTuple):
 PASSES = [
     Pass("dedupe", SIMPLIFY, merge_constants),
     Pass("dedupe", SIMPLIFY, merge_repeats),  # first: other rules know shared work by its node
+    Pass("sorted_segments", SIMPLIFY, index_sorted_segments),  # into forms that later rules know
     Pass("dedupe", SIMPLIFY, merge_reductions),
     Pass("batch", SIMPLIFY, batch),
     Pass("batch", SIMPLIFY, each_call(merge_scatters)),
@@ -67,6 +70,8 @@ PASSES = [
     Pass("split_linear", SIMPLIFY, each_call(split_linear)),
     Pass("attention", SIMPLIFY, each_call(fuse_attention)),  # `affine` then sees what it reads
     Pass("dedupe", SIMPLIFY, merge_repeats),  # the last two rules repeat casts, slices and masks
+    Pass("split_linear", SIMPLIFY, each_call(join_terms)),  # knows equal inputs by their node
+    Pass("split_linear", SIMPLIFY, each_call(cut_terms)),
     #
     # Before `affine`, which would write a split linear's result to memory.
     Pass("messages", FUSE, each_call(fuse_messages, last_first=True)),

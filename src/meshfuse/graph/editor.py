@@ -143,6 +143,11 @@ class Editor:
             return self.emit(anchor, operator.getitem, table, (*[slice(None)] * dim, index))
         return self.emit(anchor, "index_select", table, dim, index)
 
+    def may_change_later(self, value: Node, anchor: Node) -> bool:
+        """Whether the graph after `anchor`, or its caller, could write to `value`."""
+        exposed = self.effects.is_callers(value) and not self.checkpointed
+        return exposed or self.effects.write_between(value, anchor) is not None
+
     def emit_kept(self, anchor: Node, piece: Node, linear: Linear) -> Node:
         """A `piece` of a linear's input, in its dtype, that backward may keep.
 
@@ -150,9 +155,8 @@ class Editor:
         afterwards, in this graph or after it. Where it could, backward gets a copy.
         """
         result = tensor(linear.node)
-        exposed = self.effects.is_callers(piece) and not self.checkpointed
         is_kept = result.requires_grad and tensor(linear.weight).requires_grad
-        if is_kept and (exposed or self.effects.write_between(piece, anchor)):
+        if is_kept and self.may_change_later(piece, anchor):
             return self.emit(anchor, snapshot, piece, result.dtype)
         return self.emit_cast(anchor, piece, result.dtype)
 

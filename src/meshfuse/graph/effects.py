@@ -22,15 +22,17 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from meshfuse import internals
-from meshfuse.graph.calls import Call, as_call
+from meshfuse.graph.calls import Call, as_call, call_named
 from meshfuse.graph.values import STALE_EXAMPLE, example, storages, tensors_in
 from meshfuse.internals import is_checkpoint
 
 _ANY_INPUT = -1  # stands for the storages of all graph inputs
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
-# Tensor methods and attributes with no operator of the same name.
+# Functions, tensor methods and attributes with no operator of the same name.
 _PURE = frozenset(
-    "getitem getattr tensor size float double half bfloat16 long int bool type cpu".split()
+    """
+    getitem getattr tensor size float double half bfloat16 long int bool type cpu normalize
+    """.split()
 )
 _CHECKS = re.compile(r"_check|_assert|sym_constrain_range|_log_api_usage")
 # These update running statistics without saying so in their schemas.
@@ -101,15 +103,22 @@ def why_beyond_analysis(module: GraphModule) -> tuple[Node, str] | None:
     return None
 
 
-def _only_reads(node: Node) -> bool:
-    if node.target is F.embedding:  # with a largest norm, it rescales the table in place
-        return Call(node, "embedding", False).argument(3, "max_norm") is None
-    return node.target in _READ_ONLY
+def _has_hidden_write(call: Call) -> bool:
+    """With a largest norm, an embedding rescales its table in place."""
+    if call.node.target in (F.embedding, F.embedding_bag):
+        return call.argument(3, "max_norm") is not None
+    return call.node.target is F.normalize and call.argument(4, "out") is not None
+
+
+def is_uninitialised(node: Node) -> bool:
+    return call_named(node, "empty", "new_empty", "empty_like") is not None
 
 
 def _kind(node: Node, call: Call | None) -> Kind:
-    if _CHECKS.match(_target_name(node)) or _only_reads(node):
+    if _CHECKS.match(_target_name(node)) or node.target in _READ_ONLY:
         return Kind.KEPT
+    if call and _has_hidden_write(call):
+        return Kind.WRITES_ANY
     if node.target is torch.Size:  # a slice of a symbolic shape
         return Kind.PURE
     if call and (call.in_place or call.name == "setitem"):
@@ -210,7 +219,7 @@ class Effects:
         if target not in self._modes or not self.same_mode(target, write.node):
             return False
         own = storages(target)
-        is_new = target in self._removable and not any(
+        is_new = (target in self._removable or is_uninitialised(target)) and not any(
             own & storages(source) for source in target.all_input_nodes
         )
         # One element of a returned tuple could share its memory with another, so none is new.

@@ -178,6 +178,8 @@ def _of_first(call: Call, axis: int, effects: Effects) -> int | None:
         return axis + (axis >= dim % source.ndim)
     if call.name in _ALONG_ONE_AXIS and type(dim) is int:
         return None if axis == dim % source.ndim else axis
+    if call.name == "normalize" and type(dim := call.argument(2, "dim", default=1)) is int:
+        return None if axis == dim % source.ndim else axis
     if call.name in ("layer_norm", "rms_norm"):
         shape = call.argument(1, "normalized_shape")
         return axis if isinstance(shape, list | tuple) and axis < result.ndim - len(shape) else None

@@ -26,6 +26,11 @@ def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """On a GPU a device-side assertion, for which the host does not wait; on a CPU an error."""
+    torch._assert_async(condition, message)
+
+
 def allows_tf32() -> bool:
     """Whether float32 matmuls may use TF32. The older flags raise once this one has been set."""
     return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")

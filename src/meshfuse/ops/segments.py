@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from meshfuse.kernels.runtime.limits import why_no_kernels
-from meshfuse.ops.matrices import as_rows, dense_rows, with_shape
+from meshfuse.ops.matrices import dense_rows, with_shape
 from meshfuse.ops.plan import Plan, checked_index, index_plan
 from meshfuse.ops.registration import fused_operator, kernel_operator
 
 
 def _allocate(values: Tensor, order: Tensor, items: Tensor, segments: int, mean: bool) -> Tensor:
-    return values.new_empty((segments, values.shape[1]))
+    return values.new_empty((*values.shape[:-2], segments, values.shape[-1]))
 
 
 @kernel_operator(
@@ -22,10 +22,12 @@ def _allocate(values: Tensor, order: Tensor, items: Tensor, segments: int, mean:
 def sum_segments(
     sums: Tensor, values: Tensor, order: Tensor, items: Tensor, segments: int, mean: bool
 ) -> None:
+    """`values` is [rows, width], or [batch, rows, width] for members that share the plan."""
     from meshfuse.kernels.graph.segments import segment_sum
 
     if sums.numel():
-        segment_sum(dense_rows(values), order, items, sums, mean)
+        values = dense_rows(values) if values.ndim == 2 else values.contiguous()
+        segment_sum(values, order, items, sums, mean)
 
 
 class _Sum(torch.autograd.Function):
@@ -39,32 +41,48 @@ class _Sum(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         plan = Plan(*ctx.saved_tensors)
         if ctx.mean:
-            grad = (grad.float() / plan.counts(grad.shape[0])).to(grad.dtype)
+            grad = (grad.float() / plan.counts(grad.shape[-2])).to(grad.dtype)
         return _Gather.apply(grad, *plan), *[None] * 5
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, table: Tensor, *plan: Tensor) -> Tensor:
-        ctx.segments = table.shape[0]
+        ctx.segments = table.shape[-2]
         ctx.save_for_backward(*plan)
-        return table.index_select(0, plan[0])  # plain, so that Inductor fuses it with its readers
+        return table.index_select(-2, plan[0])  # plain, so Inductor fuses it with its readers
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         return _Sum.apply(grad, ctx.segments, False, *ctx.saved_tensors), *[None] * 3
 
 
-@fused_operator("(Tensor values, Tensor[] plan, SymInt[] shape, bool mean) -> Tensor")
-def planned_sum(values: Tensor, plan: list[Tensor], shape: list[int], mean: bool) -> Tensor:
-    """The sum, or mean, of each segment's rows, as a tensor of `shape`."""
-    return with_shape(_Sum.apply(as_rows(values), math.prod(shape[:-1]), mean, *plan), shape)
+def _as_table(tensor: Tensor, dim: int, row: int) -> Tensor:
+    """As [batch, rows, width], cut before the axes `dim` and `row`; without a batch if it can."""
+    table = tensor.flatten(row).flatten(dim, row - 1)
+    return table.flatten(0, dim - 1) if dim else table
 
 
-@fused_operator("(Tensor table, Tensor[] plan, SymInt[] shape) -> Tensor")
-def planned_gather(table: Tensor, plan: list[Tensor], shape: list[int]) -> Tensor:
-    """Rows of `table`, as a tensor of `shape`. Its backward is a segment sum."""
-    return with_shape(_Gather.apply(as_rows(table), *plan), shape)
+@fused_operator(
+    "(Tensor values, Tensor[] plan, SymInt[] shape, int dim, int row, bool mean) -> Tensor"
+)
+def planned_sum(
+    values: Tensor, plan: list[Tensor], shape: list[int], dim: int, row: int, mean: bool
+) -> Tensor:
+    """The sum, or mean, of each segment's rows, as a tensor of `shape`.
+
+    The plan is of the axes from `dim` up to `row`. Earlier axes are a batch, and the rest a row.
+    """
+    sums = _Sum.apply(_as_table(values, dim, row), math.prod(shape[dim:row]), mean, *plan)
+    return with_shape(sums, shape)
+
+
+@fused_operator("(Tensor table, Tensor[] plan, SymInt[] shape, int dim, int row) -> Tensor")
+def planned_gather(
+    table: Tensor, plan: list[Tensor], shape: list[int], dim: int, row: int
+) -> Tensor:
+    """Rows of `table`, as a tensor of `shape`. Its backward is `planned_sum`."""
+    return with_shape(_Gather.apply(_as_table(table, dim, row), *plan), shape)
 
 
 @fused_operator(

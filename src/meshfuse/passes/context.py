@@ -37,10 +37,10 @@ class Context:
         if not condition and not self.settings.force:
             raise Decline(reason)
 
-    def require_large(self, node: Node, least: int) -> None:
-        """On a GPU, decline unless the value of `node` has `least` bytes."""
+    def require_large(self, node: Node, least: int, size: int | None = None) -> None:
+        """On a GPU, decline unless `size`, by default that of `node`'s value, is `least` bytes."""
         value = tensor(node)
-        size = (elements(value.shape) or 0) * value.element_size()
+        size = (elements(value.shape) or 0) * value.element_size() if size is None else size
         least = min(least, profit.MIN_BYTES) if self.settings.cuda_graphs else least
         self.require_gain(
             size >= least or value.is_cpu,

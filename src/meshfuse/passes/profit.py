@@ -49,6 +49,10 @@ SPLIT_MIN_CPU_MULTIPLIES = 1 << 21  # that the split has to save
 AMX_SPEED = 4
 # With dynamic shapes, the graph is kept until a table has this many times the gathered rows.
 SPLIT_MAX_TABLE_GROWTH = 1.25
+# A difference of two rows makes each edge read a second float32 table, where it would have read two
+# rows and written and read their difference. The table itself takes several passes over the nodes.
+DIFFERENCE_MAX_WIDENING = 2
+DIFFERENCE_MIN_DEGREE = 4
 
 # affine, for linears of one input. At BERT's size the merged launch takes the GPU a sixth longer
 # than cuBLAS's three, and takes the host half as long.

@@ -19,6 +19,7 @@ from support import (
     index,
     rand,
     weight,
+    wide_on_edges,
 )
 from torch.utils.checkpoint import checkpoint
 
@@ -41,18 +42,6 @@ def softmax(scores, receivers, nodes=NODES, dim=0):
     return weights / total.index_select(dim, receivers)
 
 
-def wide_on_edges(backend, edges=EDGES, width=WIDTH):
-    """The calls after autograd that make a tensor with a whole row for each edge."""
-    made = (
-        (node, value)
-        for graph in backend.graphs
-        for node in graph.graph.nodes
-        if node.op == "call_function" and not getattr(node.target, "is_view", False)
-        if isinstance(value := node.meta.get("val"), torch.Tensor)
-    )
-    return [node for node, t in made if edges in t.shape and t.numel() >= edges * width]
-
-
 def fused(fn, arguments, rules=1, **settings):
     backend = check(fn, arguments, **settings)
     assert backend.applied.get("messages") == rules, backend.report
@@ -73,6 +62,9 @@ MESSAGES = {
     "einsum": lambda a, b, w, p: torch.einsum("ehc,ehc->eh", a, b).unsqueeze(-1) * b,
     "a mean over heads": lambda a, b, w, p: (a * b).mean(1) + a.amax(1),
     "a norm": lambda a, b, w, p: F.layer_norm(a + b, (SIZE,), p[0]) / a.norm(dim=-1, keepdim=True),
+    "normalize": lambda a, b, w, p: (
+        F.normalize(a - b, dim=-1) * F.normalize(b * (w[:, None, None] > 0), 1)
+    ),
     "flattened heads": lambda a, b, w, p: (a * b.softmax(-1)).flatten(1) * p.flatten(),
     "in place": lambda a, b, w, p: (a + b).mul_(w.view(-1, 1, 1)).tanh_(),
 }
@@ -107,7 +99,7 @@ def test_attention_with_an_edge_linear(depth, is_folded, dtype):
     eps = 1e-6 if dtype == torch.float32 else None
     backend = fused(attention, attention_arguments(depth, senders=20, dtype=dtype), eps=eps)
     assert bool(backend.calls("head_matmuls")) == is_folded
-    assert not wide_on_edges(backend)
+    assert not wide_on_edges(backend, WIDTH)
     assert len(backend.calls("walk_segments")) == 6
     assert len(backend.calls("sort_index")) == 2
 
@@ -140,7 +132,7 @@ def test_a_thin_linear_is_folded_where_the_message_is_linear_in_it(name):
 
     backend = fused(fn, (*attention_arguments(), rand(1, HEADS, SIZE)), eps=1e-6)
     assert bool(backend.calls("head_matmuls")) == (name in FOLDS)
-    assert not wide_on_edges(backend)
+    assert not wide_on_edges(backend, WIDTH)
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:])
@@ -200,6 +192,7 @@ def test_no_edges():
 STARTS = {
     "zeros": lambda like: (torch.zeros_like(like), False),
     "zeros that count": lambda like: (torch.zeros_like(like), True),
+    "a filled tensor": lambda like: (torch.empty_like(like).fill_(-2), True),
     "minus infinity": lambda like: (torch.full_like(like, -math.inf), True),
 }
 
@@ -237,7 +230,7 @@ def test_attention_weights_that_the_caller_takes():
         entropy = (weights * weights.log()).sum()
         return reduce(x[senders] * weights[..., None], receivers), weights, weights.T, entropy
 
-    assert not wide_on_edges(fused(fn, (*node_rows(2), index(), index()), eps=1e-6))
+    assert not wide_on_edges(fused(fn, (*node_rows(2), index(), index()), eps=1e-6), WIDTH)
 
 
 @pytest.mark.parametrize("returns_them", [False, True])
@@ -256,7 +249,7 @@ def test_dropout_on_attention_weights(returns_them):
         ours = evaluate(fn, arguments, lambda fn: seeded(torch.compile(fn, backend=backend)))
     torch.testing.assert_close(ours, evaluate(fn, arguments, seeded), atol=1e-5, rtol=1e-5)
     assert backend.applied["messages"] == 1
-    assert not wide_on_edges(backend)
+    assert not wide_on_edges(backend, WIDTH)
 
 
 def test_a_message_that_is_also_returned_is_read_from_memory():
@@ -308,7 +301,7 @@ def test_under_autocast():
     backend = fused(
         attention, attention_arguments(), context=lambda: torch.autocast(DEVICE, torch.half)
     )
-    assert not wide_on_edges(backend)
+    assert not wide_on_edges(backend, WIDTH)
 
 
 def test_through_inductor_with_the_same_bits_each_time():
@@ -327,6 +320,49 @@ def test_a_negative_index_wraps_only_where_it_does_in_eager():
     if DEVICE == "cpu":  # on a GPU the assertion ends the process
         with pytest.raises(IndexError, match="out of range"):
             torch.compile(fn, backend=Traced())(x, senders, receivers - 1)
+
+
+def test_a_maximum_into_uninitialised_memory():
+    def fn(x, senders, receivers):
+        rows = x[senders].sin()
+        return x.new_empty(x.shape).index_reduce_(0, receivers, rows, "amax", include_self=False)
+
+    every_node = torch.arange(EDGES, device=DEVICE) % NODES
+    fused(fn, (rand(NODES, 8, grad=False), index(), every_node))
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"padding_idx": 0}, {"scale_grad_by_freq": True}, {"max_norm": 1.0}], ids=str
+)
+@pytest.mark.parametrize("trains", [False, True])
+def test_an_embedding_is_a_gather_unless_its_gradient_differs(trains, settings):
+    def fn(x, senders, receivers):
+        return reduce(F.embedding(senders, x * 2, **settings).sin(), receivers)
+
+    backend = fused(fn, (rand(NODES, 8, grad=trains), index(), index()))
+    is_gather = not settings or not (trains or "max_norm" in settings)
+    assert bool(wide_on_edges(backend, 8)) != is_gather
+    assert ("skips padding" in backend.reasons("segment_sum")) == (
+        trains and not is_gather and "max_norm" not in settings
+    )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_mean_as_torch_scatter_computes_it(dynamic):
+    def scatter(rows, at, nodes):
+        for _ in rows.shape[1:]:
+            at = at.unsqueeze(-1)
+        zeros = torch.zeros([nodes, *rows.size()[1:]], dtype=rows.dtype, device=rows.device)
+        return zeros.scatter_add_(0, at.expand(rows.size()), rows)
+
+    def fn(x, senders, receivers):
+        sums = scatter(x[senders].sin(), receivers, len(x))
+        counts = scatter(torch.ones(receivers.size(), device=DEVICE), receivers, len(x))
+        counts[counts < 1] = 1
+        return sums.true_divide_(counts[:, None, None].expand(sums.size()))
+
+    backend = fused(fn, (*node_rows(), index(), index(NODES - 1)), dynamic=dynamic)
+    assert not wide_on_edges(backend, WIDTH)
 
 
 def test_slices_of_gathered_rows():
@@ -378,4 +414,4 @@ def test_layers_of_pytorch_geometric(name):
     arguments = x, torch.stack([index(), index()]), rand(EDGES, 4, grad=False)
     backend = check(layer, arguments, FORCE | {"meshfuse.disable": ["affine"]}, eps=1e-5)
     assert backend.applied["messages"]
-    assert not wide_on_edges(backend)
+    assert not wide_on_edges(backend, WIDTH)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support import DEVICE, DTYPES, EDGES, NODES, WIDTH, Traced, check, index, rand
+from support import DEVICE, DTYPES, EDGES, NODES, WIDTH, Traced, assert_same, check, index, rand
 
 import meshfuse
 
@@ -34,6 +34,31 @@ def test_no_atomics_are_left(fn, dtype):
     assert not backend.calls("index_put")
 
 
+@pytest.mark.parametrize("batch", [(), (3,), (2, 2)], ids=str)
+def test_heads_and_the_members_of_a_batch_share_one_plan(batch):
+    """Half the edges meet at one node, whose sum is made in parts."""
+
+    def fn(m, i, x):
+        dim, zeros = len(batch), torch.zeros_like(x)
+        return zeros.index_reduce(dim, i, m, "mean", include_self=False), x.index_select(dim, i)
+
+    m, x = (rand(*batch, rows, 3, 8) for rows in (150, NODES))
+    backend = check(fn, (m, index(2 * NODES, 150).clamp(max=NODES - 1), x))
+    assert backend.applied == {"segment_sum": 2}
+    assert [call.meta["val"][0].shape for call in backend.calls("sort_index")] == [(150,)]
+
+
+def test_axes_that_vary_are_not_compiled_into_the_row():
+    def fn(m, i, x):
+        return x.index_add(1, i, m), x[:, i]
+
+    compiled = torch.compile(fn, backend=(backend := Traced()), dynamic=True)
+    for batch, inner in [(2, 3), (4, 5)]:
+        m, x = (rand(batch, rows, inner, 8) for rows in (EDGES, NODES))
+        assert_same(fn, (m, index(), x), lambda _: compiled)
+    assert backend.applied == {"segment_sum": 2}
+
+
 def _add_to_argument(m, i, x):
     x.index_add_(0, i, m)
     return x * 2
@@ -48,7 +73,8 @@ def _edit_the_repeated_index(m, i, x):
 @pytest.mark.parametrize(
     ("fn", "reason"),
     [
-        (lambda m, i, x: x.scatter_reduce(0, spread(i, m), m, "amax"), "reduces by 'amax'"),
+        (lambda m, i, x: x.scatter_reduce(0, spread(i, m), m, "amax"), "one number throughout"),
+        (lambda m, i, x: x.scatter_reduce(0, spread(i, m), m, "prod"), "reduces by 'prod'"),
         (lambda m, i, x: x.scatter_reduce(0, spread(i, m), m, "mean"), "include_self=True"),
         (
             lambda m, i, x: x.scatter_reduce(0, spread(i, m), m, "sum", include_self=False),
@@ -75,10 +101,11 @@ def test_float32_sums_of_pointwise_work_are_left_to_atomics_unless_determinism_i
     def fn(m, i, x):
         return torch.zeros_like(x).index_add(0, i, m.sin())
 
-    assert "atomics are faster" in check(fn, arguments(), {}).reasons("segment_sum")
+    options = {"meshfuse.disable": ["messages"]}
+    assert "atomics are faster" in check(fn, arguments(), options).reasons("segment_sum")
     torch.use_deterministic_algorithms(True)
     try:
-        assert meshfuse.explain(fn, arguments()).applied == {"segment_sum": 1}
+        assert meshfuse.explain(fn, arguments(), options=options).applied == {"segment_sum": 1}
     finally:
         torch.use_deterministic_algorithms(False)
 

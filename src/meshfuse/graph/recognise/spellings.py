@@ -5,15 +5,17 @@ whatever no rule takes goes on in its original form. An in-place spelling is rec
 the write is private (see `effects`).
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Node
 
 from meshfuse.graph.calls import Call, call_named
 from meshfuse.graph.decisions import Decline
-from meshfuse.graph.effects import Effects
+from meshfuse.graph.effects import Effects, is_uninitialised
 from meshfuse.graph.values import (
     is_one,
     is_tensor,
@@ -26,9 +28,10 @@ from meshfuse.graph.values import (
 _MAX_SHIFT = 1024  # so that a bias in half precision can hold it
 _SUMS = ("index_add", "scatter_add", "scatter_reduce", "index_reduce", "index_put")
 _KINDS = {"sum": "sum", "mean": "mean", "amax": "max", "amin": "min"}
+_NEUTRAL = {"max": -math.inf, "min": math.inf}
 # Where each of these has its number among its arguments; None for zeros.
-_FILLINGS: dict[str, int | None] = dict.fromkeys(("zeros", "new_zeros", "zeros_like"))
-_FILLINGS |= {"full": 1, "new_full": 2, "full_like": 1}
+_FILLINGS: dict[str, int | None] = dict.fromkeys(("zeros", "new_zeros", "zeros_like", "zero"))
+_FILLINGS |= {"full": 1, "new_full": 2, "full_like": 1, "fill": 1}
 _BROADCASTS = ("expand", "expand_as", "broadcast_to", "repeat", "tile", "contiguous", "clone")
 _CASTS = ("to", "float", "half", "bfloat16", "type", "type_as", "_to_copy")
 _SIDE_BY_SIDE = ("hstack", "column_stack")
@@ -85,7 +88,7 @@ def is_float(node: Any) -> bool:
     return is_tensor(node) and tensor(node).is_floating_point()
 
 
-def _is_index(node: Any, indexed: Node) -> bool:
+def is_index(node: Any, indexed: Node) -> bool:
     return (
         is_tensor(node)
         and tensor(node).dtype in (torch.int32, torch.int64)
@@ -208,7 +211,26 @@ def _unbroadcast(index: Node, dim: int, reader: Node, effects: Effects) -> Node 
     return chain[-1]
 
 
-def as_gather(node: Node, effects: Effects) -> Gather | None:
+def as_lookup(node: Node, effects: Effects) -> tuple[Gather, bool] | None:
+    """An embedding of a vector, and whether its backward, if any, is that of a gather too."""
+    if (call := functional(node, effects, "embedding")) is None:
+        return None
+    if node.target is F.embedding:
+        index, table, flags = call.first, call.argument(1, "weight"), (5, 6)
+        is_padded = call.argument(2, "padding_idx") is not None
+    else:
+        table, index, flags = call.argument(0, "weight"), call.argument(1, "indices"), (3, 4)
+        is_padded = call.argument(2, "padding_idx", default=-1) != -1
+    if not is_float(table) or not is_index(index, table) or tensor(index).ndim != 1:
+        return None
+    is_special = is_padded or any(map(call.argument, flags, ("scale_grad_by_freq", "sparse")))
+    return Gather(node, table, index, 0, False), not (is_special and tensor(node).requires_grad)
+
+
+def as_gather(node: Node, effects: Effects, *, any_rank: bool = False) -> Gather | None:
+    """With `any_rank`, also `table[index]` for an index of several axes."""
+    if lookup := as_lookup(node, effects):
+        return lookup[0] if lookup[1] else None
     call = functional(node, effects, "getitem", "index", "index_select", "gather")
     if call is None or not is_float(table := call.first) or (rank := tensor(table).ndim) == 0:
         return None
@@ -217,7 +239,7 @@ def as_gather(node: Node, effects: Effects) -> Gather | None:
         index, dim = _only_index(call.argument(1, "indices"), rank, everything)
     else:
         dim, index = call.argument(1, "dim"), call.argument(2, "index")
-    if not isinstance(dim, int) or not _is_index(index, table):
+    if not isinstance(dim, int) or not is_index(index, table):
         return None
     dim %= rank
     if call.name == "gather":
@@ -225,7 +247,7 @@ def as_gather(node: Node, effects: Effects) -> Gather | None:
         del others[dim]
         whole = all(same_size(a, b) for a, b in others) and not node.kwargs.get("sparse_grad")
         index = _unbroadcast(index, dim, node, effects) if whole else None
-    elif tensor(index).ndim != 1:
+    elif tensor(index).ndim != 1 and not (any_rank and tensor(index).ndim > 1):
         return None
     return None if index is None else Gather(node, table, index, dim, wrap)
 
@@ -240,7 +262,7 @@ def _filling(node: Node, reader: Node, effects: Effects) -> float | None:
     ):
         return None
     position = _FILLINGS[call.name]
-    number = 0.0 if position is None else call.argument(position, "fill_value")
+    number = 0.0 if position is None else call.argument(position, "fill_value", "value")
     return float(number) if isinstance(number, int | float) else None
 
 
@@ -258,7 +280,7 @@ def as_segment_reduction(node: Node, effects: Effects) -> SegmentReduction | Non
     else:
         dim, index = call.argument(1, "dim"), call.argument(2, "index")
         values = call.argument(3, "source", "src")
-    if not shape or not isinstance(dim, int) or not _is_index(index, base) or not is_float(values):
+    if not shape or not isinstance(dim, int) or not is_index(index, base) or not is_float(values):
         return None
     dim %= len(shape)
     if not effects.is_removable(node):
@@ -271,6 +293,8 @@ def as_segment_reduction(node: Node, effects: Effects) -> SegmentReduction | Non
         _filling(base, node, effects),
         bool(node.kwargs.get("include_self", True)),
     )
+    if not includes_base and is_uninitialised(base) and not effects.write_between(base, base, node):
+        initial = _NEUTRAL.get(kind, 0.0)  # any number will do, and this one ties with no row
     if kind == "mean" and includes_base:
         raise Decline("its mean counts the initial row too (include_self=True)")
     if kind in ("max", "min"):

@@ -66,7 +66,7 @@ def store_totals(
     tl.store(sums + (item - partial_count) * WIDTH + column, total, is_segment & (column < WIDTH))
 
 
-@triton.jit(do_not_specialize=["partial_count", "count"])
+@triton.jit(do_not_specialize=["partial_count", "count", "member_rows"])
 def segment_sum_kernel(
     values: tl.tensor,
     order: tl.tensor,
@@ -75,6 +75,7 @@ def segment_sum_kernel(
     partials: tl.tensor,
     partial_count: tl.tensor,
     count: tl.tensor,
+    member_rows: tl.tensor,
     WIDTH: tl.constexpr,
     STRIDE: tl.constexpr,
     MEAN: tl.constexpr,
@@ -83,6 +84,12 @@ def segment_sum_kernel(
     COLUMNS: tl.constexpr,
 ) -> None:
     band, column = place_columns(WIDTH, COLUMNS)
+    if member_rows is not None:  # of a batch, whose members share the plan
+        bands = tl.cdiv(count, ITEMS)
+        member, band = (band // bands).to(tl.int64), band % bands
+        values += member * member_rows * STRIDE
+        sums += member * (count - partial_count) * WIDTH
+        partials += member * partial_count * WIDTH
     item, start, stop = claim_items(items, band, count, ITEMS)
     totals = tl.zeros((ITEMS, LANES, COLUMNS), tl.float32)
     for step in range(0, tl.max(stop - start), LANES):
@@ -166,8 +173,8 @@ def choose_walk(columns: int) -> Walk:
 
 def allocate_partials(values: Tensor) -> Tensor:
     """Room for the partials of long segments. Only the rows of real partials are ever touched."""
-    rows, width = values.shape
-    return scratch(values, partial_count(rows), width)
+    *batch, rows, width = values.shape
+    return scratch(values, *batch, partial_count(rows), width)
 
 
 def join_partials(partials: Tensor, items: Tensor, results: Tensor, kind: str) -> None:
@@ -185,17 +192,17 @@ def join_partials(partials: Tensor, items: Tensor, results: Tensor, kind: str) -
 
 
 def segment_sum(values: Tensor, order: Tensor, items: Tensor, sums: Tensor, mean: bool) -> None:
-    """Fill `sums` [segments, width] from `values` [rows, width]."""
-    width, count = values.shape[1], items.shape[0]
+    """Fill `sums` [*batch, segments, width] from evenly spaced `values` [*batch, rows, width]."""
+    (*batch, rows, width), count = values.shape, items.shape[0]
     columns = min(power_of_two(width), MAX_COLUMNS)
     walk = choose_walk(columns)
     partials = allocate_partials(values)
     launch(
         segment_sum_kernel,
-        ceil_div(count, walk.items) * ceil_div(width, columns),
+        math.prod(batch) * ceil_div(count, walk.items) * ceil_div(width, columns),
         (values, order, items, sums, partials),
-        (partials.shape[0], count),
-        (width, values.stride(0), mean, walk.items, walk.lanes, columns),
+        (partials.shape[-2], count, rows if batch else None),
+        (width, values.stride(-2), mean, walk.items, walk.lanes, columns),
         num_warps=walk.warps,
     )
     join_partials(partials, items, sums, "mean" if mean else "sum")

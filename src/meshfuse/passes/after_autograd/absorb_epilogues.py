@@ -135,7 +135,9 @@ def _absorb_add(add: Node) -> bool:
     width = fixed_size(result.shape[-1]) or 0  # the kernel has its widths compiled in
     depths = [fixed_size(tensor(x).shape[1]) or 0 for x in inputs]
     dtypes = {tensor(x).dtype for x in inputs}
-    if len(dtypes) > 1 or not kernel_wins(depths, width, *dtypes):
+    if len(dtypes) > 1 or why_no_kernels(result.device, *dtypes):
+        return False
+    if not kernel_wins(depths, width, *dtypes):
         return False
     if any(fixed_size(tensor(weight).shape[1]) != width for weight in weights):
         return False

@@ -41,10 +41,19 @@ class PlanRequest:
     def inputs(self) -> list[Node]:
         return [self.index, *source_nodes(self.shape)]
 
-    def emit(self, editor: Editor, anchor: Node) -> list[Node]:
-        sizes = editor.emit_sizes(anchor, self.shape[:-1])
-        around = sizes[: self.dim], sizes[self.dim + 1 :]
-        plan = editor.emit(anchor, index_plan, self.index, sizes[self.dim], *around, self.wrap)
+    @property
+    def row(self) -> int:
+        """The first axis of the longest row that a kernel can compile in: its sizes are fixed."""
+        varying = (at for at, size in enumerate(self.shape) if not isinstance(size, int))
+        return max([self.dim, *varying]) + 1
+
+    def emit(self, editor: Editor, anchor: Node, *, shared: bool = False) -> list[Node]:
+        """A `shared` plan leaves out the batch and the axes from `row` on. Any other plan has an
+        entry for each vector along the last axis, as a matmul or a norm needs it."""
+        first, end = (self.dim, self.row) if shared else (0, -1)
+        parts = slice(first, self.dim), slice(self.dim, end)
+        outer, (size, *inner) = (editor.emit_sizes(anchor, self.shape[part]) for part in parts)
+        plan = editor.emit(anchor, index_plan, self.index, size, outer, inner, self.wrap)
         return editor.emit_items(anchor, plan)
 
 

@@ -4,9 +4,11 @@
 
 W's columns are cut as the concatenation is, in any order, and `linear(x[s])` is the case of one
 piece. The terms stay in float32 until they are summed, since large ones may cancel.
+The files `slices`, `differences` and `terms` bring more programs to this form, or go on from it.
 Near miss: a table with more rows than are gathered from it.
 """
 
+import operator
 from dataclasses import dataclass
 from itertools import groupby
 
@@ -23,18 +25,24 @@ from meshfuse.graph.recognise.spellings import (
     as_gather,
     as_linear,
 )
-from meshfuse.graph.values import elements, tensor
+from meshfuse.graph.values import elements, same_shape, tensor
 from meshfuse.ops.projection import gathered_rows, project
 from meshfuse.ops.sum_terms import sum_terms
 from meshfuse.passes import profit
 from meshfuse.passes.checks import require_regular
 from meshfuse.passes.context import Context
+from meshfuse.passes.simplify.differences import (
+    Difference,
+    as_difference,
+    check_difference,
+    emit_difference,
+)
 
 
 @dataclass(frozen=True)
 class _Term:
     pieces: list[Node]
-    gather: Gather | None  # set if the one piece is projected before it is gathered
+    source: Gather | Difference | None  # set if the one piece is projected before it is gathered
 
 
 def _saved_multiplies(gather: Gather, outputs: int) -> int:
@@ -71,6 +79,20 @@ def _guard_proportions(gather: Gather) -> None:
     bool(rows * under <= taken * over)  # asking a symbolic size adds the guard
 
 
+def _differences(linear: Linear, pieces: list[Node], context: Context) -> dict[Node, Difference]:
+    """The pieces that subtract rows, where the linear can come first. The others are reported."""
+    found = {}
+    for piece in pieces:
+        if difference := as_difference(piece, context.editor.effects):
+            try:
+                check_difference(difference, linear, context)
+            except Decline as reason:
+                context.record.decline(context.name, piece, str(reason))
+            else:
+                found[piece] = difference
+    return found
+
+
 def split_linear(node: Node, context: Context) -> str | None:
     editor, effects = context.editor, context.editor.effects
     if (linear := as_linear(node, effects)) is None:
@@ -79,7 +101,8 @@ def split_linear(node: Node, context: Context) -> str | None:
     pieces, axis = as_concatenation(linear.x, effects) or ([linear.x], last_axis)
     gathers = {piece: gather for piece in pieces if (gather := as_gather(piece, effects))}
     gathers = {piece: gather for piece, gather in gathers.items() if gather.dim != last_axis}
-    if not gathers:
+    differences = _differences(linear, pieces, context) if axis == last_axis else {}
+    if not gathers and not differences:
         return None
     if axis != last_axis:
         raise Decline("the concatenation is not along the features")
@@ -87,6 +110,7 @@ def split_linear(node: Node, context: Context) -> str | None:
 
     outputs = elements(tensor(node).shape[-1:]) or 0
     saved = {piece: _saved_multiplies(gather, outputs) for piece, gather in gathers.items()}
+    saved |= {piece: _saved_multiplies(each.plus, outputs) for piece, each in differences.items()}
     context.require_gain(
         any(saved.values()), "each table is too thin, or has no fewer rows than are gathered"
     )
@@ -103,32 +127,59 @@ def split_linear(node: Node, context: Context) -> str | None:
         editor.check_movable(linear.x, node, [*pieces, linear.x])
 
     if not context.settings.force:
-        for gather in gathers.values():
+        for gather in [*gathers.values(), *(each.plus for each in differences.values())]:
             _guard_proportions(gather)
     terms: list[_Term] = []
-    for projected, group in groupby(pieces, key=gathers.__contains__):
+    sources: dict[Node, Gather | Difference] = {**gathers, **differences}
+    for projected, group in groupby(pieces, key=sources.__contains__):
         run = list(group)
-        terms += [_Term([p], gathers[p]) for p in run] if projected else [_Term(run, None)]
+        terms += [_Term([p], sources[p]) for p in run] if projected else [_Term(run, None)]
     _rewrite(editor, linear, terms)
-    return f"projected {len(gathers)} of {len(pieces)} inputs before gathering"
+    return f"projected {len(sources)} of {len(pieces)} inputs before gathering"
 
 
 def _rewrite(editor: Editor, linear: Linear, terms: list[_Term]) -> None:
     node, dtype = linear.node, tensor(linear.node).dtype
     widths = [sum(int(tensor(piece).shape[-1]) for piece in term.pieces) for term in terms]
-    gathered, inputs, weights = [], [], []
+    tables: list[tuple[Node, Gather]] = []
+    dense, inputs, weights = [], [], []
     for term, columns in zip(terms, editor.emit_columns(node, linear, widths), strict=True):
         weight = editor.emit_cast(node, columns, dtype)
-        if term.gather:
-            projected = _emit_projection(editor, linear, term.gather, weight)
-            gathered.append(editor.emit_gather(node, projected, term.gather.dim, term.gather))
+        if isinstance(source := term.source, Gather):
+            tables.append((_emit_projection(editor, linear, source, weight), source))
+        elif source:
+            projected, zeros = emit_difference(editor, source, linear, weight)
+            tables += [
+                (projected, source.plus),
+                (editor.emit(node, "neg", projected), source.minus),
+            ]
+            dense += zeros
         else:
             x = term.pieces[0]
             x = editor.emit(node, torch.cat, term.pieces, -1) if len(term.pieces) > 1 else x
             inputs.append(editor.emit_kept(node, x, linear))
             weights.append(weight)
+    gathered = [*_emit_gathers(editor, node, tables), *dense]
     bias = linear.bias and editor.emit_cast(node, linear.bias, dtype)
     editor.replace((node, editor.emit(node, sum_terms, gathered, inputs, weights, bias, dtype)))
+
+
+def _emit_gathers(editor: Editor, anchor: Node, tables: list[tuple[Node, Gather]]) -> list[Node]:
+    """Tables of one shape that are gathered by the same index are added up first."""
+    sums: list[tuple[Node, Gather]] = []
+    for table, gather in tables:
+        for at, (total, other) in enumerate(sums):
+            is_same = (gather.index, gather.dim, gather.wrap) == (
+                other.index,
+                other.dim,
+                other.wrap,
+            )
+            if is_same and same_shape(tensor(table).shape, tensor(total).shape):
+                sums[at] = editor.emit(anchor, operator.add, total, table), other
+                break
+        else:
+            sums.append((table, gather))
+    return [editor.emit_gather(anchor, table, gather.dim, gather) for table, gather in sums]
 
 
 def _emit_projection(editor: Editor, linear: Linear, gather: Gather, weight: Node) -> Node:
