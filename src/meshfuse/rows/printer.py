@@ -109,7 +109,7 @@ class _Printer:
         [operand] = value.operands
         tile, sides = f"v{operand}", ", ".join(map(str, padded(value.shape)))
         if value.op == "broadcast":
-            return f"{tile} * tl.full((1, {sides}), 1, {self._dtype})"
+            return f"tl.broadcast({tile}, tl.zeros((1, {sides}), tl.int32))[0]"
         if value.op == "reshape":
             return f"tl.reshape({tile}, ({tile}.shape[0], {sides}))"
         if self._scopes[operand] is _Scope.CONSTANT:

@@ -85,7 +85,9 @@ class Recorder(internals.DispatchMode):
         return self.bind(tensor.detach().clone(), Row(value, layout))
 
     def __torch_dispatch__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs = dict(kwargs or {})
+        if "device" in kwargs:  # as in `mask.to(x.device, x.dtype)`
+            kwargs["device"] = torch.device("cpu")
         name = function.overloadpacket.__name__
         if name.endswith("_") and not name.endswith("__"):
             with self:

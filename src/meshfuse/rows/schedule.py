@@ -102,9 +102,9 @@ class _Planner:
 
     def _is_worth_keeping(self, position: int, index: int) -> bool:
         value = self._program[position]
-        is_thin = value.is_pointwise and value.size * THIN <= self._widest
         if value.op in FEATURE_REDUCTIONS:
-            is_thin = True
+            return True  # another kernel might add in another order, and miss a maximum by a bit
+        is_thin = value.is_pointwise and value.size * THIN <= self._widest
         places = {at: place for at in self._cone(position) if (place := self._place(at))}
         reads = [at for at, (_, source) in places.items() if source not in (index, "parameter")]
         read = sum(self._program[at].size for at in reads)
@@ -218,12 +218,7 @@ def schedule(
     """The slots below `first_slot` are those that the program's loads name."""
     planner = _Planner(program, first_slot, [*forward, *backward])
     (before, results), (after, gradients) = planner.plan(forward), planner.plan(backward)
-    read = {at for walk in after for at in walk.loads}
-    is_exact = any(
-        value.op == "eq"
-        and any(at in read and program[at].is_over_segments for at in value.operands)
-        for value in program.values
-    )
+    is_exact = any(program[at].op == "eq" for walk in after for at in walk.computes)
     phases = [
         tuple(_launch(program, w, is_precise, is_exact) for w in ws) for ws in (before, after)
     ]

@@ -415,3 +415,24 @@ def test_layers_of_pytorch_geometric(name):
     backend = check(layer, arguments, FORCE | {"meshfuse.disable": ["affine"]}, eps=1e-5)
     assert backend.applied["messages"]
     assert not wide_on_edges(backend, WIDTH)
+
+
+def test_a_default_that_follows_from_the_dtype():
+    def fn(x, senders, receivers):
+        return reduce(x[senders].nan_to_num() / 64, receivers)
+
+    x = rand(NODES, 8, dtype=torch.half, grad=False)
+    x[:, 0] = math.inf
+    arguments = x, index(), index()
+    ours = torch.compile(fn, backend=Traced())(*arguments)
+    torch.testing.assert_close(ours, fn(*arguments), rtol=1e-2, atol=1e-2)
+
+
+def test_a_mask_that_is_repeated_and_moved_to_the_device():
+    def fn(x, senders, receivers):
+        rows = x[senders]
+        is_large = (rows.sum(-1, keepdim=True) > 0).expand_as(rows).flatten(1)
+        mask = (is_large & (rows.flatten(1) < 1)).to(x.device, x.dtype)
+        return reduce(rows.flatten(1) * mask, receivers)
+
+    assert not wide_on_edges(fused(fn, (rand(NODES, 2, 4), index(), index())), width=8)

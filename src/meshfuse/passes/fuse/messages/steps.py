@@ -32,6 +32,8 @@ from meshfuse.rows.program import UnsupportedError
 from meshfuse.rows.recorder import Recorder
 
 _COPIES = ("contiguous", "clone", "detach")
+# Arguments whose default follows from the dtype, which is float32 in a recording.
+_DTYPE_DEFAULTS = {"nan_to_num": [(2, "posinf"), (3, "neginf")], "rms_norm": [(3, "eps")]}
 _SPECIALISED_AXES = 2  # heads and their size are compiled in; further axes have to be fixed already
 
 
@@ -176,6 +178,9 @@ def _as_call(call: Call, axis: int, effects: Effects) -> Step | None:
     rows = {operand: own for operand, own in axes.items() if own is not None}
     if call.name in RESHAPES or call.name in EXPANSIONS:
         return Step(Kind.VIEW, axis, rows) if rows else None
+    defaults = (call.argument(*where) is None for where in _DTYPE_DEFAULTS.get(call.name, ()))
+    if tensor(node).dtype != torch.float32 and any(defaults):
+        return None
     parameters = {operand: tensor(operand).ndim for operand in axes if operand not in rows}
     if is_pointwise(call.name):  # it broadcasts, so an operand's earlier axes are the batch's
         parameters = dict.fromkeys(parameters, tensor(node).ndim - axis - 1)
