@@ -1,5 +1,7 @@
 """What only a GPU can show: real tiles, the same bits every run, and offsets beyond 2^31."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -92,3 +94,35 @@ def test_one_huge_segment_is_not_slow():
     even = index(10_000, len(values))
     times = [do_bench(lambda i=i: segment_sum(values, i, 10_000)) for i in (even, even * 0)]
     assert times[1] < 5 * times[0]
+
+
+@pytest.mark.parametrize("name", ["TransformerConv", "GATv2Conv", "GENConv"])
+def test_wide_messages_are_accurate_and_repeat_their_bits(name):
+    settings = {"norm": None} if name == "GENConv" else {"heads": 6}
+    settings |= {"add_self_loops": False} if name == "GATv2Conv" else {}
+    kind = getattr(pytest.importorskip("torch_geometric.nn"), name)
+    layer = kind(48, 48, edge_dim=4, **settings).cuda()
+    x, e, senders, receivers = lopsided(48, torch.float32)
+    arguments = x, torch.stack([senders, receivers]), e[:, :4]
+    assert check(layer, arguments, eps=1e-6).applied["messages"] == 1
+    compiled = partial(torch.compile, backend=Traced())
+    first, second = (evaluate(layer, arguments, compiled) for _ in "ab")
+    assert all(map(torch.equal, first[0] + first[2], second[0] + second[2]))
+
+
+def test_messages_of_more_than_two_billion_elements():
+    edges, width, nodes = 2_200_000, 1024, 100_000
+    if torch.cuda.mem_get_info()[0] < 16 << 30:
+        pytest.skip("needs 16 GiB of free GPU memory")
+
+    def fn(x, e, senders, receivers):
+        return torch.zeros_like(x).index_add(0, receivers, (x[senders] + e).tanh())
+
+    x = graph(nodes, 1, width, dtype=torch.bfloat16)[0]
+    e = torch.randn(edges, width, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    senders, receivers = index(nodes, edges), torch.arange(edges, device="cuda") // 22
+    sums = torch.compile(fn, backend=Traced())(x, e, senders, receivers)
+    [grad] = torch.autograd.grad(sums, e, torch.ones_like(sums))
+    last = (x[senders[-22:]].double() + e[-22:]).tanh().detach()  # the last node's edges
+    assert error(sums[-1], last.sum(0)) < 1e-2
+    assert error(grad[-22:], 1 - last.square()) < 1e-2
