@@ -97,7 +97,8 @@ def test_a_batch_axis_after_the_nodes():
         m = nn.functional.layer_norm(nn.functional.linear(x[senders], w).relu(), (WIDTH,))
         return torch.zeros_like(x).index_add(0, receivers, m)
 
-    backend = check(step, (rand(NODES, 3, WIDTH), rand(WIDTH, WIDTH), index(), index()))
+    arguments = rand(NODES, 3, WIDTH), rand(WIDTH, WIDTH), index(), index()
+    backend = check(step, arguments, {"meshfuse.force": True, "meshfuse.disable": ["messages"]})
     assert fused(backend) == {"split_linear": 1, "norm": 1, "segment_sum": 2}
 
 

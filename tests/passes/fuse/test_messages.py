@@ -63,7 +63,7 @@ MESSAGES = {
     "a mean over heads": lambda a, b, w, p: (a * b).mean(1) + a.amax(1),
     "a norm": lambda a, b, w, p: F.layer_norm(a + b, (SIZE,), p[0]) / a.norm(dim=-1, keepdim=True),
     "normalize": lambda a, b, w, p: (
-        F.normalize(a - b, dim=-1) * F.normalize(b * (w[:, None, None] > 0), 1)
+        F.normalize(a - b, dim=-1) * F.normalize(b * (w[:, None, None] > 0), 1, 2)
     ),
     "flattened heads": lambda a, b, w, p: (a * b.softmax(-1)).flatten(1) * p.flatten(),
     "in place": lambda a, b, w, p: (a + b).mul_(w.view(-1, 1, 1)).tanh_(),

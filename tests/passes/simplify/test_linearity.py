@@ -80,6 +80,17 @@ def test_a_gated_layer_leaves_no_row_on_the_edges(name):
     assert not wide_on_edges(gated(name, depth=2), WIDTH)
 
 
+def test_a_cut_under_no_grad_passes_no_gradient():
+    def fn(x, at, w):
+        y = F.linear(x[at], w)
+        with torch.no_grad():
+            gate = y[:, :WIDTH]
+        return gate.sigmoid() * y[:, WIDTH:]
+
+    backend = check(fn, (rand(NODES, WIDTH), index(), weight(2 * WIDTH, WIDTH)), ALONE)
+    assert backend.rewritten[0].code.count("meshfuse.sum_terms") == 1
+
+
 def test_a_linear_with_a_wide_input_on_the_edges_is_not_cut():
     assert gated("of the result", depth=24).applied["affine"] == 1
 
@@ -133,6 +144,7 @@ def test_differences_on_a_smooth_field(name, options, dtype):
     backend = check(DIFFERENCES[name], arguments, options)
     assert "difference_term" in backend.rewritten[0].code
     assert not backend.reasons("split_linear")
+    assert len(backend.calls("sum_segments")) == 2 * (options is FORCE)
 
 
 def test_differences_of_float32_rows_under_autocast_through_inductor():

@@ -261,6 +261,10 @@ def _filling(node: Node, reader: Node, effects: Effects) -> float | None:
         or effects.write_between(node, node, reader)
     ):
         return None
+    if call.name in ("fill", "zero") and not (
+        is_uninitialised(call.first) or call_named(call.first, *_FILLINGS)
+    ):
+        return None  # the old tensor may need a gradient, and then the result does too
     position = _FILLINGS[call.name]
     number = 0.0 if position is None else call.argument(position, "fill_value", "value")
     return float(number) if isinstance(number, int | float) else None

@@ -119,8 +119,10 @@ def _reduce(editor: Editor, use: SortedReduction, index: Node, covers: bool) -> 
     length = tensor(segments.bounds).shape[0]
     [slots] = editor.emit_sizes(node, [editor.locate(length)])
     if more := (not covers) - (segments.form == "offsets"):
-        is_fixed = isinstance(slots, int)
-        slots = slots + more if is_fixed else emit(operator.add, slots, more, like=length + more)
+        like = length + more
+        slots = (
+            slots + more if isinstance(slots, int) else emit(operator.add, slots, more, like=like)
+        )
     base = emit("new_full", values, [slots, *sizes], 0 if use.kind == "mean" else use.initial)
     result = _emit_scatter(emit, base, index, values, use.kind)
     result = result if covers else emit(operator.getitem, result, slice(None, -1))

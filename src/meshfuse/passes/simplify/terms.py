@@ -61,6 +61,8 @@ def cut_terms(node: Node, context: Context) -> str | None:
     depths = internals.size_hints([tensor(x).shape[-1] for x in terms["inputs"]])
     if not all(calls) or any(depth > profit.THIN_MAX_DEPTH for depth in depths):
         return None
+    if not all(editor.effects.same_mode(node, user) for user in node.users):
+        return None
     blocks = {piece: _columns(piece, node) for call in calls if call for piece in pieces_of(call)}
     if not all(blocks.values()):
         return None
