@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 
-@pytest.mark.parametrize("kind", ["NETWORK", "SOLVER", "TRANSFORMER"])
+@pytest.mark.parametrize("kind", ["NETWORK", "MESSAGES", "SOLVER", "TRANSFORMER"])
 @settings(
     max_examples=int(os.environ.get("MESHFUSE_PROGRAMS", "30")),
     derandomize="MESHFUSE_PROGRAMS" not in os.environ,

@@ -10,13 +10,18 @@ import sys
 import tempfile
 
 import torch
+import torch.nn.functional as F
 import triton
 from triton.backends.compiler import GPUTarget
 
+from meshfuse.compiler.pipeline import rewrite
+from meshfuse.graph.decisions import Record
 from meshfuse.kernels.graph import last_writer, plan, segments, sort
 from meshfuse.kernels.matmul import activation_backward, epilogue, shared_input_linears, strided
 from meshfuse.kernels.norm import backward, forward
 from meshfuse.ops.layer import MAX_DEPTH
+from meshfuse.passes import checks
+from meshfuse.passes.context import Settings
 
 ROWS, SEGMENTS = 256, 64
 
@@ -78,6 +83,7 @@ def launch_all(dtype, width, activation):
     plan.flat_index(order, index, SEGMENTS, 1, True)
     plan.work_items(sort.sort(index, order, SEGMENTS), items)
     segments.segment_sum(edges, order, items, nodes, True)
+    segments.segment_sum(empty(2, ROWS, width), order, items, empty(2, SEGMENTS, width), False)
     fused = {"weight": row, "bias": row, "residual": edges, "order": order, "items": items}
     forward.norm(forward.Outputs(edges, None, nodes, statistics, None), edges, 1e-5, True, **fused)
     outputs = forward.Outputs(edges, edges, None, None, edges)
@@ -137,6 +143,51 @@ def launch_plain_norm(dtype, count, width, after_add=False):
     backward.norm_backward(wanted, x, statistics, True, weight=row, grad_out=x, grad_pre=added)
 
 
+def reduce(rows, receivers, how):
+    zeros = rows.new_zeros(SEGMENTS, *rows.shape[1:])
+    return zeros.index_reduce(0, receivers, rows, how, include_self=False)
+
+
+def attend(scores, values, receivers):
+    weights = (scores - reduce(scores.detach(), receivers, "amax")[receivers]).exp()
+    totals = weights.new_zeros(SEGMENTS, weights.shape[1]).index_add(0, receivers, weights)
+    rows = values * (weights / totals[receivers])[..., None]
+    return rows.new_zeros(SEGMENTS, *rows.shape[1:]).index_add(0, receivers, rows)
+
+
+def attention(q, k, v, e, senders, receivers):
+    return attend((q[receivers] * (k[senders] + e)).sum(-1) / 8, v[senders] + e, receivers)
+
+
+def gat_v2(q, k, v, e, senders, receivers):
+    scores = (F.leaky_relu(q[receivers] + k[senders] + e, 0.2) * v[0]).sum(-1)
+    return attend(scores, k[senders], receivers)
+
+
+def pna(q, k, v, e, senders, receivers):
+    rows = q[receivers] + k[senders] + e
+    mean, least, most = (reduce(rows, receivers, how) for how in ("mean", "amin", "amax"))
+    return torch.cat([mean, least, most, reduce(rows * rows, receivers, "mean")], -1)
+
+
+def launch_messages(layer, dtype, heads, size, depth):
+    """Only the rule makes row programs, so this takes a training step. No kernel really runs."""
+
+    def backend(module, _):
+        rewrite(module, Settings(force=True), record := Record())
+        assert "messages" in [decision.rule for decision in record.applied], record.declined
+        return module
+
+    def step(q, k, v, features, weight, index):
+        return layer(q, k, v, F.linear(features, weight).view(-1, heads, size), *index)
+
+    shapes = *[(SEGMENTS, heads, size)] * 3, (ROWS, depth), (heads * size, depth)
+    tensors = [torch.zeros(shape, dtype=dtype, requires_grad=True) for shape in shapes]
+    torch.compiler.reset()
+    compiled = torch.compile(step, backend=backend, fullgraph=True, dynamic=False)
+    compiled(*tensors, torch.zeros(2, ROWS, dtype=torch.int64)).sum().backward()
+
+
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentCard())
     triton.JITFunction.__getitem__ = compile_only
@@ -146,6 +197,10 @@ if __name__ == "__main__":
     launch_all(torch.float32, 32, "relu")
     launch_all(torch.bfloat16, 256, "gelu_tanh")
     launch_all(torch.bfloat16, 2048, None)
+    checks.why_no_kernels = lambda device, dtype: None  # the tensors stand for those of a GPU
+    launch_messages(attention, torch.bfloat16, 16, 64, 11)
+    launch_messages(gat_v2, torch.float16, 4, 32, 4)
+    launch_messages(pna, torch.float32, 1, 128, 4)
     launch_tma()
     launch_dense_layers()
     launch_plain_norm(torch.bfloat16, 3, 64)  # few rows

@@ -31,7 +31,7 @@ def test_kernels_compile_for(capability):
     finished = run_python(Path(__file__).with_name("compile_offline.py"), capability)
     assert finished.returncode == 0, finished.stderr
     kernels = [json.loads(line) for line in finished.stdout.splitlines()]
-    assert {facts["kernel"] for facts in kernels} > WITH_ROWS
+    assert {facts["kernel"] for facts in kernels} > WITH_ROWS | {"walk_kernel", "heads_kernel"}
     assert any(facts["kernel"] == "tma_matmul_kernel" for facts in kernels) == (capability == 90)
     for facts in kernels:
         if facts["kernel"] == "tma_matmul_kernel":  # two to a multiprocessor
@@ -40,7 +40,8 @@ def test_kernels_compile_for(capability):
         assert facts["shared"] <= SHARED_MEMORY[capability] * 1024, facts
         assert facts["spilled"] <= 64, facts
         assert facts["tensor_memory"] <= TENSOR_MEMORY, facts
-        assert facts["fused"], facts
+        # The stages around a maximum have to compute the same bits, so they fuse no multiply-add.
+        assert facts["fused"] or facts["kernel"] == "walk_kernel", facts
         assert not facts["float_atomics"], facts
         if facts["kernel"] in WITH_ROWS and facts["half"]:
             assert "st.global.v4" in instructions, facts

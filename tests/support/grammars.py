@@ -96,6 +96,99 @@ def program(x, e, senders, receivers, w1, w2, w3, b, noise):
     ],
 )
 
+# Two heads of four features on the nodes {n} and on the edges {e}; a number for each head on the
+# nodes {t} and on the edges {s}; indices {i}. `a` has three features an edge, and `at` is offsets.
+NEW_MESSAGES = [
+    *["{n}[{i}]", "{n}.index_select(0, r)"],
+    "F.embedding({i}, {n}.flatten(1)).view(-1, 2, 4) * {e}",
+    "{n}.repeat_interleave(at.diff(), 0, output_size=EDGES) - {e}",
+    "{n}[{i}] + F.linear(a, thin, b).view(-1, 2, 4)",
+    "{e} - (a @ thin.T).unflatten(1, (2, 4))",
+    "F.linear(torch.cat([{n}.flatten(1)[{i}], a], 1), torch.cat([w, thin], 1), b).view(-1, 2, 4)",
+    "F.linear({e}.flatten(1), w).view(-1, 2, 4)",
+    "torch.stack([F.linear(torch.cat([{n}[r], {n}[{i}]], 2)[:, k], w[k::2]) for k in (0, 1)], 1)",
+    "torch.mul(*F.linear({n}[{i}], w[:, :4], b).tanh().chunk(2, -1))",
+    "torch.mul(*F.linear({n}[{i}], w[:, 4:], b).chunk(2, -1)).sin()",
+    "torch.sub(*{n}[torch.stack([{i}, r])].unbind())",
+    *["{e} * {s}[..., None]", "softmax({s}, r).unsqueeze(-1) * ({e} + {n}[{i}])"] * 2,
+    "{e} * softmax({e}, {i})",
+    "{e} - reduce({e}, r, 'mean')[r]",
+    "{e} * {n}[{i}].sigmoid()",
+    "F.leaky_relu({e} + {n}[r], 0.2)",
+    "{e}.relu() * b.view(2, 4)",
+    "F.normalize({e} + b[:4], dim=-1, eps=0.1)",
+    "F.layer_norm({e}, (4,), b[4:], eps=0.1)",
+    "torch.where(a[:, :1, None] > 0, {e}, {n}[{i}])",
+    "{e}.mean(1, keepdim=True).expand(-1, 2, -1)",
+    "{e}.transpose(1, 2).reshape(-1, 2, 4)",
+    "{e}.sin().mul_(2)",
+    "{e}.detach()",
+]
+NEW_SCORES_OF_EDGES = [
+    "({e} * {n}[{i}]).sum(-1) / 4",
+    "({n}[r] * ({n}[{i}] + F.linear(a, thin).view(-1, 2, 4))).sum(-1).tanh()",
+    "torch.einsum('ehc,hc->eh', {e}, b.view(2, 4))",
+    "F.leaky_relu({t}[{i}] + {t}[r])",
+    "{e}.amax(-1) * a[:, :2]",
+    "softmax({s}, {i})",
+    "{s} / (1 + reduce({s}.abs(), r, 'sum'))[r]",
+]
+NEW_REDUCTIONS = [
+    *(f"reduce({{e}}, r, '{how}')" for how in ("sum", "mean", "amax", "amin")),
+    "reduce({e} * softmax({s}, r)[..., None], r, 'sum')",
+    "(lambda m: reduce(m * m, r, 'mean') - reduce(m, r, 'amax') * reduce(m, r, 'mean'))({e})",
+    "{n}.index_add(0, {i}, {e} * {s}[..., None])",
+    "torch.empty_like({n}).fill_(-1).index_reduce_(0, {i}, {e}, 'amax')",
+    "torch.segment_reduce({e}, 'mean', offsets=at, initial=0)",
+    "torch.segment_reduce({e}, 'sum', offsets=at.clamp(2, 9))",
+    "F.embedding_bag({i}, {n}.flatten(1), at[:-1], None, 2, False, 'sum', False, {s}[:, 0])"
+    ".view(-1, 2, 4)",
+    "{n} * {t}[..., None].tanh()",
+]
+NEW_TOTALS = ["reduce({s}, {i}, 'sum')", "reduce({e}.sum(-1), r, 'amax')", "{n}.mean(-1)"]
+MESSAGE_WRITES = [
+    "{e}.mul_(0.5)",
+    "{e}[:, 0] = 0.5",
+    "{s}.add_(1)",
+    "{n}.mul_(0.5)",
+    "{n}.index_add_(0, r, {e})",
+    "{i}.copy_({i}.flip(0))",
+    "at.copy_(EDGES - at.flip(0))",
+]
+MESSAGES = Grammar(
+    """
+def reduce(rows, index, how):
+    spread = index.view(-1, *[1] * (rows.ndim - 1)).expand_as(rows)
+    zeros = rows.new_zeros(NODES, *rows.shape[1:])
+    return zeros.scatter_reduce_(0, spread, rows, how, include_self=False)
+
+def softmax(scores, index):
+    weights = (scores - reduce(scores.detach(), index, "amax")[index]).exp()
+    return weights / reduce(weights, index, "sum")[index]
+
+def program(x, t, a, senders, r, at, w, thin, b):
+    e, s = x[senders], t[r]
+    {lines}
+    return {results}
+""",
+    {"n": ["x"], "t": ["t"], "e": ["e"], "s": ["s"], "i": ["r", "senders"]},
+    {
+        "n": NEW_REDUCTIONS,
+        "t": NEW_TOTALS,
+        "e": NEW_MESSAGES,
+        "s": NEW_SCORES_OF_EDGES,
+        WRITE: MESSAGE_WRITES,
+    },
+    "nnnneeeeeessstw",
+    lambda grad: [
+        *(rand(*shape, grad=grad) for shape in [(NODES, 2, 4), (NODES, 2), (EDGES, 3)]),
+        *(index(NODES, EDGES) for _ in range(2)),
+        torch.tensor([0, 3, 3, 4, 9, EDGES], device=DEVICE),
+        *(weight(WIDTH, depth, grad=grad) for depth in (WIDTH, 3)),
+        rand(WIDTH, grad=grad),
+    ],
+)
+
 # For each boundary k: three fields on its faces {f}, and one {g}. u and out are on all faces.
 NEW_FIELDS = [
     "u[:, i]",
