@@ -124,6 +124,14 @@ def test_an_ensemble_over_teams(tmp_path):
     assert deviation(ours, forecast(tmp_path / "one.nc", **given)) < TOLERANCE
 
 
+def test_ranks_share_starts_that_they_do_not_divide(tmp_path):
+    starts = "--start", "2022-01-01T06", "--until", "2022-01-01T18", "--every", 6, "--level", 500
+    output = run(2, "graphcast", *forecast_arguments(tmp_path / "out.nc", *starts, steps=2))
+    assert "split over" not in output
+    ours = xr.load_dataset(tmp_path / "out.nc", decode_timedelta=True)
+    assert deviation(ours, forecast(tmp_path / "one.nc", *starts, steps=2)) < TOLERANCE
+
+
 def write_settings(folder, **training):
     folder.mkdir(exist_ok=True)
     data = json.dumps(str(GOLDEN / "input.nc"))

@@ -1,5 +1,6 @@
 """The suite's own code, at a size that a CPU runs."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -36,6 +37,12 @@ def test_a_measurement_checks_its_results(measure):
 def test_fine_tuning_and_the_whole_command_run():
     assert suite.fine_tuning(SMALL, Job()).figures["seconds"] > 0
     assert suite.whole_command(SMALL, Job()).figures["bytes_written"] == 2 * 11 * 684 * 4
+
+
+def test_further_forecasts_are_timed():
+    figures = suite.further_forecasts(replace(SMALL, starts=3), Job()).figures
+    assert figures["seconds"] > 0
+    assert (figures["bytes_read"], figures["bytes_written"]) == (2 * 11 * 684 * 4, 2 * 5 * 684 * 4)
 
 
 def test_a_rank_of_four_holds_less():

@@ -331,7 +331,7 @@ def test_a_target_is_needed_only_as_truth(golden):
     ("content", "named"),
     [
         (b"", "not netCDF, Zarr or GRIB"),
-        (b"PK\x03\x04", "unpack it"),
+        (b"PK\x03\x04", "cannot unpack"),
         ((GOLDEN / "input.nc").read_bytes()[:20000], "cannot read"),
     ],
     ids=["empty", "zip", "truncated"],

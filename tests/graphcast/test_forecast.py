@@ -30,7 +30,8 @@ def test_the_golden_forecast_in_its_layout(name, tmp_path):
     forecast(tmp_path / name, steps=1)  # which the next run replaces
     ours = forecast(tmp_path / name, "--plot", tmp_path / "map.png")
     assert deviation(ours) < TOLERANCE
-    assert {n: v.dtype for n, v in ours.variables.items()} == {
+    added = {"forecast_reference_time", "valid_time"}
+    assert {n: v.dtype for n, v in ours.drop_vars(added).variables.items()} == {
         n: v.dtype for n, v in PREDICTIONS.variables.items()
     }
     assert (tmp_path / "map.png").read_bytes().startswith(b"\x89PNG")

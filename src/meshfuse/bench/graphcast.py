@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -40,10 +41,13 @@ from meshfuse.graphcast import (
     Statistics,
     Task,
 )
+from meshfuse.graphcast.forecast import Forecast
 from meshfuse.graphcast.layout import Layout
 from meshfuse.graphcast.memory import GIB, total_memory
 from meshfuse.graphcast.running import Runtime
-from meshfuse.graphcast.variables import SOLAR, STATIC, Frame
+from meshfuse.graphcast.variables import SOLAR, STATIC, SURFACE, Frame
+from meshfuse.graphcast.writing.formats import to_disk
+from meshfuse.graphcast.writing.selection import Selection
 
 START = np.datetime64("2022-01-01T06", "s")
 DTYPE = torch.bfloat16
@@ -58,6 +62,7 @@ class Setup:
     training: Schedule
     long_rollout: int = 12
     forecast_steps: int = 40
+    starts: int = 6
 
     @functools.cached_property
     def domain(self) -> Domain:
@@ -219,7 +224,7 @@ def fine_tuning(setup: Setup, job: Job) -> Result:
     return Result(cells, figures, None if is_finite else False)
 
 
-def _write_input(setup: Setup, path: Path) -> None:
+def _write_input(setup: Setup, path: Path, start: np.datetime64 = START) -> None:
     history, grid = setup.frames(setup.task.history, torch.device("cpu")), setup.domain.grid
     fields = {name: torch.cat([frame[name] for frame in history]) for name in history[0]}
     dataset = xr.Dataset(
@@ -228,7 +233,7 @@ def _write_input(setup: Setup, path: Path) -> None:
     for name, values in fields.items():
         array = xr.DataArray(values, dims=("time", "level", "lat", "lon"))
         dataset[name] = array if name in setup.domain.upper_air else array.squeeze("level")
-    times = START + np.arange(1 - len(history), 1) * setup.task.step
+    times = start + np.arange(1 - len(history), 1) * setup.task.step
     axes = {"time": times, "level": list(setup.task.levels), "lat": grid.lat, "lon": grid.lon}
     dataset.assign_coords(axes).to_netcdf(path)
 
@@ -254,6 +259,40 @@ def whole_command(setup: Setup, _job: Job) -> Result:
     return Result(cells, {"seconds": seconds, "bytes_written": size}, None)
 
 
+def further_forecasts(setup: Setup, _job: Job) -> Result:
+    """What each start after the first adds to a run, which reads and writes netCDF in TMPDIR.
+
+    No two starts share a frame. The input has just been written, so it may be in the page cache.
+    """
+    task, steps, points = setup.task, setup.forecast_steps, np.prod(setup.domain.grid.shape)
+    starts = START + np.arange(setup.starts) * task.history * task.step
+    five = Selection([*SURFACE[:4], "geopotential"], [500])
+    written = int(4 * 5 * steps * points)  # for each start, in float32
+    read = int(4 * task.history * Layout(task, setup.domain).outputs * points)
+    with tempfile.TemporaryDirectory() as name:
+        if shutil.disk_usage(name).free < 1.1 * (size := setup.starts * (read + written)):
+            return skipped(f"TMPDIR lacks {gibibytes(size)} GiB")
+        folder = Path(name)
+        setup.checkpoint.save(folder / "c.npz")
+        setup.statistics.save(folder)
+        inputs = [folder / f"in{place}.nc" for place in range(setup.starts)]
+        for path, start in zip(inputs, starts, strict=True):
+            _write_input(setup, path, start)
+        to_disk(inputs)  # or the output would wait for the disk behind them
+        files = (folder / "c.npz", folder, inputs, steps, folder / "out.nc")
+        forecast = Forecast(*files, Runtime(DTYPE), starts=list(starts), selection=five)
+        moments: list[float] = []
+        forecast.run(lambda: moments.append(perf_counter()))
+        ends = [*moments[steps - 1 : -1 : steps], perf_counter()]
+        forecast.data.close()
+    each = np.diff(ends)
+    # The last forecast reads nothing ahead, but waits for the disk. It counts only if it is slow.
+    seconds = float(max(each.mean(), each[:-1].mean()))
+    cells = {"s": f"{seconds:.2f}", "GiB read": gibibytes(read), "GiB written": gibibytes(written)}
+    figures = {"seconds": seconds, "bytes_read": read, "bytes_written": written}
+    return Result(cells, figures, None)
+
+
 def plain_network(setup: Setup, job: Job) -> Result:
     torch.manual_seed(0)
     model, layout, device = setup.architecture, Layout(setup.task, setup.domain), Runtime().device
@@ -276,6 +315,7 @@ def cases(setup: Setup = PUBLISHED) -> list[Case]:
         "the same, on one simulated rank of four": functools.partial(one_of_four, setup),
         f"AdamW on a {setup.long_rollout}-step loss": functools.partial(fine_tuning, setup),
         f"the command, {setup.forecast_steps} steps": functools.partial(whole_command, setup),
+        "further forecasts of five fields": functools.partial(further_forecasts, setup),
         "a plain network, inference": functools.partial(plain_network, setup),
     }
     return [Case(name, measure, slots=WHOLE_MACHINE) for name, measure in measures.items()]

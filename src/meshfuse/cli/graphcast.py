@@ -22,12 +22,30 @@ if TYPE_CHECKING:
     from meshfuse.graphcast import GraphCast
     from meshfuse.graphcast.running import Runtime
 
-app = typer.Typer(help="Run and train GraphCast.", no_args_is_help=True)
+app = typer.Typer(help="Run, score and train GraphCast.", no_args_is_help=True)
 
 
 class Precision(StrEnum):
     FLOAT32 = "float32"
     BFLOAT16 = "bfloat16"
+
+
+class FileLayout(StrEnum):
+    GRAPHCAST = "graphcast"
+    CF = "cf"
+    WEATHERBENCH = "weatherbench"
+
+
+_DATA = "netCDF, Zarr or GRIB: a file, a folder, a pattern, a zip or a Zarr store's URL."
+PrecipitationWindow = Annotated[
+    str | None,
+    typer.Option(
+        metavar="HOURS|start", help="What precipitation adds up, where its file does not say."
+    ),
+]
+Resolution = Annotated[
+    float | None, typer.Option(metavar="DEGREES", help="Interpolate a finer grid to this.")
+]
 
 
 def _time(text: str) -> datetime:
@@ -66,7 +84,7 @@ def forecast(
     checkpoint: Annotated[Path, typer.Option(metavar="C.npz", help="In DeepMind's format.")],
     stats: Annotated[Path, typer.Option(metavar="DIR", help="Holds the three *_by_level.nc.")],
     inputs: Annotated[
-        list[Path], typer.Option("--input", help="netCDF, Zarr or GRIB. Repeat for more files.")
+        list[str], typer.Option("--input", metavar="DATA", help=f"{_DATA} Repeatable.")
     ],
     steps: Annotated[int, typer.Option(metavar="N", min=1, help="40 steps of 6 h are ten days.")],
     output: Annotated[Path, typer.Option(help="netCDF, or Zarr if the name ends in .zarr.")],
@@ -79,15 +97,29 @@ def forecast(
             help="Of the newest input frame, in UTC. Repeat for more forecasts.",
         ),
     ] = None,
-    precipitation_window: Annotated[
-        str | None,
-        typer.Option(
-            metavar="HOURS|start", help="What precipitation adds up, where its file does not say."
-        ),
+    until: Annotated[
+        datetime | None,
+        typer.Option(parser=_time, metavar="TIME", help="The last start of a range from --start."),
     ] = None,
-    resolution: Annotated[
-        float | None, typer.Option(metavar="DEGREES", help="Interpolate a finer grid to this.")
+    every: Annotated[
+        int | None, typer.Option(metavar="HOURS", min=1, help="Between the starts of the range.")
     ] = None,
+    variables: Annotated[
+        list[str] | None,
+        typer.Option("--variable", metavar="NAME", help="Write only this. Repeatable."),
+    ] = None,
+    levels: Annotated[
+        list[int] | None,
+        typer.Option("--level", metavar="HPA", help="Write only this. Repeatable."),
+    ] = None,
+    write_every: Annotated[
+        int, typer.Option(metavar="STEPS", min=1, help="Write only the multiples of this step.")
+    ] = 1,
+    layout: Annotated[
+        FileLayout, typer.Option(help="The output's axes: DeepMind's, CDO's or WeatherBench 2's.")
+    ] = FileLayout.GRAPHCAST,
+    precipitation_window: PrecipitationWindow = None,
+    resolution: Resolution = None,
     any_resolution: Annotated[
         bool,
         typer.Option("--any-resolution", help="Run on a grid that the model was not trained on."),
@@ -102,16 +134,21 @@ def forecast(
         bool | None, typer.Option("--compile/--no-compile", help="Default: only on a GPU.")
     ] = None,
     graph_ranks: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help="Ranks that split each member's graph.")
+        int | None, typer.Option(metavar="N", min=1, help="Ranks that split each forecast's graph.")
     ] = None,
     overwrite: Overwrite = False,
 ) -> None:
-    """Forecast from the first two frames of the input, or from those that end at --start."""
+    """Forecast from the first two frames of the input, or from those that end at --start.
+
+    If a run of many starts is killed, the same command goes on from the last whole one.
+    """
     began = time.perf_counter()
     with _on_ranks() as world:
         from meshfuse.graphcast.errors import listed
         from meshfuse.graphcast.forecast import Forecast
         from meshfuse.graphcast.running import Runtime
+        from meshfuse.graphcast.starts import list_starts
+        from meshfuse.graphcast.writing.selection import Selection
 
         runtime = Runtime(getattr(torch, dtype), max_memory, compiled, world=world)
         job = Forecast(
@@ -121,7 +158,9 @@ def forecast(
             steps,
             output,
             runtime,
-            starts=start or (),
+            starts=list_starts(start or (), until, every),
+            selection=Selection(variables or (), levels or (), write_every),
+            layout=layout.value,
             resolution=resolution,
             any_resolution=any_resolution,
             precipitation_window=precipitation_window,
@@ -130,12 +169,62 @@ def forecast(
             graph_ranks=graph_ranks,
         )
         _introduce(job.model, job.runtime)
-        starts = listed(dict.fromkeys(job.starts), 4)
+        starts = listed(dict.fromkeys(job.contents.starts), 4)
         members = f", for {job.data.members} members" if job.data.members > 1 else ""
-        typer.echo(f"{steps} x {job.task.step_hours} h from {starts} UTC{members}.")
-        with progress(steps * len(job.entries), rank=world.rank) as advance:
+        typer.echo(f"{job.steps} x {job.task.step_hours} h from {starts} UTC{members}.")
+        if job.resumed:
+            typer.echo(f"Resuming: {job.resumed} of {len(job.entries)} forecasts are finished.")
+        with progress(len(job.contents.steps) * len(job.rounds), rank=world.rank) as advance:
             job.run(advance)
         typer.echo(f"Wrote {output} in {time.perf_counter() - began:.1f} s.")
+
+
+@app.command()
+def verify(
+    forecasts: Annotated[
+        list[str], typer.Option("--forecast", metavar="DATA", help="In any layout. Repeatable.")
+    ],
+    truth: Annotated[list[str], typer.Option(metavar="DATA", help=f"{_DATA} Repeatable.")],
+    more_truth: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[DATA]...", help="More of the truth, as a shell expands a pattern."
+        ),
+    ] = None,
+    climatology: Annotated[
+        str | None,
+        typer.Option(metavar="DATA", help="Means by dayofyear and hour, for anomaly correlation."),
+    ] = None,
+    json_path: Annotated[
+        Path | None, typer.Option("--json", metavar="FILE", help="Also write all scores here.")
+    ] = None,
+    plot: Annotated[
+        Path | None, typer.Option(metavar="OUT.png", help="Also draw the scores by lead time.")
+    ] = None,
+    precipitation_window: PrecipitationWindow = None,
+    resolution: Resolution = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Score forecasts by RMSE, bias and anomaly correlation, beside persistence."""
+    with _on_ranks() as world:
+        from meshfuse.graphcast.verification.report import table
+        from meshfuse.graphcast.verification.run import Verification
+
+        if world.rank:
+            return
+        job = Verification(
+            forecasts,
+            [*truth, *(more_truth or ())],
+            climatology,
+            resolution=resolution,
+            precipitation_window=precipitation_window,
+            json_path=json_path,
+            plot=plot,
+            overwrite=overwrite,
+        )
+        with progress(job.size, unit="field") as advance:
+            report = job.run(advance)
+        typer.echo("\n".join(table(report)))
 
 
 def _validation_lines(record: dict[str, Any]) -> str:

@@ -30,6 +30,7 @@ _ARCHITECTURE = {
     "radius": ("model_config:radius_query_fraction_edge_length", float),
 }
 _SCALE = "model_config:mesh2grid_edge_normalization_factor"
+_MASKED = "meshfuse:masked"
 _LISTS = {
     "inputs": ("task_config:input_variables", str),
     "targets": ("task_config:target_variables", str),
@@ -78,6 +79,7 @@ class Checkpoint:
     resolution: float = 0.0  # in degrees, of the grid that it was trained on; 0 for any
     description: str = ""
     license: str = ""
+    masked: tuple[str, ...] = ()  # the variables that had a fixed mask in training
 
     @staticmethod
     def load(path: PathLike) -> "Checkpoint":
@@ -100,8 +102,11 @@ class Checkpoint:
         if not (weights := section(arrays, "params") or section(arrays, "meshfuse:params")):
             raise InputError("it holds no weights")
         resolution = _scalar(arrays, "model_config:resolution", float, 0.0)
-        texts = (_scalar(arrays, key, str, "") for key in ("description", "license"))
-        return Checkpoint(architecture, _read_task(arrays), weights, resolution, *texts)
+        description, license = (_scalar(arrays, key, str, "") for key in ("description", "license"))
+        count = len(section(arrays, _MASKED))
+        masked = tuple(_scalar(arrays, f"{_MASKED}:{at}", str) for at in range(count))
+        task = _read_task(arrays)
+        return Checkpoint(architecture, task, weights, resolution, description, license, masked)
 
     def checksum(self) -> str:
         """Of the weights."""
@@ -118,6 +123,7 @@ class Checkpoint:
             arrays |= {f"{key}:{at}": kind(value) for at, value in enumerate(getattr(task, name))}
         arrays["task_config:input_duration"] = f"{task.history * task.step_hours}h"
         arrays |= {"description": self.description, "license": self.license}
+        arrays |= {f"{_MASKED}:{at}": name for at, name in enumerate(self.masked)}
         variant = {"multimesh": model.multimesh, "norm": model.norm, "predict": task.predict}
         is_theirs = variant == {"multimesh": True, "norm": "layer", "predict": "increment"}
         if not is_theirs or task.step_hours != Task.step_hours:

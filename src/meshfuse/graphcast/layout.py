@@ -20,6 +20,8 @@ class Domain:
     grid: Grid
     statics: Mapping[str, Tensor] = field(default_factory=dict)  # each [1, levels, lat, lon]
     upper_air: frozenset[str] = frozenset(UPPER_AIR)  # the variables that have levels
+    # True where a variable never has a value, [1, levels, lat, lon]. Frames hold NaN there.
+    masks: Mapping[str, Tensor] = field(default_factory=dict)
 
 
 class _Slot(NamedTuple):

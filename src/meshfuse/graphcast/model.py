@@ -59,13 +59,15 @@ class GraphCast(nn.Module):
         statics = self.own_rows(statics)
         self.layout.check(statics, list(statics), "the domain")
         self.statics = Constants(statics)
-        self.normalisation = Normalisation(self.task, statistics, domain.upper_air)
+        masks = self.own_rows(dict(domain.masks))
+        self.normalisation = Normalisation(self.task, statistics, domain.upper_air, masks)
         sizes = (self.layout.inputs, self.layout.outputs, checkpoint.architecture)
         with torch.device("meta" if checkpoint.weights else "cpu"):
             backbone = Backbone(*sizes)
         unread = import_weights(backbone, checkpoint.weights) if checkpoint.weights else {}
         resolution = checkpoint.resolution if checkpoint.weights else domain.grid.resolution
-        self._origin = replace(checkpoint, weights=unread, resolution=resolution)
+        masked = tuple(sorted({*checkpoint.masked, *masks}))
+        self._origin = replace(checkpoint, weights=unread, resolution=resolution, masked=masked)
         graphs, halos = build_graphs(domain.grid, checkpoint.architecture), None
         if world and ranks > 1:
             graphs, halos = split_graphs(graphs, latitudes, world)
@@ -99,8 +101,8 @@ class GraphCast(nn.Module):
     def criterion(self, weights: Mapping[str, float] | None = None) -> WeightedLoss:
         """The loss of one step. `weights` replace those of the variables that they name."""
         scales = self.normalisation.output_scales()
-        area = area_shares(self.domain.grid, self.rows)
-        return WeightedLoss(self.task, area, self.domain.upper_air, scales, weights or {})
+        areas = {name: area_shares(self.domain, name, self.rows) for name in self.task.targets}
+        return WeightedLoss(self.task, areas, self.domain.upper_air, scales, weights or {})
 
     def _encode(self, frames: Sequence[Frame]) -> Tensor:
         normalised = [self.normalisation.normalise(frame) for frame in frames]

@@ -1,5 +1,6 @@
 """Physical units outside the network, and unit variance inside."""
 
+import math
 from collections.abc import Collection, Mapping
 
 import torch
@@ -24,9 +25,14 @@ class Constants(nn.Module):
 
 
 class Normalisation(nn.Module):
-    """Inputs are (x - mean) / stddev. An output is a state in those units, or an increment."""
+    """Inputs are (x - mean) / stddev. An output is a state in those units, or an increment.
 
-    def __init__(self, task: Task, statistics: Statistics, upper_air: Collection[str]) -> None:
+    Where a variable is masked, the network sees its mean, and the prediction is NaN.
+    """
+
+    def __init__(
+        self, task: Task, statistics: Statistics, upper_air: Collection[str], masks: Frame
+    ) -> None:
         super().__init__()
 
         def select(kind: str, name: str) -> Tensor:
@@ -42,15 +48,19 @@ class Normalisation(nn.Module):
                 for name in task.targets
             }
         )
+        self.masks = Constants(masks)
+
+    def _filled(self, frame: Frame, value: float) -> Frame:
+        masks = self.masks()
+        return {n: f.masked_fill(masks[n], value) if n in masks else f for n, f in frame.items()}
 
     def normalise(self, frame: Frame) -> Frame:
         means, spreads = self.means(), self.spreads()
-        return {name: (values - means[name]) / spreads[name] for name, values in frame.items()}
+        return self._filled({n: (f - means[n]) / spreads[n] for n, f in frame.items()}, 0.0)
 
     def restore(self, outputs: Frame, latest: Frame) -> Frame:
         """The prediction, from the network's outputs and the newest input frame."""
         means, scales = self.means(), self.output_scales()
         origins = {name: (latest if name in self.increments else means)[name] for name in outputs}
-        return {
-            name: (origins[name] + y * scales[name]).contiguous() for name, y in outputs.items()
-        }
+        states = {name: origins[name] + y * scales[name] for name, y in outputs.items()}
+        return {name: state.contiguous() for name, state in self._filled(states, math.nan).items()}

@@ -37,6 +37,17 @@ def count_graph_ranks(ranks: int, batch: int, asked: int | None, what: str) -> i
     return count
 
 
+def count_forecast_ranks(ranks: int, forecasts: int, asked: int | None) -> int:
+    """How many ranks share one graph, where the last round of forecasts may leave teams idle.
+
+    By default there are as many teams as can each have a forecast.
+    """
+    count = asked or next(
+        n for n in range(1, ranks + 1) if not ranks % n and ranks // n <= forecasts
+    )
+    return count_graph_ranks(ranks, ranks // count, count, "the forecasts")
+
+
 def band(rows: int, rank: int, ranks: int) -> slice:
     if ranks > rows:
         raise InputError(f"{ranks} ranks are too many for a grid of {rows} latitudes")

@@ -14,13 +14,13 @@ Value = TypeVar("Value")
 
 
 def read_ahead(
-    files: Executor, read: Callable[[Key], Value], keys: Iterable[Key]
+    files: Executor, read: Callable[[Key], Value], keys: Iterable[Key], turns: int = 1
 ) -> Iterator[Value]:
-    """`map(read, keys)`, with each read begun one turn before it is needed."""
+    """`map(read, keys)`, with each read begun so many turns before it is needed."""
     reads: deque[Future[Value]] = deque()
     for key in keys:
         reads.append(files.submit(read, key))
-        if len(reads) > 1:
+        if len(reads) > turns:
             yield reads.popleft().result()
     while reads:
         yield reads.popleft().result()

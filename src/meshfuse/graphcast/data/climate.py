@@ -33,8 +33,11 @@ class Climate:
         mean, stddev = self._moments[name]
         rows, columns = (max(size // _SIDE, 1) for size in values.shape[1:])
         some = values[:, ::rows, ::columns].astype(np.float64)
-        distance = (abs(some.mean((1, 2)) - mean) / stddev).max()
-        spread = (some.std((1, 2)) / stddev).max()
+        if (masked := np.isnan(some)).all():
+            return None
+        known = np.ma.array(some, mask=masked).reshape(len(some), -1)
+        distance = (abs(known.mean(1) - mean) / stddev).max()
+        spread = (known.std(1) / stddev).max()
         if distance > _FAR:
             return f"lies {distance:,.0f} standard deviations from the statistics' mean"
         # A constant field is no mistake of units, and a user's own variable may be nearly flat.

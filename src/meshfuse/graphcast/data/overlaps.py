@@ -34,12 +34,13 @@ def best(records: Records) -> Records:
 
 def _better(first: Candidate, second: Candidate, where: str) -> Candidate:
     """The more precise of two fields that have to agree."""
+    masked = np.isnan(first.values) & np.isnan(second.values)
     for candidate in (first, second):
-        if not np.isfinite(candidate.values).all():
+        if not (np.isfinite(candidate.values) | masked).all():
             return candidate  # which the caller refuses, with the count of such values
-    spread = float(np.ptp(first.values))
-    rounding = _OF_SPREAD * spread + _OF_SIZE * float(abs(first.values).max())
-    gap = float(abs(first.values - second.values).max())
+    spread = float(np.nanmax(first.values) - np.nanmin(first.values))
+    rounding = _OF_SPREAD * spread + _OF_SIZE * float(np.nanmax(abs(first.values)))
+    gap = float(np.nanmax(abs(first.values - second.values)))
     if gap > rounding + first.precision(spread) + second.precision(spread):
         both = f"{first.what} and {second.what}"
         who = f"two fields of {first.what}" if first.what == second.what else both

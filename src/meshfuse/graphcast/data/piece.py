@@ -13,6 +13,7 @@ from meshfuse.arrays import Doubles, Singles
 from meshfuse.graphcast.data import conventions, timing
 from meshfuse.graphcast.data.conventions import find_coordinate
 from meshfuse.graphcast.data.levels import in_hectopascals, level_coordinate, why_not_pressure
+from meshfuse.graphcast.data.opening import cause_of, read_errors
 from meshfuse.graphcast.data.regridding import Resampling, native_grid
 from meshfuse.graphcast.errors import InputError, listed
 from meshfuse.graphcast.geometry.grid import Grid
@@ -211,11 +212,13 @@ class Piece:
         selection.pop(None, None)
         try:
             field = self.array.variable.isel(selection).load()
-        except (OSError, RuntimeError, ValueError) as error:  # from the format's own library
-            raise InputError(f"cannot read {self.what}: {error}") from error
+        except read_errors() as error:
+            raise InputError(f"cannot read {self.what}: {cause_of(error)}") from error
         axes = (self.level_dim, self.lat_dim, self.lon_dim)
         values = field.transpose(*(dim for dim in axes if dim is not None)).values
-        return values.reshape([field.sizes.get(dim, 1) for dim in axes]).astype(np.float32)
+        values = values.reshape([field.sizes.get(dim, 1) for dim in axes])
+        # Picking levels has made a copy. Without one, a frame would share a user's dataset.
+        return values.astype(np.float32, copy=self.level_dim is None)
 
     def read(self, grid: Grid, member: Hashable, slot: int, levels: Sequence[int]) -> Singles:
         """[levels, lat, lon] on `grid`, with length one along an axis that the file lacks."""

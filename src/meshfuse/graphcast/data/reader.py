@@ -1,54 +1,30 @@
 """The frames that a task needs, from any number of files."""
 
-import os
-from collections.abc import Hashable, Iterable, Sequence
+import warnings
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from datetime import date
 from functools import reduce
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-import xarray as xr
 
 from meshfuse.arrays import Singles
-from meshfuse.files import PathLike
 from meshfuse.graphcast.config import Task
 from meshfuse.graphcast.data import conventions
 from meshfuse.graphcast.data.accumulations import Precipitation, StatedWindow, Sun, parse_window
 from meshfuse.graphcast.data.climate import Climate
-from meshfuse.graphcast.data.opening import open_datasets
+from meshfuse.graphcast.data.inputs import Given, Inputs
+from meshfuse.graphcast.data.padding import without_padding
 from meshfuse.graphcast.data.piece import Piece
-from meshfuse.graphcast.data.timing import with_time_coordinates
-from meshfuse.graphcast.data.variable import Level, Source, Variable, find_pieces
-from meshfuse.graphcast.errors import InputError, listed
+from meshfuse.graphcast.data.units import MODEL_UNITS
+from meshfuse.graphcast.data.variable import Level, Mask, Variable, find_pieces
+from meshfuse.graphcast.errors import InputError, InputWarning, listed
 from meshfuse.graphcast.geometry.grid import Grid
 from meshfuse.graphcast.layout import Domain
 from meshfuse.graphcast.statistics import Statistics
 from meshfuse.graphcast.variables import CLOCK, PRECIPITATION, SOLAR, UPPER_AIR, Frame
-
-Given = PathLike | xr.Dataset
-
-
-def _open_all(sources: Given | Iterable[Given]) -> list[Source]:
-    """A file that is given twice, perhaps through a link, is opened once."""
-    given = [sources] if isinstance(sources, str | os.PathLike | xr.Dataset) else list(sources)
-    opened: list[Source] = []
-    seen = set()
-    for number, source in enumerate(given, 1):
-        if isinstance(source, xr.Dataset):
-            name, datasets = f"dataset {number}" if len(given) > 1 else "the dataset", [source]
-        elif os.path.realpath(source) in seen:
-            continue
-        else:
-            seen.add(os.path.realpath(source))
-            name, datasets = repr(str(source)), open_datasets(Path(source))
-        for data in datasets:
-            dated = with_time_coordinates(data, name)
-            dated.set_close(None if data is source else data.close)
-            opened.append((name, dated))
-    return opened
 
 
 def _variable(name: str, pieces: list[Piece], task: Task, window: StatedWindow | None) -> Variable:
@@ -95,20 +71,27 @@ class Data:
     `precipitation_window` is for files that do not say what their precipitation adds up: a number
     of hours, or "start" for totals since the start of each forecast. With `statistics`, a field
     that is absurdly far from them is refused when it is read.
+
+    A user's own variable may have NaN at the same points at all times. `masked` limits that to the
+    variables that it names. With `skip_padding`, the times at either end of a series at which a
+    variable is NaN everywhere are left out.
     """
 
     def __init__(
         self,
-        sources: Given | Iterable[Given],
+        sources: Given | Iterable[Given] | Inputs,
         task: Task,
         *,
         resolution: float | None = None,
         precipitation_window: int | str | None = None,
         statistics: Statistics | None = None,
+        masked: Collection[str] | None = None,
+        skip_padding: bool = False,
     ) -> None:
-        self.task = task
+        self.task, self._skips_padding = task, skip_padding
         window = None if precipitation_window is None else parse_window(precipitation_window)
-        self.sources = opened = _open_all(sources)
+        self.inputs = sources if isinstance(sources, Inputs) else Inputs(sources)
+        self.sources = opened = self.inputs.sources
         found = {name: find_pieces(name, opened) for name in task.variables if name not in CLOCK}
         if SOLAR in found:
             found[SOLAR] = list(filter(Sun.can_use, found[SOLAR]))
@@ -128,10 +111,39 @@ class Data:
             raise InputError(f"the targets {listed(sorted(still))} have no time axis")
         upper_air = {name for name, variable in self._variables.items() if variable.has_levels}
         upper_air |= set(self._absent) & set(UPPER_AIR)
-        self.domain = Domain(self._grid, self._read(statics, 0, None), frozenset(upper_air))
+        own = self._variables.keys() - conventions.ALIASES.keys()
+        masks = self._find_masks(own if masked is None else own & set(masked))
+        self.domain = Domain(self._grid, self._read(statics, 0, None), frozenset(upper_air), masks)
         self._times: dict[tuple[str, int], pd.DatetimeIndex] = {}
         if statistics is not None:
             self.check_against(statistics)
+
+    def _filled_times(self, name: str, member: int) -> pd.DatetimeIndex:
+        variable, label = self.variable(name, member)
+
+        def is_blank(time: pd.Timestamp) -> bool:
+            levels = (variable.read(self._grid, label, time, [level]) for level in variable.levels)
+            return all(np.isnan(values).all() for values in levels)
+
+        return without_padding(variable.times(label), is_blank)
+
+    def _find_masks(self, names: Iterable[str]) -> Frame:
+        """From each variable's first field. Every later one is compared with it as it is read."""
+        masks = {}
+        for name in sorted(names):
+            variable, label = self.variable(name, 0)
+            for time in [None] if variable.is_static else self._filled_times(name, 0)[:1]:
+                missing = np.isnan(variable.read(self._grid, label, time))
+                if missing.any() and not missing.all():
+                    variable.mask = Mask(missing, time)
+                    masks[name] = torch.from_numpy(np.ascontiguousarray(missing))[None]
+        return masks
+
+    def description(self, name: str) -> tuple[str, dict[str, object]]:
+        """The units in which a variable is read, and its attributes in the first of its files."""
+        if (variable := self._variables.get(name)) is None:
+            return MODEL_UNITS.get(name, ""), {}
+        return variable.units, variable.pieces[0].array.attrs
 
     def check_against(self, statistics: Statistics) -> None:
         """From now on, refuse a field that is absurdly far from these statistics."""
@@ -151,15 +163,13 @@ class Data:
         return next((number for number in numbers if number is not None), label)
 
     def close(self) -> None:
-        for _, dataset in self.sources:
-            dataset.close()
+        self.inputs.close()
 
     def _require(self, names: Iterable[str]) -> None:
         if missing := sorted(set(names).intersection(self._absent)):
             lacks = listed(map(_with_aliases, missing), 20)
-            files = listed(dict.fromkeys(name for name, _ in self.sources), 3)
             raise InputError(
-                f"the data lacks {lacks}; it has {listed(self._present, 20)} in {files}"
+                f"the data lacks {lacks}; it has {listed(self._present, 20)} in {self.inputs}"
             )
 
     @staticmethod
@@ -194,7 +204,17 @@ class Data:
         if not 0 <= member < self.members:
             raise InputError(f"there is no member {member}: the data has {self.members}")
         if (name, member) not in self._times:
-            self._times[name, member] = self._variables[name].times(self._labels[member])
+            times = stored = self._variables[name].times(self._labels[member])
+            if self._skips_padding and name != SOLAR:  # a blank sun is computed
+                times = self._filled_times(name, member)
+            if len(times) < len(stored):
+                warnings.warn(
+                    f"{self._variables[name]} has values only from {times[0]} to {times[-1]}; the "
+                    f"{len(stored) - len(times):,} times of NaN around them are taken as padding",
+                    InputWarning,
+                    stacklevel=2,
+                )
+            self._times[name, member] = times
         return self._times[name, member]
 
     def times(self, names: Iterable[str] | None = None, member: int = 0) -> pd.DatetimeIndex:

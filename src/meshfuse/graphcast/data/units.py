@@ -4,6 +4,7 @@ import re
 from functools import cache
 from typing import NamedTuple
 
+import numpy as np
 from cf_units import Unit, suppress_errors
 
 from meshfuse.graphcast.variables import PRECIPITATION, SOLAR
@@ -100,3 +101,9 @@ def conversion(units: str, target: str) -> Conversion | None:
             zero, one = (given.convert(value, unit) for value in (0.0, 1.0))
             return Conversion(one - zero, zero, unit in rates)
     return None
+
+
+def are_equal(units: str, other: str) -> bool:
+    """Whether they are two spellings of the same units."""
+    found = conversion(units, other)
+    return units == other or bool(found and np.allclose(found, Conversion()))

@@ -3,16 +3,18 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Sequence
 from functools import cache, partial, reduce
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import xarray as xr
+from numpy.typing import NDArray
 
 from meshfuse.arrays import Singles
 from meshfuse.graphcast.data import conventions, overlaps, timing
 from meshfuse.graphcast.data.levels import level_coordinate, why_not_pressure
 from meshfuse.graphcast.data.piece import RECORD, Piece, Records
-from meshfuse.graphcast.data.units import MODEL_UNITS, Conversion, conversion
+from meshfuse.graphcast.data.units import MODEL_UNITS, Conversion, are_equal, conversion
 from meshfuse.graphcast.errors import InputError, listed
 from meshfuse.graphcast.geometry.grid import Grid
 from meshfuse.graphcast.variables import STATIC, UPPER_AIR
@@ -22,6 +24,13 @@ Level = int | None  # None for a variable without levels
 
 # Past this, a value is a fill value that the file did not declare.
 _LARGEST = 1e19
+
+
+class Mask(NamedTuple):
+    """Where a variable has no values at any time, as sea-surface temperature has none on land."""
+
+    missing: NDArray[np.bool_]  # [levels, lat, lon]
+    time: pd.Timestamp | None  # of the field that it was taken from
 
 
 def _has_levels(name: str, array: xr.DataArray) -> bool:
@@ -92,6 +101,12 @@ class Variable:
                 f"in {listed(dict.fromkeys(piece.source for piece in pieces), 3)}"
             )
         self._records: dict[Hashable, dict[Level, Records]] = {}
+        self.mask: Mask | None = None
+
+    @property
+    def units(self) -> str:
+        """Of what `read` returns. Empty for a user's own variable whose files give none."""
+        return MODEL_UNITS.get(self.name) or next((p.units for p in self.pieces if p.units), "")
 
     def __str__(self) -> str:
         spelling = self.pieces[0].name
@@ -104,8 +119,7 @@ class Variable:
         if self.name not in MODEL_UNITS:
             # The model has no units for a variable of the user's own, so the files must agree.
             first = next(other for other in self.pieces if other.units)
-            found = conversion(piece.units, first.units)
-            if piece.units != first.units and not (found and np.allclose(found, Conversion())):
+            if not are_equal(piece.units, first.units):
                 raise InputError(
                     f"{first.what} is in {first.units!r}, and {piece.what} in {piece.units!r}; "
                     "convert the files to the same units"
@@ -258,7 +272,19 @@ class Variable:
         levels: Sequence[Level] | None = None,
     ) -> Singles:
         """[levels, lat, lon], in the model's units. `time` is one of `times`, or None if static."""
-        levels, found = levels or self.levels, self._at(member, time)
+        return self._read(grid, member, self._at(member, time), levels or self.levels)
+
+    def read_forecast(
+        self, grid: Grid, member: Hashable, time: pd.Timestamp, lead: pd.Timedelta
+    ) -> Singles:
+        """As `read`, but the field of this lead, whatever else is valid at that time."""
+        length, found = lead.to_timedelta64(), self._at(member, time)
+        found = {level: records[records["lead"] == length] for level, records in found.items()}
+        return self._read(grid, member, found, self.levels)
+
+    def _read(
+        self, grid: Grid, member: Hashable, found: dict[Level, Records], levels: Sequence[Level]
+    ) -> Singles:
         first = found[levels[0]]
         if len(first) == 1 and all(found[level].tobytes() == first.tobytes() for level in levels):
             return self._load(grid, member, first[0], levels)  # the usual case, in one read
@@ -272,6 +298,17 @@ class Variable:
         time: pd.Timestamp | None,
         levels: Sequence[Level] | None = None,
     ) -> None:
+        """Under a mask the values have to be NaN, and everywhere else finite."""
+        if self.mask is not None:
+            places = [self.levels.index(level) for level in levels or self.levels]
+            missing = self.mask.missing[places]
+            if moved := int((np.isnan(values) != missing).sum()):
+                raise InputError(
+                    f"{self} has NaN at other points at {time} than at {self.mask.time} ({moved:,} "
+                    f"differ), and only a fixed mask can be used; fill them, or give all times one "
+                    f"mask in {self.origin(member, time)}"
+                )
+            values = np.where(missing, np.float32(0), values)
         if values.min() > -_LARGEST and values.max() < _LARGEST:
             return
         bad = ~(abs(values) < _LARGEST)

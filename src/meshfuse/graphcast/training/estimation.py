@@ -21,6 +21,15 @@ MAX_SAMPLES = 200
 _APART = 10
 
 
+def _variance_and_mean(field: Tensor) -> tuple[Tensor, Tensor]:
+    """For each level, over the points that are not masked; zero for a level without any."""
+    values, axes = field.double(), (0, 2, 3)
+    if not values.isnan().any():
+        return torch.var_mean(values, axes, correction=0)
+    mean = values.nanmean(axes, keepdim=True)
+    return (values - mean).square().nanmean(axes).nan_to_num(), mean.flatten().nan_to_num()
+
+
 @dataclass
 class _Moments:
     """For each level. Fields are merged by their means, so a large mean costs no precision."""
@@ -30,7 +39,7 @@ class _Moments:
     squares: Any = 0.0  # of the deviations, summed over fields
 
     def add(self, field: Tensor) -> None:
-        variance, mean = torch.var_mean(field.double(), (0, 2, 3), correction=0)
+        variance, mean = _variance_and_mean(field)
         self.count += 1
         shift = mean.numpy() - self.mean
         self.mean = self.mean + shift / self.count

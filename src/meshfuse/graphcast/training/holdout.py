@@ -30,7 +30,9 @@ def shared_frames(data: Data, held_out: Samples) -> list[pd.DatetimeIndex]:
 
     def are_same(member: int, other: int, time: pd.Timestamp) -> bool:
         ours, theirs = field(data, member, time), field(held_out.data, other, time)
-        return bool(abs(ours - theirs).max() <= _SAME * np.ptp(ours))
+        known = ours[~np.isnan(ours)]  # the rest is masked
+        limit = _SAME * np.ptp(known) if known.size else 0
+        return bool(np.allclose(ours, theirs, rtol=0, atol=limit, equal_nan=True))
 
     shared = [pd.DatetimeIndex([])] * data.members
     for member in range(data.members):

@@ -15,6 +15,7 @@ from meshfuse.distributed.world import World, first_problem, sum_gradients, team
 from meshfuse.files import write_atomically
 from meshfuse.graphcast.checkpoint import Checkpoint
 from meshfuse.graphcast.config import Architecture, Task
+from meshfuse.graphcast.data.locations import local_paths
 from meshfuse.graphcast.data.reader import Data
 from meshfuse.graphcast.errors import InputError, listed
 from meshfuse.graphcast.running import Runtime, check_resolution
@@ -124,7 +125,7 @@ class Run:
         files = [*settings.data.files, *((validation and validation.files) or [])]
         if settings.data.statistics:
             files += stored_files(settings.data.statistics).values()
-        return [*files, *filter(None, [settings.checkpoint])]
+        return local_paths([*files, *filter(None, [settings.checkpoint])])
 
     def _first_checkpoint(self) -> Checkpoint:
         settings = self.settings
@@ -136,6 +137,7 @@ class Run:
         """Returns the training data's samples, before the validation's are taken out."""
         source, validation = self.settings.data, self.settings.validation
         options = source.model_dump(include={"resolution", "precipitation_window"})
+        options["skip_padding"] = True
         data = Data(source.files, task, **options)
         self.samples = everything = Samples(data, self.training.rollout, source.period, "training")
         self.held_out = None
@@ -145,6 +147,13 @@ class Run:
                 grids = f"{other.domain.grid} and {data.domain.grid}"
                 raise InputError(
                     f"the validation and training data are on different grids, {grids}"
+                )
+            ours, theirs = data.domain.masks, other.domain.masks
+            alike = {n for n in ours.keys() & theirs.keys() if torch.equal(ours[n], theirs[n])}
+            if moved := sorted({*ours, *theirs} - alike):
+                raise InputError(
+                    f"{listed(moved)} has NaN at other points in {other.inputs} than in "
+                    f"{data.inputs}; give the validation and training data the same mask"
                 )
             self.held_out = Samples(other, self.training.rollout, validation.period, "validation")
             self.samples = everything.without(shared_frames(data, self.held_out))

@@ -1,7 +1,6 @@
 """The TOML file that describes a training run. Its paths are relative to the file."""
 
 import difflib
-import glob
 import os
 import tomllib
 from dataclasses import fields
@@ -14,6 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, StrictInt, Validati
 
 from meshfuse.graphcast.config import Architecture, Task
 from meshfuse.graphcast.data.accumulations import StatedWindow, parse_window
+from meshfuse.graphcast.data.locations import matches
 from meshfuse.graphcast.errors import InputError
 
 MAX_BYTES = 1 << 20
@@ -23,17 +23,11 @@ def _beside_settings(path: Path, info: ValidationInfo) -> Path:
     return Path(info.context or "") / os.path.expanduser(path)
 
 
-def _matches(patterns: list[Path], info: ValidationInfo) -> list[Path]:
-    folder, files = Path(info.context or ""), []
-    for pattern in map(os.path.expanduser, patterns):
-        is_literal = (folder / pattern).exists()
-        found = (
-            [pattern] if is_literal else sorted(glob.glob(pattern, root_dir=folder, recursive=True))
-        )
-        if not found:
-            raise ValueError(f"there is no file {str(folder / pattern)!r}")
-        files += [folder / name for name in found]
-    return files
+def _matches(patterns: list[str | Path], info: ValidationInfo) -> list[str | Path]:
+    found = [place for pattern in patterns for place in matches(pattern, Path(info.context or ""))]
+    if absent := [place for place in found if isinstance(place, Path) and not place.exists()]:
+        raise ValueError(f"there is no file {str(absent[0])!r}")
+    return found
 
 
 def _moment(value: Any, on_a_date: time) -> Any:
@@ -55,7 +49,7 @@ def _in_order(period: tuple[datetime, datetime]) -> tuple[datetime, datetime]:
 
 Location = Annotated[Path, AfterValidator(_beside_settings)]
 Files = Annotated[
-    list[Path],
+    list[str | Path],  # a URL stays a string
     Field(min_length=1),
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
     AfterValidator(_matches),

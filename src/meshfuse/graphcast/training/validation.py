@@ -20,7 +20,8 @@ def validate(
 
     `batches` are this rank's, of `count` in the whole `world`.
     """
-    area, levels = area_shares(model.domain.grid, model.rows), model.layout.levels
+    levels, device = model.layout.levels, next(model.parameters()).device
+    areas = {n: area_shares(model.domain, n, model.rows).to(device) for n in model.layout.targets}
     loss = torch.zeros((), dtype=torch.float64)
     squares = {name: loss.new_zeros(levels[name]) for name in model.layout.targets}
     for history, time, truth in batches:
@@ -29,8 +30,8 @@ def validate(
             term = criterion(prediction, {name: frame[name] for name in prediction})[0]
             loss += term.cpu() / len(truth)
         for name, values in prediction.items():
-            by_row = (values - frame[name]).square().mean((0, 3)).cpu()  # [levels, lat]
-            squares[name] += (by_row * area).mean(1)
+            errors = (values - frame[name]).square().mean(0).masked_fill(areas[name] == 0, 0)
+            squares[name] += (errors * areas[name]).mean((1, 2)).cpu()
     rmse: dict[str, float] = {}
     for name, total in squares.items():
         has_levels = name in model.domain.upper_air

@@ -1,0 +1,1 @@
+"""Scoring forecasts against the truth, as WeatherBench 2 does."""
