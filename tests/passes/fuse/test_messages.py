@@ -76,7 +76,9 @@ def test_any_work_on_rows(name):
         return reduce(MESSAGES[name](x[senders], y[receivers], w, p), receivers)
 
     arguments = *node_rows(2), rand(EDGES), rand(HEADS, SIZE), index(), index()
-    assert not wide_on_edges(fused(fn, arguments, eps=1e-6), width=SIZE)
+    # Backward keeps each reduction over features, and one over the heads is as wide as a head.
+    width = WIDTH if name == "a mean over heads" else SIZE
+    assert not wide_on_edges(fused(fn, arguments, eps=1e-6), width)
 
 
 def attention(q, k, v, a, w, b, senders, receivers, dim=0, nodes=NODES):
