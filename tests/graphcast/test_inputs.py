@@ -64,6 +64,12 @@ def test_no_output_is_written_over_a_match_or_into_a_folder(folder):
     assert "lies in the input" in refusal(*forecast_arguments(folder / "out.nc", inputs=[folder]))
 
 
+def test_a_store_that_is_named_by_a_local_url_is_not_replaced(tmp_path):
+    WEATHER.to_zarr(store := tmp_path / "era5.zarr", zarr_format=2)
+    arguments = forecast_arguments(store, "--overwrite", inputs=[store.as_uri()])
+    assert "it is the input" in refusal(*arguments)
+
+
 def test_a_zip_under_any_name_is_unpacked_until_it_is_closed(folder, monkeypatch, tmp_path):
     with zipfile.ZipFile(tmp_path / "download.nc", "w", zipfile.ZIP_DEFLATED) as archive:
         for name in ("stepType-instant.nc", "more/stepType-accum", "README.txt"):

@@ -83,6 +83,16 @@ def test_any_other_nan_is_refused(name, times, named, tmp_path):
     assert named in refusal("train", path)
 
 
+def test_a_level_that_is_all_masked_does_not_hide_a_forecast():
+    salt = series(2)["temperature"].where(lambda field: field["level"] > 250).rename("salt")
+    leads = pd.to_timedelta([6], "h")
+    data = Data(
+        salt.expand_dims(step=leads).to_dataset(),
+        Task(inputs=["salt"], targets=["salt"], levels=[250, 500]),
+    )
+    assert len(data.times()) == 2
+
+
 def test_a_padded_store_trains_as_its_data_alone_does(tmp_path):
     ocean().to_zarr(tmp_path / "plain.zarr", zarr_format=2)
     padded = ocean().reindex(time=pd.date_range("2021-12-20", "2022-01-09", freq="6h"))

@@ -160,6 +160,12 @@ def test_grids_are_interpolated_on_request(files, tmp_path):
     assert coarse["acc"] == verify(tmp_path, *given, "--truth", files / "truth.nc")[0]["acc"]
 
 
+def test_a_coarser_climatology_is_not_interpolated(files, tmp_path):
+    NORMALS.thin(lat=2, lon=2).to_netcdf(tmp_path / "coarse.nc")
+    given = "--forecast", files / "out.nc", "--truth", files / "truth.nc", "--resolution", 10
+    assert "different grids" in refusal("verify", *given, "--climatology", tmp_path / "coarse.nc")
+
+
 def test_only_scores_of_the_same_files_are_replaced(files, tmp_path):
     given = "verify", "--forecast", files / "out.nc", "--truth", files / "truth.nc"
     assert [command(*given, "--json", tmp_path / "s.json").exit_code for _ in range(2)] == [0, 0]

@@ -11,6 +11,7 @@ from meshfuse.graphcast.data.opening import Location, holds_weather, is_zarr
 from meshfuse.graphcast.errors import InputError
 
 _URL = re.compile(r"[a-z][a-z0-9+:]+://", re.I)
+_LOCAL_URL = re.compile(r"(?:^|::)(?:file|local)://(.+)")  # fsspec also opens these
 # A file with such a name is read even if it does not look like data, so that damage is reported.
 _SUFFIXES = (".nc", ".nc4", ".grib", ".grb", ".grib2", ".grb2", ".zip")
 
@@ -50,4 +51,7 @@ def matches(given: PathLike, folder: Path = Path()) -> list[Location]:
 
 def local_paths(given: Iterable[PathLike]) -> list[Path]:
     """The files and folders that no output may replace or lie in."""
-    return [place for each in given for place in matches(each) if isinstance(place, Path)]
+    places = [place for each in given for place in matches(each)]
+    urls = (_LOCAL_URL.search(place) for place in places if isinstance(place, str))
+    paths = [place for place in places if isinstance(place, Path)]
+    return paths + [Path(url[1]).expanduser() for url in urls if url]

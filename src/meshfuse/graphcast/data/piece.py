@@ -182,7 +182,8 @@ class Piece:
             raise InputError(f"{self.what} has repeated or missing times: {odd}; keep each once")
 
     def is_blank(self, slot: int) -> bool:
-        return bool(np.isnan(self._load(None, slot, [0])).all())
+        levels = range(max(len(self.levels), 1))  # a mask may cover a whole level
+        return all(np.isnan(self._load(None, slot, [level])).all() for level in levels)
 
     def static_records(self) -> Records:
         """For a static field, one for each release. A store may span more years than it fills."""

@@ -12,7 +12,7 @@ from meshfuse.graphcast.data.units import conversion, split_period
 from meshfuse.graphcast.errors import InputError
 
 FINAL, PRELIMINARY = 1, 5  # releases; any other is 0
-NO_TIME = np.datetime64("NaT", "s")
+NO_TIME = np.datetime64("NaT", "ns")  # older xarray warns of any other unit
 HOUR = np.timedelta64(3600, "s")
 
 Timed = xr.DataArray | xr.Dataset
@@ -110,7 +110,7 @@ def leads(array: xr.DataArray, times: xr.Variable) -> xr.Variable:
         return array.coords.variables[lead]
     if base := _first(array, conventions.FORECAST_START, "M") or _first(array, ("time",), "M"):
         return times - array.coords.variables[base]
-    return xr.Variable((), 0 * HOUR)
+    return xr.Variable((), np.timedelta64(0, "ns"))
 
 
 def releases(array: xr.DataArray) -> xr.Variable:

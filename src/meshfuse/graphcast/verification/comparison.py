@@ -87,8 +87,9 @@ class Comparison:
         self.size = len(self._cases)
         self.climatology = climatology and Climatology.find(name, climatology, levels)
         if self.climatology:
-            is_interpolated = options.get("resolution") is not None
-            grid = self.grid if is_interpolated else self.climatology.piece.grid
+            grid = self.climatology.piece.grid
+            if options.get("resolution") and grid and len(grid.lon) >= len(self.grid.lon):
+                grid = self.grid  # to which it is interpolated
             self._require_alike(self.climatology.variable, grid)
             self.climatology.require_times(pd.DatetimeIndex(self._cases["time"]))
 
