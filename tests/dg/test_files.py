@@ -108,6 +108,7 @@ def test_a_restart_goes_on_to_the_same_bits(tmp_path):
         "restart.npz",
         "solution-000004.vtu",
         "solution-000006.vtu",
+        "solution.pvd",
     ]
     other = run(
         "--case=freestream", "--box=3", "--steps=9", "--restart", tmp_path / "parts/restart.npz"

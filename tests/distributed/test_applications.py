@@ -2,6 +2,7 @@
 
 import json
 import time
+from pathlib import Path
 
 import meshio
 import numpy as np
@@ -50,6 +51,23 @@ def test_dg_and_its_restart_on_other_ranks(size, domain, tmp_path):
     ours, theirs = (meshio.read(f / "solution-000004.vtu") for f in (many, tmp_path / "one"))
     np.testing.assert_array_equal(ours.points, theirs.points)
     np.testing.assert_allclose(ours.point_data["energy"], theirs.point_data["energy"], atol=1e-12)
+
+
+def test_a_case_file_with_a_curved_wall_on_two_ranks(tmp_path):
+    case = Path(__file__).parents[2] / "examples/cylinder/cylinder.toml"
+    results = []
+    for size in (1, 2):
+        folder = tmp_path / str(size)
+        run(size, "dg", "run", case, "--order=2", "--steps=11", "--no-compile", "--output", folder)
+        history = np.loadtxt(folder / "history.csv", delimiter=",", skiprows=1)
+        results.append((np.load(folder / "restart.npz")["values"], history))
+    assert results[0][1][:, 0].tolist() == [0, 10, 11]
+    for one, two in zip(*results, strict=True):
+        np.testing.assert_allclose(two, one, rtol=0, atol=1e-12)
+
+
+def test_curved_faces_between_ranks():
+    on_ranks(3, programs.curved_mesh)
 
 
 def test_periodic_sides_of_a_mesh_across_ranks():

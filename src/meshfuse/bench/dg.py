@@ -1,10 +1,13 @@
 """Compile time and run time as the boundaries multiply, and the solver's own right-hand side."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
+from meshfuse.arrays import Doubles
 from meshfuse.bench import boundaries
 from meshfuse.bench.cases import COLD_COMPILE, Case, Needs
 from meshfuse.bench.cold import with_empty_caches
@@ -43,18 +46,38 @@ def run_time(elements: int, neighbours: int, options: dict[str, bool], job: Job)
     return beside_stock(job, boundaries.right_hand_side, arguments, options=options)
 
 
-def solver(cells: int, job: Job) -> Result:
-    """The floor reads the state and the geometry once, and writes the rate."""
+def _rippled(points: Doubles) -> Doubles:
+    """It bends every element of the box."""
+    return points + 0.03 * np.sin(2 * np.pi * np.roll(points, 1, 1) + 1)
+
+
+def _with_a_wavy_floor(points: Doubles) -> Doubles:
+    """It bends only the elements of the box's lowest twentieth, as a round wall does."""
+    return points + np.maximum(1 - 20 * points[:, 2:], 0) * (_rippled(points) - points) / 2
+
+
+def solver(cells: int, motion: Callable[[Doubles], Doubles] | None, job: Job) -> Result:
+    """The floor reads the state and the geometry once, and writes the rate.
+
+    A `motion` curves the mesh, with elements of order two.
+    """
     from meshfuse import dg
     from meshfuse.dg.cases import vortex
+    from meshfuse.dg.mesh import mapped
+    from meshfuse.dg.reference import reference
 
     mesh, device = dg.box(cells, 3), best_device()
     gas, exact = vortex(mesh)
+    mesh = mesh if motion is None else mapped(mesh, 2, motion)
     space = dg.Discretisation(mesh, 3, gas, default=dg.FarField(exact), device=device)
     time = space.points.new_zeros(())
     state = exact(space.points, time)
     result = beside_stock(job, space.rate, (state, time))
     geometry = len(mesh.elements) * 8 * (9 + 4 * 4 + 4)  # metric; normals and scales; neighbours
+    if mesh.curves is not None:  # for each sample, a metric and a Jacobian, or a normal
+        element = reference(3, 3)
+        geometry += len(mesh.curves.elements) * 8 * 10 * len(element.from_samples)
+        geometry += len(mesh.curves.face_slots()) * 8 * 4 * len(element.from_face_samples)
     floor = 1e3 * (2 * state.nbytes + geometry) / copy_bandwidth(device)
     ours = result.figures["meshfuse"]["milliseconds"]
     figures = {"ns_a_node": 1e6 * ours / state[0].numel(), "over_floor": ours / floor}
@@ -86,7 +109,14 @@ def cases() -> list[Case]:
             measure = partial(run_time, ELEMENTS, count, options)
             rows.append(Case(f"{count} neighbours{suffix}", measure))
     needs = Needs(modules=("meshio", "modepy", "scipy"), extra="dg")
-    rows += [Case(f"Euler, {6 * cells**3:,}", partial(solver, cells), needs) for cells in CELLS]
+    for shape, motion in (
+        ("", None),
+        ("curved, ", _rippled),
+        ("curved wall, ", _with_a_wavy_floor),
+    ):
+        for cells in CELLS:
+            name = f"Euler, {shape}{6 * cells**3:,}"
+            rows.append(Case(name, partial(solver, cells, motion), needs))
     for variant in _VARIANTS:
         for count in NEIGHBOURS:
             measure = partial(cold_compile, ELEMENTS, count, variant)

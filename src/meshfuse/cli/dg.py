@@ -13,19 +13,19 @@ from meshfuse.cli.doctor import require_compiler
 from meshfuse.cli.heap import keep_freed_memory
 from meshfuse.cli.problems import on_ranks, reported
 from meshfuse.cli.progress import progress
+from meshfuse.extras import require_extra
 from meshfuse.files import write_atomically
 from meshfuse.outputs import check_output, locked
 
 if TYPE_CHECKING:
-    from meshfuse.dg.running import Run
+    from meshfuse.dg.running import BaseRun
     from meshfuse.dg.series import Series
 
 app = typer.Typer(help="Run the discontinuous Galerkin solver.", no_args_is_help=True)
 
 
 _CLOSING = (
-    "{elements:,} elements, {steps} steps to time {time:.6g}: L2 error {l2_error:.3e}, "
-    "mass drift {mass_drift:.1e}.\n"
+    "{elements:,} elements, {steps} steps to time {time:.6g}: {results}\n"
     "Compiling took {compile_seconds:.1f} s, and a step {step_seconds:.3g} s."
 )
 
@@ -43,8 +43,16 @@ def _require_one(**options: object) -> None:
 
 @app.command()
 def run(
-    case: Annotated[Case, typer.Option(help="A problem with an exact solution.")],
-    order: Annotated[int, typer.Option(metavar="P", help="Of the polynomials, from 1 to 5.")],
+    file: Annotated[
+        Path | None,
+        typer.Argument(metavar="[CASE.toml]", help="A flow. Options replace the file's keys."),
+    ] = None,
+    case: Annotated[
+        Case | None, typer.Option(help="A problem with an exact solution, in place of a file.")
+    ] = None,
+    order: Annotated[
+        int | None, typer.Option(metavar="P", help="Of the polynomials, from 1 to 5.")
+    ] = None,
     box: Annotated[
         int | None, typer.Option(metavar="N", help="A periodic box with N cells a side.")
     ] = None,
@@ -68,40 +76,78 @@ def run(
     summary: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write the figures as JSON.")
     ] = None,
-    cfl: Annotated[float, typer.Option(help="Scales the time step; stable up to 1.")] = 0.7,
+    cfl: Annotated[
+        float | None, typer.Option(help="Scales the time step; stable up to 1. Default: 0.7.")
+    ] = None,
     compiled: Annotated[bool, typer.Option("--compile/--no-compile")] = True,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the outputs of another problem.")
     ] = False,
 ) -> None:
-    """Solve a case, and compare it with the exact solution."""
-    _require_one(box=box, mesh=mesh)
-    _require_one(time=time, steps=steps)
+    """Solve the flow of a case file, or a --case that is compared with its exact solution."""
+    if (file is None) == (case is None):
+        raise typer.BadParameter("give exactly one of a case file and --case")
     if time is not None and not math.isfinite(time):
         raise typer.BadParameter(f"--time must be finite, got {time}")
-    if mesh is not None and dim is not None:
-        raise typer.BadParameter("--dim goes with --box; a mesh file has its own")
-    if every and output is None:
-        raise typer.BadParameter("--every needs --output")
+    if file is None:
+        if order is None:
+            raise typer.BadParameter("--case needs --order")
+        _require_one(box=box, mesh=mesh)
+        _require_one(time=time, steps=steps)
+        if mesh is not None and dim is not None:
+            raise typer.BadParameter("--dim goes with --box; a mesh file has its own")
+        if every and output is None:
+            raise typer.BadParameter("--every needs --output")
+    elif box is not None or dim is not None:
+        raise typer.BadParameter("--box and --dim go with --case; a case file names its mesh")
     with reported():
         from meshfuse import dg
         from meshfuse.dg.lattice import PeriodicBox
         from meshfuse.dg.running import Run
         from meshfuse.dg.series import Series
+        from meshfuse.dg.solver import DEFAULT_CFL
+
+        if file is not None:
+            require_extra("dg", "pydantic")
+            from meshfuse.dg.casefile import read_case
+            from meshfuse.dg.flows import Flow
 
     with on_ranks(dg.InputError, dg.SolutionError) as world, ExitStack() as held:
-        grid = PeriodicBox([box or 0] * (dim or 2)) if mesh is None else dg.read_gmsh(mesh)
-        work = Run(case.value, grid, order, world, cfl=cfl, compile=compiled)
+        work: BaseRun
+        if file is None:
+            assert case is not None
+            assert order is not None
+            grid = PeriodicBox([box or 0] * (dim or 2)) if mesh is None else dg.read_gmsh(mesh)
+            cfl = DEFAULT_CFL if cfl is None else cfl
+            work, inputs = Run(case.value, grid, order, world, cfl=cfl, compile=compiled), [mesh]
+            series = None if output is None else Series(output, work.space, work.name)
+        else:
+            ends = {"time": time, "steps": steps}
+            own = read_case(
+                file, mesh=mesh, order=order, output=output, every=every, cfl=cfl, **ends
+            )
+            time, steps, every, inputs = (
+                own.time,
+                own.steps,
+                own.every,
+                [file, own.mesh, own.initial],
+            )
+            work = flow = Flow(file, own, world, compile=compiled)
+            if own.initial is not None and restart is None:
+                flow.start_from(own.initial)
+            series = Series(own.output, work.space, work.name, has_history=True)
+            flow.record = series.record
         if restart is not None:
             work.resume(restart)
-        series = None if output is None else Series(output, work.space, work.name)
         if series is not None and world.rank == 0:
             held.enter_context(locked(series.folder))
-            series.claim(work.state.step, mesh, restart, overwrite)
+            series.claim(work.state, inputs, restart, overwrite)
         if summary is not None and world.rank == 0:
             if series is not None:
                 series.refuse_inside(summary)
-            check_output(summary, work.other_summary, inputs=[mesh, restart], overwrite=overwrite)
+            check_output(
+                summary, work.other_summary, inputs=[*inputs, restart], overwrite=overwrite
+            )
         if compiled:
             require_compiler()
         if world.device.type == "cpu":
@@ -110,20 +156,24 @@ def run(
         figures = work.summary()
         if summary is not None and world.rank == 0:
             write_atomically(summary, json.dumps(figures, indent=2) + "\n")
-        typer.echo(_CLOSING.format(**figures))
+        typer.echo(_CLOSING.format(**figures, results=work.describe(figures)))
 
 
 def _advance(
-    work: "Run", time: float | None, steps: int | None, series: "Series | None", every: int | None
+    work: "BaseRun",
+    time: float | None,
+    steps: int | None,
+    series: "Series | None",
+    every: int | None,
 ) -> None:
     """The progress is in hundredths, since the number of steps to a time is not known."""
     with progress(100, unit="percent", rank=work.space.world.rank) as advance:
         shown, saved = 0, None
         for state in work.advance(time, steps):
-            done = int(100 * (state.step / steps if steps else state.time / (time or 1)))
-            for _ in range(shown, done):
-                advance(f"step {state.step}, time {state.time:.4g}")
-            shown = done
+            share, status = work.progress(time, steps)
+            while shown < int(100 * share):
+                advance(status)
+                shown += 1
             if series is not None and every and state.step % every == 0:
                 series.save(state)
                 saved = state.step

@@ -4,14 +4,15 @@ from meshfuse.extras import require_extra
 
 require_extra("dg", "meshio", "modepy", "scipy")
 
-from meshfuse.dg.boundaries import FarField, Periodic, Wall  # noqa: E402
+from meshfuse.dg.boundaries import FarField, Outlet, Periodic, Wall  # noqa: E402
 from meshfuse.dg.discretisation import Discretisation  # noqa: E402
 from meshfuse.dg.equations import Euler, Wave  # noqa: E402
 from meshfuse.dg.errors import InputError, SolutionError  # noqa: E402
 from meshfuse.dg.gmsh import read_gmsh  # noqa: E402
 from meshfuse.dg.mesh import Mesh, box  # noqa: E402
+from meshfuse.dg.probes import Probes  # noqa: E402
 from meshfuse.dg.solver import Solver, State  # noqa: E402
-from meshfuse.dg.storage import read_restart, write_restart, write_vtu  # noqa: E402
+from meshfuse.dg.storage import read_initial, read_restart, write_restart, write_vtu  # noqa: E402
 
 __all__ = [
     "Discretisation",
@@ -19,7 +20,9 @@ __all__ = [
     "FarField",
     "InputError",
     "Mesh",
+    "Outlet",
     "Periodic",
+    "Probes",
     "SolutionError",
     "Solver",
     "State",
@@ -27,6 +30,7 @@ __all__ = [
     "Wave",
     "box",
     "read_gmsh",
+    "read_initial",
     "read_restart",
     "write_restart",
     "write_vtu",

@@ -1,12 +1,13 @@
 """Boundary conditions: each gives the state outside a face."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from meshfuse.dg.equations import dot
+from meshfuse.dg.equations import Equation, Euler, dot, reflected
 from meshfuse.dg.errors import InputError
 
 # The state [fields, ...] at points [dim, ...], at a time that is a tensor without axes.
@@ -40,10 +41,10 @@ def evaluate(field: Field, points: Tensor, time: Tensor, fields: int) -> Tensor:
 class Wall:
     """Nothing passes, and the flow slips along it."""
 
-    def outside(self, inside: Tensor, normals: Tensor, points: Tensor, time: Tensor) -> Tensor:
-        dim = len(normals)
-        reflected = inside[1 : 1 + dim] - 2 * dot(inside, normals) * normals
-        return torch.cat([inside[:1], reflected, inside[1 + dim :]])
+    def outside(
+        self, equation: Equation, inside: Tensor, normals: Tensor, points: Tensor, time: Tensor
+    ) -> Tensor:
+        return reflected(inside, normals)
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,33 @@ class FarField:
 
     state: Field
 
-    def outside(self, inside: Tensor, normals: Tensor, points: Tensor, time: Tensor) -> Tensor:
+    def outside(
+        self, equation: Equation, inside: Tensor, normals: Tensor, points: Tensor, time: Tensor
+    ) -> Tensor:
         return evaluate(self.state, points, time, len(inside))
+
+
+@dataclass(frozen=True)
+class Outlet:
+    """A gas leaves against a static `pressure`, which a supersonic outflow ignores."""
+
+    pressure: float
+
+    def __post_init__(self) -> None:
+        if not 0 < self.pressure < math.inf:
+            raise InputError(f"an outlet's pressure must be positive, got {self.pressure!r}")
+
+    def outside(
+        self, equation: Equation, inside: Tensor, normals: Tensor, points: Tensor, time: Tensor
+    ) -> Tensor:
+        """The entropy, the flow along the face and the outgoing Riemann invariant are inside's."""
+        assert isinstance(equation, Euler)  # the discretisation has checked that
+        gamma, own = equation.gamma, equation.pressure(inside)
+        sound = torch.sqrt(gamma * own / inside[0])
+        pressure = torch.where(dot(inside, normals) < sound * inside[0], self.pressure, own)
+        density = inside[0] * (pressure / own) ** (1 / gamma)
+        gain = 2 / (gamma - 1) * (sound - torch.sqrt(gamma * pressure / density))
+        return equation.state(density, inside[1:-1] / inside[0] + gain * normals, pressure)
 
 
 @dataclass(frozen=True)
@@ -66,4 +92,4 @@ class Periodic:
     other: str
 
 
-Condition = Wall | FarField | Periodic
+Condition = Wall | FarField | Outlet | Periodic

@@ -43,6 +43,13 @@ def dot(state: Tensor, normal: Tensor) -> Tensor:
     return _inner(state[1:], normal)
 
 
+def reflected(state: Tensor, normal: Tensor) -> Tensor:
+    """The state with its vector mirrored in a plane, which has that unit normal."""
+    dim = len(normal)
+    mirrored = state[1 : 1 + dim] - 2 * dot(state, normal) * normal
+    return torch.cat([state[:1], mirrored, state[1 + dim :]])
+
+
 def rotated(state: Tensor, rotation: Tensor) -> Tensor:
     """The state with its vector turned by matrices [dim, dim, ...]."""
     return torch.stack(
@@ -108,6 +115,9 @@ class Euler:
 
     def pressure(self, state: Tensor) -> Tensor:
         return (self.gamma - 1) * (state[-1] - 0.5 * dot(state, state[1:-1]) / state[0])
+
+    def mach(self, state: Tensor) -> Tensor:
+        return torch.sqrt(dot(state, state[1:-1]) / (self.gamma * self.pressure(state) * state[0]))
 
     def flux(self, state: Tensor, normal: Tensor) -> Tensor:
         mass, pressure = dot(state, normal), self.pressure(state)

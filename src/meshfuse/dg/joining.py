@@ -126,6 +126,12 @@ class JoinedMesh:
         )
 
     def _join(self, pairing: Pairing) -> None:
+        if len(unlike := periodic.unlike_curves(self._mesh, pairing)):
+            raise InputError(
+                f"in {self._mesh.name}, the periodic face at {self._mesh.position(unlike)} is "
+                "curved otherwise than its partner; mesh both sides alike, as `Periodic` does in "
+                "Gmsh"
+            )
         for side in (pairing, pairing.reversed()):
             before = self._across[side.slots]
             if len(taken := side.slots[(before >= 0) & (before != side.others)]):

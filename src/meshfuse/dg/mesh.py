@@ -1,15 +1,16 @@
-"""Meshes of straight-sided triangles or tetrahedra, and how their faces meet."""
+"""Meshes of triangles or tetrahedra, straight or curved, and how their faces meet."""
 
 import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from meshfuse.arrays import Doubles, Integers
+from meshfuse.dg.curves import Curves, find_curves, raised
 from meshfuse.dg.errors import InputError, place
 from meshfuse.dg.geometry import (
     TOUCHING,
@@ -18,9 +19,11 @@ from meshfuse.dg.geometry import (
     point_within,
     signed_volumes,
 )
+from meshfuse.dg.shapes import shape_orders
 
 MAX_ELEMENTS = 20_000_000
 _FLATTEST = 1e-12  # an element's volume, over that of a cube on its longest edge
+_WIDEST_GAP = 1e-8  # between the two sides of a curved face, as a share of its size
 
 
 def row_labels(rows: Integers) -> Integers:
@@ -36,6 +39,7 @@ def row_labels(rows: Integers) -> Integers:
 class Mesh:
     """`vertices` [count, dim] and `elements` [count, dim + 1], in either orientation.
 
+    Elements of a higher order list all their nodes, in Gmsh's order, and may then be curved.
     `boundaries` gives, for each name, faces [count, dim] by their vertices. A face may have several
     names, and may lie inside the mesh. Each array in `periodic` pairs the vertices of two periodic
     sides, as [count, 2]. `name` is what messages call the mesh.
@@ -55,10 +59,12 @@ class Mesh:
         if self.vertices.ndim != 2 or self.vertices.shape[1] not in (2, 3):
             raise InputError(f"vertices must be [count, 2 or 3], got {self.vertices.shape}")
         self.dim: int = self.vertices.shape[1]
-        given = self._rows(elements, self.dim + 1, "element")
+        width = np.atleast_2d(elements).shape[-1]
+        width = width if width in shape_orders(self.dim) else self.dim + 1
+        given = self._rows(elements, width, "element")
         require_size(len(given))
         # In ascending order, the two sides of a face list its vertices, and so its nodes, alike.
-        self.elements: Integers = np.sort(given, 1)
+        self.elements: Integers = np.sort(given[:, : self.dim + 1], 1)
         self.periodic = [self._rows(pairs, 2, "periodic pair") for pairs in periodic]
         groups = {
             group: self._rows(faces, self.dim, f"{group!r}: face")
@@ -70,6 +76,10 @@ class Mesh:
         self.named: dict[str, Integers] = {}
         self.strays: dict[str, Integers] = {}  # the vertices of named faces that no element has
         self.across = self._connect(groups)  # for each face the one across it, or -1
+        self.curves = find_curves(self.vertices, given)  # None if all elements are straight
+        if self.curves is not None:
+            self._check_curves(self.curves)
+            self.volumes[self.curves.elements] *= self.curves.relative_volumes()
         self._refuse_folds(volumes)
         self.seams = self._find_seams()  # [count, 2]: outer faces that lie against each other
         if len(self.seams):  # conditions decide about those that are named or periodic
@@ -175,6 +185,24 @@ class Mesh:
             self.named[name], self.strays[name] = both[both >= 0], rows[holders[wanted] < 0]
         return across
 
+    def _check_curves(self, curves: Curves) -> None:
+        """Refuse an element that turns inside out, and a face that its two elements bend apart."""
+        if tangle := curves.first_tangle():
+            raise InputError(
+                f"in {self.name}, the curved element {tangle[0]} is tangled: its Jacobian is not "
+                f"positive at {place(tangle[1])}; refine the mesh there, or have Gmsh untangle it "
+                "with `Mesh.HighOrderOptimize = 2`"
+            )
+        slots = curves.face_slots()
+        slots = slots[self.across[slots] >= 0]
+        gaps = np.abs(curves.face_bends(slots) - curves.face_bends(self.across[slots])).max((1, 2))
+        if len(apart := slots[gaps > _WIDEST_GAP * np.ptp(self.face_corners(slots), 1).max(1)]):
+            raise InputError(
+                f"in {self.name}, the two elements of the face at {self.position(apart)} give it "
+                "different curves; have them share the face's nodes, as `Coherence Mesh` does in "
+                "Gmsh"
+            )
+
     def _refuse_folds(self, volumes: Doubles) -> None:
         """The two elements of a face must lie on its two sides.
 
@@ -223,8 +251,17 @@ class Mesh:
 
     @functools.cached_property
     def fingerprint(self) -> str:
-        arrays = self.vertices.astype("<f8"), self.elements.astype("<i8")
+        arrays = [self.vertices.astype("<f8"), self.elements.astype("<i8")]
+        if self.curves is not None:
+            arrays.append(self.curves.elements.astype("<i8"))  # their nodes are among the vertices
         return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()
+
+
+def mapped(mesh: Mesh, order: int, motion: Callable[[Doubles], Doubles]) -> Mesh:
+    """A straight mesh with elements of that order, and its nodes [count, dim] moved by `motion`."""
+    vertices, elements = raised(mesh.vertices, mesh.elements, order)
+    faces = {name: mesh.face_vertices(slots) for name, slots in mesh.named.items()}
+    return Mesh(motion(vertices), elements, faces, periodic=mesh.periodic, name=mesh.name)
 
 
 def require_size(elements: int) -> None:

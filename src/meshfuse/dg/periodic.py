@@ -80,6 +80,16 @@ def _with_motion(mesh: Mesh, pairing: Pairing) -> Pairing | None:
     return None
 
 
+def unlike_curves(mesh: Mesh, pairing: Pairing) -> Integers:
+    """The faces that are curved otherwise than their partners, though their vertices match."""
+    if mesh.curves is None:
+        return pairing.slots[:0]
+    theirs = mesh.curves.face_bends(pairing.others, pairing.vertices)
+    theirs = theirs if pairing.rotation is None else theirs @ pairing.rotation.T
+    gaps = np.abs(mesh.curves.face_bends(pairing.slots) - theirs).max((1, 2))
+    return pairing.slots[gaps > _LISTED_GAP * np.ptp(mesh.face_corners(pairing.slots), 1).max(1)]
+
+
 def by_vertices(mesh: Mesh) -> tuple[list[Pairing], Integers]:
     """The pairings of the mesh's `periodic` vertices, and the outer faces that they do not fit."""
     pairings, misfits = [], [np.empty(0, np.int64)]

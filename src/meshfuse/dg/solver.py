@@ -23,7 +23,7 @@ STAGES = (
     (-1275806237668 / 842570457699, 2277821191437 / 14882151754819, 2802321613138 / 2924317926251),
 )
 STABLE_CFL = 1.0
-_DEFAULT_CFL = 0.7
+DEFAULT_CFL = 0.7
 _STEPS_BETWEEN_MARKS = 50
 _LONGEST_TRIAL = 500  # steps
 _SUSPECT_GROWTH = 4.0
@@ -41,23 +41,41 @@ class State(NamedTuple):
 
 
 def one_stage(
-    space: Discretisation, values: Tensor, increment: Tensor, clock: Tensor, stage: Tensor
+    space: Discretisation,
+    values: Tensor,
+    increment: Tensor,
+    clock: Tensor,
+    stage: Tensor,
+    paces: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The numbers come as tensors, so that one graph serves every stage."""
+    """The numbers come as tensors, so that one graph serves every stage.
+
+    With `paces` [elements, 1], each element's step is that many times as long as the clock's.
+    """
     time, length = clock
-    increment = stage[0] * increment + length * space.rate(values, time + stage[2] * length)
+    rate = space.rate(values, time + stage[2] * length)
+    increment = stage[0] * increment + (length if paces is None else length * paces) * rate
     return values + stage[1] * increment, increment
 
 
 class Solver:
-    """A `cfl` up to one is stable; the limit lies near 1.3."""
+    """A `cfl` up to one is stable; the limit lies near 1.3.
+
+    With `local_steps`, each element takes the longest step that it can. That reaches a steady state
+    much sooner, but the states on the way are no flow, and the time is that of the shortest steps.
+    """
 
     def __init__(
-        self, space: Discretisation, *, cfl: float = _DEFAULT_CFL, compile: bool = True
+        self,
+        space: Discretisation,
+        *,
+        cfl: float = DEFAULT_CFL,
+        compile: bool = True,
+        local_steps: bool = False,
     ) -> None:
         if not 0 < cfl < math.inf:
             raise InputError(f"the CFL number must be positive, got {cfl!r}")
-        self.space, self.cfl = space, cfl
+        self.space, self.cfl, self.local_steps = space, cfl, local_steps
         settings: Any = {"backend": "meshfuse", "dynamic": False, "disable": not compile}
         self._stage = torch.compile(one_stage, **settings)
         self._limits = torch.compile(self._element_limits, **settings)
@@ -68,9 +86,8 @@ class Solver:
         speeds = self.space.equation.speed(values) + 0 * values.sum(0)
         return self.space.inradii / speeds.amax(1)
 
-    def _least_limit(self, state: State) -> float:
+    def _least(self, limits: Tensor) -> float:
         """Over all ranks. It is zero if the state is unsound on any of them."""
-        limits = self._limits(state.values)
         least = float(limits.min()) if len(limits) else math.inf
         return float(self.space.world.min(limits.new_tensor(least if least > 0 else 0.0)))
 
@@ -95,26 +112,45 @@ class Solver:
 
     def time_step(self, state: State) -> float:
         """Raises `SolutionError` if the state is not finite or not physical."""
-        if not (limit := self._least_limit(state)):
+        if not (limit := self._least(self._limits(state.values))):
             raise self._unsound(state, "that is the state that the solver was given, so correct it")
         return self._length(limit, self.cfl)
 
+    def residual(self, state: State, scales: Tensor) -> float:
+        """How far a state is from steady, whatever the units and the size of the mesh.
+
+        It is the root mean square, over all nodes and fields, of the change in the time in which a
+        wave crosses the element's inradius. Each field counts in units of its `scales` [fields].
+        """
+        space, values = self.space, state.values.to(self.space.points).contiguous()
+        # A first stage of length one has the rate as its increment, and is compiled already.
+        clock, limits = values.new_tensor([state.time, 1.0]), self._limits(values)[:, None]
+        paces = torch.ones_like(limits) if self.local_steps else None
+        _, rate = self._stage(
+            space, values, torch.zeros_like(values), clock, self._stages[0], paces
+        )
+        total = space.world.sum((rate * limits / scales.to(rate)[:, None, None]).square().sum())
+        return math.sqrt(float(total) / (len(values) * space.domain.count * values.shape[2]))
+
     def _march(self, state: State, until: float, cfl: float) -> Iterator[tuple[State, bool]]:
         """The state after each step from a sound one, and whether it is sound too."""
-        limit, increment = self._least_limit(state), torch.zeros_like(state.values)
+        limits, increment = self._limits(state.values), torch.zeros_like(state.values)
+        limit = self._least(limits)
         while limit and state.time < until:
             longest = self._length(limit, cfl)
             length, values = min(longest, until - state.time), state.values
             clock = values.new_tensor([state.time, length])
+            paces = limits[:, None] / limit if self.local_steps else None
             for stage in self._stages:
-                values, increment = self._stage(self.space, values, increment, clock, stage)
+                values, increment = self._stage(self.space, values, increment, clock, stage, paces)
             time = until if length < longest else state.time + length
-            limit = self._least_limit(state := State(values, time, state.step + 1))
+            state, limits = State(values, time, state.step + 1), self._limits(values)
+            limit = self._least(limits)
             yield state, limit > 0
 
     def _trial(self, start: State, until: float) -> State | None:
         """Where steps of a stable length lead from `start`; None if they break down."""
-        end, march = start, self._march(start, until, _DEFAULT_CFL)
+        end, march = start, self._march(start, until, DEFAULT_CFL)
         for state, is_sound in itertools.islice(march, _LONGEST_TRIAL):
             if not is_sound:
                 return None

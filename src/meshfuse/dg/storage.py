@@ -1,4 +1,4 @@
-"""Files: VTU for ParaView, and restarts. Both are written atomically.
+"""Files: VTU frames and their index for ParaView, and restarts. All are written atomically.
 
 They hold the whole mesh in its own order, whatever the ranks. All ranks call, and rank 0 writes.
 """
@@ -7,8 +7,10 @@ import hashlib
 import json
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import meshio
 import numpy as np
@@ -17,8 +19,10 @@ from torch import Tensor
 
 from meshfuse.archives import Arrays, read_arrays, write_archive
 from meshfuse.dg.discretisation import MAX_NODES, Discretisation
+from meshfuse.dg.equations import Euler
 from meshfuse.dg.errors import InputError
-from meshfuse.dg.reference import reference
+from meshfuse.dg.reference import MAX_ORDER, interpolation, reference
+from meshfuse.dg.shapes import shape_orders
 from meshfuse.dg.solver import State
 from meshfuse.distributed.world import gather
 from meshfuse.files import PathLike, drafted
@@ -62,6 +66,10 @@ def write_vtu(path: PathLike, space: Discretisation, state: State, *, label: str
         if not 0 < at <= dim
     }
     fields[names[1].removesuffix("_x")] = np.pad(values[1 : 1 + dim].T, ((0, 0), (0, 3 - dim)))
+    if isinstance(gas := space.equation, Euler):
+        rows = torch.from_numpy(values)
+        fields["velocity"] = fields["momentum"] / values[0, :, None]
+        fields["pressure"], fields["mach"] = gas.pressure(rows).numpy(), gas.mach(rows).numpy()
     mesh = meshio.Mesh(points, [("triangle" if dim == 2 else "tetra", cells)], fields)
     with drafted(path) as draft:
         meshio.vtu.write(draft, mesh)
@@ -101,6 +109,29 @@ def other_frame(path: Path, space: Discretisation, label: str, vouched: bool) ->
     return None if vouched and size in head else "nothing shows it to be a frame of this problem"
 
 
+def write_index(path: Path, space: Discretisation, times: Mapping[str, float], label: str) -> None:
+    """The `.pvd` file that makes frames a series in time. `times` goes by the frames' names."""
+    root = ElementTree.Element("VTKFile", type="Collection", version="0.1")
+    collection = ElementTree.SubElement(root, "Collection")
+    for name in sorted(times, key=times.__getitem__):
+        ElementTree.SubElement(collection, "DataSet", timestep=repr(times[name]), file=name)
+    ElementTree.indent(root)
+    with drafted(path) as draft:
+        text = ElementTree.tostring(root, "utf-8", xml_declaration=True)
+        draft.write_bytes(text + b"\n" + _stamp(space, label))
+
+
+def read_index(path: Path, space: Discretisation, label: str) -> dict[str, float] | None:
+    """The times of the frames; None unless the file is an index of this problem."""
+    if other_frame(path, space, label, vouched=False):  # an index ends with the same stamp
+        return None
+    try:
+        frames = ElementTree.parse(path).iter("DataSet")
+        return {frame.attrib["file"]: float(frame.attrib["timestep"]) for frame in frames}
+    except (ElementTree.ParseError, KeyError, ValueError):
+        return None
+
+
 def write_restart(path: PathLike, space: Discretisation, state: State, *, label: str = "") -> None:
     """`label` names the problem, so that another on the same mesh cannot take the file."""
     values = _whole(space, state.values)
@@ -110,9 +141,8 @@ def write_restart(path: PathLike, space: Discretisation, state: State, *, label:
     write_archive(path, {"version": RESTART_VERSION, **content, **_identity(space, label)})
 
 
-def _difference(archive: Arrays, space: Discretisation, label: str) -> str | None:
+def _difference(archive: Arrays, identity: dict[str, Any]) -> str | None:
     """The first entry that shows a restart file to be of another problem."""
-    identity = _identity(space, label)
     if archive["version"].item() == 1:
         del identity["constants"]  # that version did not record them
     for key, value in identity.items():
@@ -125,24 +155,27 @@ def _difference(archive: Arrays, space: Discretisation, label: str) -> str | Non
 def other_restart(path: Path, space: Discretisation, label: str) -> str | None:
     """What the file is, unless it is a restart file of this problem."""
     try:
-        difference = _difference(read_arrays(path, InputError), space, label)
+        difference = _difference(read_arrays(path, InputError), _identity(space, label))
     except (KeyError, ValueError):
         return "it is no restart file that this meshfuse can read"
     return difference and f"it is the restart file of another problem ({difference})"
 
 
-def read_restart(path: PathLike, space: Discretisation, *, label: str = "") -> State:
-    """The state that was saved for the same mesh, order, equation and label."""
+def _read_state(path: PathLike, space: Discretisation, identity: dict[str, Any]) -> State:
+    """The state of a file that has those entries, at the file's own order."""
     require_storable(space)
     name, archive = repr(os.fspath(path)), read_arrays(path, InputError)
-    shape = len(space.equation.names(space.mesh.dim)), space.domain.count, space.points.shape[2]
     try:
         if (version := int(archive["version"])) > RESTART_VERSION:
             raise InputError(f"{name} has version {version}, which needs a newer meshfuse")
-        if difference := _difference(archive, space, label):
+        if difference := _difference(archive, identity):
             raise InputError(
                 f"{name} does not fit this run: {difference}; use the settings that wrote it"
             )
+        dim, order = space.mesh.dim, int(archive["order"])
+        if not 1 <= order <= MAX_ORDER:
+            raise ValueError(f"its order is {order}")
+        shape = len(space.equation.names(dim)), space.domain.count, math.comb(order + dim, dim)
         values, time, step = archive["values"], float(archive["time"]), int(archive["step"])
         if values.shape != shape or values.dtype.kind != "f":
             raise ValueError(f"its values are {values.dtype} {values.shape}, not float64 {shape}")
@@ -153,3 +186,21 @@ def read_restart(path: PathLike, space: Discretisation, *, label: str = "") -> S
         raise
     except (KeyError, ValueError, TypeError, OverflowError) as error:
         raise InputError(f"{name} is no whole restart file: {error}") from error
+
+
+def read_restart(path: PathLike, space: Discretisation, *, label: str = "") -> State:
+    """The state that was saved for the same mesh, order, equation and label."""
+    return _read_state(path, space, _identity(space, label))
+
+
+def read_initial(path: PathLike, space: Discretisation) -> State:
+    """A new start, at time zero, from a restart file of the same mesh and equation.
+
+    Its order and its label may differ. The values are interpolated to this order's nodes.
+    """
+    identity = _identity(space, "")
+    del identity["order"], identity["label"]
+    values, dim = _read_state(path, space, identity).values, space.mesh.dim
+    if (order := shape_orders(dim)[values.shape[2]]) != space.order:
+        values = values @ values.new_tensor(interpolation(order, reference(dim, space.order).nodes))
+    return State(values)

@@ -14,3 +14,5 @@ done
 channel 22-pieces -format msh22 -part 3 -setnumber Mesh.PartitionOldStyleMsh2 0
 channel 41-partitioned -format msh41 -part 3
 gmsh -v 2 wedge.geo -3 -o wedge.msh
+gmsh -v 2 ball.geo -3 -order 2 -o ball-2.msh -format msh22
+gmsh -v 2 ball.geo -3 -order 5 -o ball-5.msh -bin

@@ -10,6 +10,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 
 from meshfuse import dg, distributed
+from meshfuse.dg.mesh import mapped
 from meshfuse.distributed.world import gather, sum_gradients
 from support.distributed.ranks import command
 
@@ -170,6 +171,11 @@ def rotated_mesh_with_a_plate():
     plate, turned = [(10 + j, 11 + j) for j in range(4)], [(5 * j, j) for j in range(5)]
     mesh = dg.Mesh(box.vertices, box.elements, {"plate": plate}, periodic=[turned])
     _compare_rates(mesh, 2, dg.Wave(), {"plate": dg.Wall()})
+
+
+def curved_mesh():
+    mesh = mapped(dg.box(2, 3), 2, lambda points: points + 0.1 * np.roll(points, 1, 1) ** 2)
+    _compare_rates(mesh, 2, dg.Wave())
 
 
 def _compare_rates(*problem):

@@ -12,14 +12,11 @@ class ElementType(NamedTuple):
     shape: str
     dim: int
     nodes: int  # the corners come first
+    is_complete: bool = True
 
     @property
     def is_simplex(self) -> bool:
         return self.shape in ("point", "line", "triangle", "tetrahedron")
-
-    @property
-    def is_straight_simplex(self) -> bool:
-        return self.is_simplex and self.nodes == self.dim + 1
 
 
 def _complete(shape: str, dim: int, numbers: list[int]) -> dict[int, ElementType]:
@@ -37,6 +34,11 @@ def _complete(shape: str, dim: int, numbers: list[int]) -> dict[int, ElementType
     return {number: ElementType(shape, dim, nodes(at)) for at, number in enumerate(numbers, 1)}
 
 
+def _incomplete(shape: str, dim: int, nodes: dict[int, int]) -> dict[int, ElementType]:
+    """Types that lack their inner nodes, as `Mesh.SecondOrderIncomplete` makes them."""
+    return {number: ElementType(shape, dim, count, False) for number, count in nodes.items()}
+
+
 _TYPES = {
     15: ElementType("point", 0, 1),
     **_complete("line", 1, [1, 8, 26, 27, 28, *range(62, 67)]),
@@ -46,13 +48,12 @@ _TYPES = {
     **_complete("hexahedron", 3, [5, 12, *range(92, 99)]),
     **_complete("prism", 3, [6, 13]),
     **_complete("pyramid", 3, [7, 14, *range(118, 125)]),
-    # These lack their inner nodes, as `Mesh.SecondOrderIncomplete` makes them.
-    16: ElementType("quad", 2, 8),
-    17: ElementType("hexahedron", 3, 20),
-    18: ElementType("prism", 3, 15),
-    19: ElementType("pyramid", 3, 13),
-    **{n: ElementType("triangle", 2, nodes) for n, nodes in ((20, 9), (22, 12), (24, 15))},
-    **{n: ElementType("tetrahedron", 3, nodes) for n, nodes in ((137, 16), (32, 22), (33, 28))},
+    **_incomplete("quad", 2, {16: 8}),
+    **_incomplete("hexahedron", 3, {17: 20}),
+    **_incomplete("prism", 3, {18: 15}),
+    **_incomplete("pyramid", 3, {19: 13}),
+    **_incomplete("triangle", 2, {20: 9, 22: 12, 24: 15}),
+    **_incomplete("tetrahedron", 3, {137: 16, 32: 22, 33: 28}),
 }
 
 

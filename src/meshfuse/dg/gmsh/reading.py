@@ -44,19 +44,26 @@ class _Nodes:
 
 
 def _elements(contents: Contents, nodes: _Nodes, dim: int, name: str) -> Integers:
+    """[elements, nodes], with all the nodes of each."""
     blocks = [block for block in contents.blocks if block.type.dim == dim and len(block.nodes)]
     for kind, tags in blocks:
-        if not kind.is_straight_simplex:
-            where = place(nodes.points[nodes.require(tags[0])].mean(0))
-            shape = f"{kind.shape} with {kind.nodes} nodes" if kind.is_simplex else kind.shape
-            remedy = "with `Mesh.ElementOrder = 1`" if kind.is_simplex else "without `Recombine`"
-            raise InputError(
-                f"{name} has an element of type {shape} at {where}; only straight-sided "
-                f"triangles and tetrahedra are supported, so mesh it {remedy}"
+        if not kind.is_simplex:
+            fault = "only triangles and tetrahedra are supported, so mesh it without `Recombine`"
+        elif not kind.is_complete:
+            fault = "it lacks its inner nodes, so mesh it with `Mesh.SecondOrderIncomplete = 0`"
+        elif kind != blocks[0].type:
+            fault = (
+                f"others have {blocks[0].type.nodes} nodes, so mesh all with one "
+                "`Mesh.ElementOrder`"
             )
-    elements = nodes.corners(blocks, dim)
+        else:
+            continue
+        where = place(nodes.points[nodes.require(tags[0])].mean(0))
+        shape = f"{kind.shape} with {kind.nodes} nodes" if kind.is_simplex else kind.shape
+        raise InputError(f"{name} has an element of type {shape} at {where}; {fault}")
+    elements = nodes.require(np.concatenate([block.nodes for block in blocks]))
     # Format 2.2 lists an element once for each group that it is in.
-    _, firsts = np.unique(row_labels(np.sort(elements, 1)), return_index=True)
+    _, firsts = np.unique(row_labels(np.sort(elements[:, : dim + 1], 1)), return_index=True)
     return elements[np.sort(firsts)]
 
 
