@@ -17,7 +17,7 @@ def fused(backend):
 
 def assert_no_edge_work_is_left(backend):
     for name in ("index_put", "scatter_add", "scatter_reduce", "index_add"):
-        assert not [n for n in backend.calls(name) if n.meta["val"].is_floating_point()], name
+        assert not backend.calls(name), name
     assert all(EDGES not in node.meta["val"].shape[:-1] for node in backend.calls("cat"))
 
 

@@ -18,7 +18,7 @@ from meshfuse.ops.registration import fused_operator, without_autocast
 def gathered_rows(index: Tensor, size: int) -> Tensor:
     """Whether `index` holds each of the `size` rows. The gather itself refuses a bad entry."""
     rows = index.new_zeros(size, dtype=torch.bool)
-    return rows.index_fill(0, index.flatten().long().remainder(size), True) if size else rows
+    return rows.scatter(0, index.flatten().long().remainder(size), True) if size else rows
 
 
 class _Project(torch.autograd.Function):
