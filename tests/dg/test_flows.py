@@ -163,6 +163,15 @@ def test_a_restart_gives_the_same_bits_and_the_same_history(local):
     assert ours.tobytes() == theirs.tobytes()
 
 
+def test_an_end_on_the_command_line_replaces_the_files_and_keeps_true_time():
+    unsteady = CLIMB, ("steps = 4", "time = 1e-3\nresidual = 1e-9")
+    run(*unsteady, flags="--steps=4 --output=longer")
+    run(CLIMB)
+    assert history("longer") == history()
+    run(CLIMB, flags="--time=0.5")
+    assert (history()["time"][-1], history()["step"][-1] > 4) == (0.5, True)
+
+
 def test_a_probe_may_be_added_on_a_restart():
     run()
     run(("[probes]", "[probes]\nlow = [1, 0]"), flags="--steps=6 --restart=case/out/restart.npz")

@@ -115,8 +115,8 @@ def read_case(path: Path, **options: Any) -> CaseFile:
     """The `options` that are not None replace the file's keys. Either end replaces both."""
     given = {key: value for key, value in options.items() if value is not None}
     given = {key: own.absolute() if isinstance(own, Path) else own for key, own in given.items()}
-    if given.keys() & {"time", "steps"}:
-        given = {"time": None, "steps": None, **given}
+    if "time" in given:
+        given.setdefault("steps", None)
     tables: dict[str, type[_Table]] = {
         "": CaseFile,
         "gas": Gas,
@@ -124,4 +124,7 @@ def read_case(path: Path, **options: Any) -> CaseFile:
         "boundaries": Boundary,
     }
     keys = {name: list(table.model_fields) for name, table in tables.items()}
-    return read_toml(path, CaseFile, keys, InputError, given)
+    case = read_toml(path, CaseFile, keys, InputError, given)
+    if "steps" in given and "time" not in given:
+        case.time = None  # only now, so that a file with a time does not turn to local steps
+    return case
