@@ -11,6 +11,7 @@ import meshio
 import numpy as np
 import pytest
 import torch
+from support import slow
 from typer.testing import CliRunner
 
 from meshfuse import dg
@@ -161,6 +162,22 @@ def test_a_restart_gives_the_same_bits_and_the_same_history(local):
     assert all(parts[name] == whole[name] for name in whole.keys() - {"restart.npz"})
     ours, theirs = (np.load(f"{folder}/restart.npz")["values"] for folder in ("case/out", "whole"))
     assert ours.tobytes() == theirs.tobytes()
+
+
+@slow
+def test_a_compiled_run_on_a_curved_mesh_resumes_to_the_same_bits():
+    for flags in (
+        "20 --output=whole",
+        "7 --output=parts",
+        "20 --output=parts --restart=parts/restart.npz",
+    ):
+        invoke(EXAMPLE, "--compile", "--summary=s.json", *f"--steps={flags}".split())
+        summary = json.loads(Path("s.json").read_text())
+        if flags.endswith("whole"):  # the later runs find its graphs in this process
+            assert summary["compile_seconds"] > 10 * summary["step_seconds"]
+    ours, theirs = (np.load(f"{folder}/restart.npz")["values"] for folder in ("parts", "whole"))
+    assert ours.tobytes() == theirs.tobytes()
+    assert history("parts") == history("whole")
 
 
 def test_an_end_on_the_command_line_replaces_the_files_and_keeps_true_time():

@@ -1,6 +1,7 @@
 """The flow of a case file from start to end, as the command runs it."""
 
 import math
+import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -92,10 +93,11 @@ class Flow(BaseRun):
     def advance(self, until: float | None, steps: int | None) -> Iterator[State]:
         """It also ends at a steady state. That is looked for only at every `history_every`-th step,
         so a resumed run ends where an unbroken one does."""
-        every = self.case.history_every
+        every, start = self.case.history_every, time.perf_counter()
         self.solver.time_step(self.state)  # which refuses an unsound state before it is sampled
         if self.state.step % every == 0:
             self._sample()
+        self._seconds_before = time.perf_counter() - start
         states = super().advance(until, steps)
         try:
             while not self._is_steady and (state := next(states, None)):

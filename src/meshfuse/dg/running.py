@@ -51,6 +51,7 @@ class BaseRun(ABC):
         self.is_compiled = is_compiled
         self._volume = float(self.space.integral(torch.ones_like(self.space.points[0])))
         self._seconds: list[float] = []
+        self._seconds_before = 0.0  # of work ahead of the first step that compiles its graphs
 
     @abstractmethod
     def _figures(self) -> dict[str, Any]:
@@ -112,7 +113,9 @@ class BaseRun(ABC):
             "steps": self.state.step,
             "time": self.state.time,
             **self._figures(),
-            "compile_seconds": max(first - step, 0.0) if self.is_compiled else 0.0,
+            "compile_seconds": max(self._seconds_before + first - step, 0.0)
+            if self.is_compiled
+            else 0.0,
             "step_seconds": step,
         }
 
