@@ -19,7 +19,8 @@ def test_it_names_the_rule_the_line_and_the_reason():
     report = meshfuse.explain(fn, (x, senders), {"reduce": "amax"})
     line = f"{__file__}:{inspect.getsourcelines(fn)[1] + 1}"
     assert report.applied == {"dedupe": 1}
-    assert report.declined == [("segment_sum", line, "it reduces by 'amax', not by sum or mean")]
+    reason = "it reduces by 'amax' into a tensor not known to be constant"
+    assert report.declined == [("segment_sum", line, reason)]
     assert report.nodes_before == 6
     assert all(word in str(report) for word in ("dedupe", "declined", "amax", "test_explain.py"))
 

@@ -73,7 +73,7 @@ def _edit_the_repeated_index(m, i, x):
 @pytest.mark.parametrize(
     ("fn", "reason"),
     [
-        (lambda m, i, x: x.scatter_reduce(0, spread(i, m), m, "amax"), "one number throughout"),
+        (lambda m, i, x: x.scatter_reduce(0, spread(i, m), m, "amax"), "not known to be constant"),
         (lambda m, i, x: x.scatter_reduce(0, spread(i, m), m, "prod"), "reduces by 'prod'"),
         (lambda m, i, x: x.scatter_reduce(0, spread(i, m), m, "mean"), "include_self=True"),
         (

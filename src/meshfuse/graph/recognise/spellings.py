@@ -303,7 +303,7 @@ def as_segment_reduction(node: Node, effects: Effects) -> SegmentReduction | Non
         raise Decline("its mean counts the initial row too (include_self=True)")
     if kind in ("max", "min"):
         if initial is None:
-            raise Decline("it starts from a tensor that is not known to be one number throughout")
+            raise Decline(f"it reduces by {reduction!r} into a tensor not known to be constant")
     elif not includes_base and initial != 0:
         raise Decline("segments without rows keep an initial value that is not known to be zero")
     if node.kwargs.get("alpha", 1) != 1 or tensor(values).dtype != tensor(node).dtype:
