@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 from meshfuse.dg.errors import InputError
 from meshfuse.dg.reference import MAX_ORDER
 from meshfuse.dg.solver import DEFAULT_CFL
-from meshfuse.dg.toml import RelativePath, nearest, read_toml
+from meshfuse.settings_files import RelativePath, nearest, read_toml
 
 MAX_PROBES = 1000
 MOST_STEADY_STEPS = 1_000_000  # of a run that has no other end than its residual

@@ -12,7 +12,7 @@ from meshfuse.dg.equations import Euler
 from meshfuse.dg.errors import InputError
 from meshfuse.dg.mesh import Mesh
 from meshfuse.dg.periodic import by_vertices
-from meshfuse.dg.toml import nearest
+from meshfuse.settings_files import nearest
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,8 +1,5 @@
 """The TOML file that describes a training run. Its paths are relative to the file."""
 
-import difflib
-import os
-import tomllib
 from dataclasses import fields
 from datetime import UTC, date, datetime, time
 from pathlib import Path
@@ -15,12 +12,7 @@ from meshfuse.graphcast.config import Architecture, Task
 from meshfuse.graphcast.data.accumulations import StatedWindow, parse_window
 from meshfuse.graphcast.data.locations import matches
 from meshfuse.graphcast.errors import InputError
-
-MAX_BYTES = 1 << 20
-
-
-def _beside_settings(path: Path, info: ValidationInfo) -> Path:
-    return Path(info.context or "") / os.path.expanduser(path)
+from meshfuse.settings_files import RelativePath, read_toml
 
 
 def _matches(patterns: list[str | Path], info: ValidationInfo) -> list[str | Path]:
@@ -47,7 +39,6 @@ def _in_order(period: tuple[datetime, datetime]) -> tuple[datetime, datetime]:
     return period
 
 
-Location = Annotated[Path, AfterValidator(_beside_settings)]
 Files = Annotated[
     list[str | Path],  # a URL stays a string
     Field(min_length=1),
@@ -72,7 +63,7 @@ class DataSettings(_Table):
     files: Files
     period: Period | None = None
     resolution: Positive | None = None
-    statistics: Location | None = None
+    statistics: RelativePath | None = None
     precipitation_window: Annotated[StatedWindow, BeforeValidator(parse_window)] | None = None
 
 
@@ -114,8 +105,8 @@ class TrainingSettings(_Table):
 
 
 class Settings(_Table):
-    output: Location
-    checkpoint: Location | None = None
+    output: RelativePath
+    checkpoint: RelativePath | None = None
     model: Architecture | None = None
     task: Task | None = None
     data: DataSettings
@@ -147,31 +138,5 @@ _KEYS = {
 }
 
 
-def _describe(error: Any) -> str:
-    where = ".".join(map(str, error["loc"]))
-    if error["type"] in ("extra_forbidden", "unexpected_keyword_argument"):
-        table, _, key = where.rpartition(".")
-        known = _KEYS.get(table, [])
-        near = difflib.get_close_matches(key, known, 1)
-        hint = f"did you mean {near[0]}?" if near else f"the keys are {', '.join(known)}"
-        return f"{where} is not a setting; {hint}"
-    if error["type"] == "missing":
-        return f"{where} is missing"
-    if error["type"] == "value_error":
-        return f"{where}: {error['ctx']['error']}".removeprefix(": ")
-    return f"{where}: {error['msg'].lower()}, got {error['input']!r:.60}"
-
-
 def read_settings(path: Path) -> Settings:
-    try:
-        if path.stat().st_size > MAX_BYTES:
-            raise InputError(f"{str(path)!r} is past the limit of 1 MiB for settings")
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-        return Settings.model_validate(document, context=path.parent)
-    except OSError as error:
-        raise InputError(f"cannot read {str(path)!r}: {error.strerror}") from error
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{str(path)!r} is not TOML in UTF-8: {error}") from error
-    except pydantic.ValidationError as error:
-        problems = "".join(f"\n  {_describe(problem)}" for problem in error.errors())
-        raise InputError(f"in {str(path)!r}:{problems}") from None
+    return read_toml(path, Settings, _KEYS, InputError)
