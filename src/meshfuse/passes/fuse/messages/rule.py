@@ -18,7 +18,9 @@ from meshfuse import internals
 from meshfuse.graph.calls import call_named
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
+from meshfuse.graph.effects import Effects
 from meshfuse.graph.motion import closure
+from meshfuse.graph.recognise.norms import as_norm
 from meshfuse.graph.recognise.spellings import SegmentReduction
 from meshfuse.graph.values import elements, is_tensor, tensor
 from meshfuse.ops.copies import snapshot
@@ -35,10 +37,12 @@ from meshfuse.passes.profit import MIN_BYTES_WITH_PLAN, SEGMENT_MIN_ROW_BYTES
 from meshfuse.rows.program import UnsupportedError
 
 
-def _is_plain_sum(region: Region) -> bool:
-    """Whether it only sums the rows of tensors that are in memory, which `norm` can take in."""
+def _is_plain_sum(region: Region, effects: Effects) -> bool:
+    """Whether it only normalises, adds and sums rows that are in memory, which is for `norm`."""
     root, *others = region.roots
-    work = (node for node, step in region.steps.items() if step.kind is not Kind.VIEW)
+    work = {node for node, step in region.steps.items() if step.kind is not Kind.VIEW}
+    norms = [found for node in work for found in as_norm(node, effects)]
+    work -= {node for found in norms for node in (found.node, *found.members)}
     is_plain = all(node is root.node or call_named(node, "add") for node in work)
     return is_plain and not others and root.kind in ("sum", "mean")
 
@@ -169,7 +173,7 @@ def _fuse(last: SegmentReduction, context: Context) -> str | None:
     if not fits_a_kernel(last.node, last.dim):
         raise Decline("its rows are too wide for one kernel, or their shape is not fixed")
     region = _with_siblings(last, Finder(editor.effects), editor)
-    if _is_plain_sum(region):
+    if _is_plain_sum(region, editor.effects):
         return None
     require_regular(*region.results)
     require_kernels(
