@@ -85,7 +85,7 @@ def test_random_steppers_match_eager_through_inductor(chance):
     steppers = []
     while len(steppers) < STEPPERS_IN_A_GRAPH:
         source = grammars.draw_program(grammars.STEPPER, chance.choice, most_lines=6)
-        scope = {"torch": torch, "__name__": __name__} | grammars.SIZES
+        scope = {"torch": torch} | grammars.SIZES
         exec(source, scope)
         arguments = grammars.STEPPER.arguments(False)
         with suppress(RuntimeError):  # such as a copy between views that overlap
