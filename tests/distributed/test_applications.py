@@ -190,8 +190,14 @@ def test_bad_data_on_another_rank_loses_no_step(tmp_path):
     assert State.load(tmp_path / "run/state.npz").step == 3  # a validation took one read
 
 
-def test_teams_that_do_not_divide_the_batch_are_refused(tmp_path):
-    arguments = forecast_arguments(tmp_path / "out.nc", "--graph-ranks=1")
+def test_teams_that_do_not_divide_the_ranks_are_refused(tmp_path):
+    arguments = forecast_arguments(tmp_path / "out.nc", "--graph-ranks=3")
     statuses, output = Job(2, command, "graphcast", *arguments).finish()
     assert statuses == [1, 1]
-    assert "2 graphs, which do not divide the ensemble of 1" in output
+    assert "3 ranks for each graph do not divide the job's 2" in output
+
+
+def test_a_team_without_a_forecast_waits(tmp_path):
+    run(2, "graphcast", *forecast_arguments(tmp_path / "out.nc", "--graph-ranks=1"))
+    ours = xr.load_dataset(tmp_path / "out.nc", decode_timedelta=True)
+    assert deviation(ours, forecast(tmp_path / "one.nc")) < TOLERANCE
