@@ -21,7 +21,7 @@ from meshfuse.rows.program import FEATURE_REDUCTIONS, Output, Program, Source, V
 from meshfuse.rows.segments import RECEIVERS
 
 THIN = 8  # a value is thin if the widest has this many times its elements
-TYPICAL_DEGREE = 4
+TYPICAL_DEGREE = 4  # edges a segment, assumed when choosing the index to walk
 KEPT_DTYPE = "float32"
 
 
@@ -169,10 +169,8 @@ class _Planner:
 
         def elements(index: int) -> float:
             more = (at for at in places if at not in cones[index])
-            shared = {
-                index: 1 / TYPICAL_DEGREE,
-                "parameter": 0,
-            }  # by the edges that one load serves
+            # A segment's row is loaded once for all its edges, and a parameter once for all.
+            shared = {index: 1 / TYPICAL_DEGREE, "parameter": 0}
             return sum(self._program[at].size * shared.get(places[at][1], 1) for at in more)
 
         return min(cones, key=elements)

@@ -9,6 +9,7 @@ Near miss: the plain sum of a matmul's result, which `norm` or `segment_sum` tak
 """
 
 import functools
+import math
 import operator
 
 import torch
@@ -96,7 +97,7 @@ def _require_gain(region: Region, context: Context) -> None:
     largest = max(on_edges, key=lambda n: (elements(tensor(n).shape) or 0) * tensor(n).itemsize)
     context.require_large(largest, MIN_BYTES_WITH_PLAN)
     axis = region.steps[largest].axis if largest in region.steps else region.roots[0].dim
-    size = torch.Size(features(largest, axis)).numel() * tensor(largest).itemsize
+    size = math.prod(features(largest, axis)) * tensor(largest).itemsize
     context.require_gain(size >= SEGMENT_MIN_ROW_BYTES, f"rows of {size} bytes do not repay a sort")
 
 
