@@ -49,8 +49,8 @@ SPLIT_MIN_CPU_MULTIPLIES = 1 << 21  # that the split has to save
 AMX_SPEED = 4
 # With dynamic shapes, the graph is kept until a table has this many times the gathered rows.
 SPLIT_MAX_TABLE_GROWTH = 1.25
-# A difference of two rows makes each edge read a second float32 table, where it would have read two
-# rows and written and read their difference. The table itself takes several passes over the nodes.
+# The gradient of a difference of two rows is summed in the output's width instead of the table's,
+# which saves a matmul on the edges and costs a few passes over the nodes.
 DIFFERENCE_MAX_WIDENING = 2
 DIFFERENCE_MIN_DEGREE = 4
 

@@ -116,11 +116,11 @@ def test_towers_with_inputs_of_their_own_stay_apart():
     assert check(fn, arguments, ALONE).applied["split_linear"] == 2
 
 
-def smooth_field(dtype, nodes=400, width=32):
-    """Neighbours differ by a hundredth. One channel is constant, at 54,000."""
+def smooth_field(dtype, nodes=40, width=32):
+    """Two far clusters, in each of which neighbours differ by a millionth of that distance."""
     x = torch.sin(torch.arange(nodes)[:, None] * 0.01 * torch.randn(width) + 6 * torch.rand(width))
-    x[:, 0], x[:, 1] = 54_000, 300 + x[:, 1]
-    senders = index(nodes - 1, 4 * nodes)
+    x[: nodes // 2, 0], x[nodes // 2 :, 0] = 54_000, -54_000
+    senders = 2 * index(nodes // 2, 4 * nodes)
     return x.to(DEVICE, dtype).requires_grad_(), senders, senders + 1
 
 
@@ -136,55 +136,44 @@ DIFFERENCES = {
 }
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:])
-@pytest.mark.parametrize("options", [ALONE, FORCE], ids=["alone", "fused"])
+def matmuls_on_edges(graph, edges):
+    matmuls = graph.graph.find_nodes(op="call_function", target=torch.ops.aten.mm.default)
+    return [node for node in matmuls if len(node.meta["val"]) == edges]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", DIFFERENCES)
-def test_differences_on_a_smooth_field(name, options, dtype):
-    arguments = *smooth_field(dtype, 60 if options is FORCE else 400), weight(32, 32, dtype=dtype)
-    backend = check(DIFFERENCES[name], arguments, options)
-    assert "difference_term" in backend.rewritten[0].code
+def test_differences_on_a_smooth_field(name, dtype):
+    x, senders, receivers = smooth_field(dtype)
+    backend = check(DIFFERENCES[name], (x, senders, receivers, weight(32, 32, dtype=dtype)))
     assert not backend.reasons("split_linear")
-    assert len(backend.calls("sum_segments")) == 2 * (options is FORCE)
+    assert len(backend.calls("sum_segments")) == 2
+    assert not matmuls_on_edges(backend.graphs[1], len(senders))
 
 
 def test_differences_of_float32_rows_under_autocast_through_inductor():
     fn = DIFFERENCES["after the centre"]
-    arguments = *smooth_field(torch.float32), weight(32, 32)
-    settings = {"context": lambda: torch.autocast(DEVICE, torch.bfloat16), "eps": 2**-9}
-    backend = check(fn, arguments, ALONE, **settings)
-    assert "project_centred" in backend.rewritten[0].code
+    x, senders, receivers = smooth_field(torch.float32)
+    arguments = x, senders, receivers, weight(32, 32)
+    settings = {"context": lambda: torch.autocast(DEVICE, torch.half)}
+    assert not matmuls_on_edges(check(fn, arguments, **settings).graphs[1], len(senders))
     torch.compiler.reset()
-    assert_same(fn, arguments, lambda fn: compile_for_real(fn, options=ALONE), **settings)
+    assert_same(fn, arguments, compile_for_real, **settings)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-def test_edge_conv_gathers_two_tables_and_keeps_no_differences(dynamic):
+def test_edge_conv_on_a_batch(dynamic):
     def fn(x, at, w):
         own = x[:, at[1]]
         return F.linear(torch.cat([own, x[:, at[0]] - own], -1), w)
 
-    arguments = (
-        rand(2, NODES, 8, dtype=torch.half),
-        edges() - 1,
-        weight(WIDTH, 16, dtype=torch.half),
-    )
-    forward = check(fn, arguments, ALONE, dynamic=dynamic).graphs[0].graph
-    gathers = forward.find_nodes(op="call_function", target=torch.ops.aten.index.Tensor)
-    assert [node.meta["val"].shape[-1] for node in gathers] == [WIDTH, WIDTH]
+    arguments = rand(2, NODES, 8), edges() - 1, weight(WIDTH, 16)
+    assert "projected 2 of 2" in str(check(fn, arguments, ALONE, dynamic=dynamic).report)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "cast", "other", "reason"),
-    [
-        (torch.float32, False, False, "would lose digits"),
-        (torch.float32, True, False, "may hold the differences"),
-        (torch.float16, False, True, "two rows of one table"),
-    ],
-)
-def test_differences_that_stay_on_the_edges(dtype, cast, other, reason):
+def test_rows_of_two_tables_stay_on_the_edges():
     def fn(x, s, r, w):
-        return F.linear(torch.cat([x[r] * 0, (x + 0 if other else x)[s] - x[r]], -1), w)
+        return F.linear((x + 0)[s] - x[r], w)
 
-    arguments = *smooth_field(dtype), weight(32, 64, dtype=dtype)
-    backend = check(fn, arguments, ALONE, context=lambda: torch.autocast(DEVICE, torch.half, cast))
-    assert reason in backend.reasons("split_linear")
+    backend = check(fn, (*smooth_field(torch.float32), weight(32, 32)), ALONE)
+    assert "two rows of one table" in backend.reasons("split_linear")

@@ -33,7 +33,6 @@ from meshfuse.graph.recognise.spellings import (
 from meshfuse.graph.values import elements, is_one, same_shape, same_size, tensor
 from meshfuse.ops.alignment import aligned
 from meshfuse.ops.cublas import has_epilogue_for
-from meshfuse.ops.differences import difference_term
 from meshfuse.ops.layer import judged_width, kernel_wins
 from meshfuse.ops.mlp import IDENTITY, mlp
 from meshfuse.ops.sum_terms import sum_terms
@@ -249,9 +248,7 @@ def affine(node: Node, context: Context) -> str | None:
         layers.append(following)
 
     linears = [linear for layer in layers for linear in layer.linears]
-    # That term's gradient is written out, so summing it by the plans costs less than atomics.
-    subtracts = any(addend.target is difference_term for addend in first.addends)
-    if not (linears or subtracts) or (first.shift and not first.linears):
+    if not linears or (first.shift and not first.linears):
         return None
     result = layers[-1].result
     require_kernels(*(linear.node for linear in linears), *first.splits)

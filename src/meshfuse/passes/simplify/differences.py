@@ -1,14 +1,15 @@
 """Part of `split_linear`: a piece that is the difference of two rows of one table, as in EdgeConv.
 
-    linear(x[s] - x[r], W)   ->   p[s] + (-p)[r]      where p = x W^T
+    linear(x[s] - x[r], W)   ->   linear((x[s] - x[r]).detach(), W) + plus[s] + minus[r]
 
-Eager subtracts first, so this is as accurate only if `p` has many more digits than the result (see
-`ops.differences`). Near miss: a linear in float32.
+The two tables hold zeros, through which `x` gets its gradient by a matmul on the nodes (see
+`ops.differences`). The result itself stays a product on the edges: eager subtracts first, often
+exactly, and `p[s] - p[r]` would lose the digits in which near neighbours differ.
+Near miss: rows of two different tables.
 """
 
 from dataclasses import dataclass
 
-import torch
 from torch.fx import Node
 
 from meshfuse.graph.decisions import Decline
@@ -16,8 +17,7 @@ from meshfuse.graph.editor import Editor
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.recognise.spellings import Gather, Linear, as_gather, functional
 from meshfuse.graph.values import elements, same_shape, tensor
-from meshfuse.ops.copies import snapshot
-from meshfuse.ops.differences import difference_term, project_centred
+from meshfuse.ops.differences import difference_tables
 from meshfuse.passes import profit
 from meshfuse.passes.context import Context
 
@@ -30,8 +30,9 @@ class Difference:
 
 
 def as_difference(node: Node, effects: Effects) -> Difference | None:
+    """None also where no gradient flows, since only backward gains."""
     call = functional(node, effects, "sub", "subtract")
-    if call is None or node.kwargs or len(node.args) != 2:
+    if call is None or node.kwargs or len(node.args) != 2 or not tensor(node).requires_grad:
         return None
     plus, minus = (as_gather(n, effects) if isinstance(n, Node) else None for n in node.args)
     if not plus or not minus or not plus.dim == minus.dim < tensor(node).ndim - 1:
@@ -41,13 +42,9 @@ def as_difference(node: Node, effects: Effects) -> Difference | None:
 
 
 def check_difference(found: Difference, linear: Linear, context: Context) -> None:
-    """Decline unless the difference can be taken after the linear, and that pays."""
+    """Decline unless backward can subtract after it has summed, and that pays."""
     editor, table, node = context.editor, found.plus.table, linear.node
-    given, dtype = tensor(table), tensor(node).dtype
-    if dtype not in (torch.float16, torch.bfloat16):
-        raise Decline(f"in {dtype}, subtracting after the linear would lose digits")
-    if given.dtype != dtype and (given.dtype, dtype) != (torch.float32, torch.bfloat16):
-        raise Decline(f"{dtype} may hold the differences of a table in {given.dtype}, but not it")
+    given = tensor(table)
     if found.minus.table is not table or not elements(given.shape):
         raise Decline("the difference is not of two rows of one table")
     nodes, edges = elements(given.shape) or 0, elements(tensor(found.node).shape) or 0
@@ -62,20 +59,12 @@ def check_difference(found: Difference, linear: Linear, context: Context) -> Non
     )
     for gather in (found.plus, found.minus):
         editor.check_movable(gather.node, node, [table, gather.index, gather.node])
-        if tensor(node).requires_grad and editor.effects.write_between(gather.index, node):
-            raise Decline("backward would keep an index that is written later")
     editor.check_movable(found.node, node, [found.node])
 
 
-def emit_difference(
+def emit_tables(
     editor: Editor, found: Difference, linear: Linear, weight: Node
-) -> tuple[Node, list[Node]]:
-    """The projected table, and the term for the weight's gradient if there is one."""
-    node, table, dim = linear.node, found.plus.table, found.plus.dim
-    projected = editor.emit(node, project_centred, table, weight, dim)
-    if not (tensor(node).requires_grad and tensor(weight).requires_grad):
-        return projected, []
-    kept = [table, found.plus.index, found.minus.index]
-    if editor.may_change_later(table, node):
-        kept[0] = editor.emit(node, snapshot, table, tensor(table).dtype)
-    return projected, [editor.emit(node, difference_term, kept[0], weight, *kept[1:], dim)]
+) -> list[tuple[Node, Gather]]:
+    """The two tables of zeros, each with the gather that it follows."""
+    tables = editor.emit(linear.node, difference_tables, found.plus.table, weight)
+    return list(zip(editor.emit_items(linear.node, tables), (found.plus, found.minus), strict=True))

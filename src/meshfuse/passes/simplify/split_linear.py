@@ -35,14 +35,14 @@ from meshfuse.passes.simplify.differences import (
     Difference,
     as_difference,
     check_difference,
-    emit_difference,
+    emit_tables,
 )
 
 
 @dataclass(frozen=True)
 class _Term:
     pieces: list[Node]
-    source: Gather | Difference | None  # set if the one piece is projected before it is gathered
+    source: Gather | Difference | None  # set if the one piece has work that moves to the nodes
 
 
 def _saved_multiplies(gather: Gather, outputs: int) -> int:
@@ -80,7 +80,7 @@ def _guard_proportions(gather: Gather) -> None:
 
 
 def _differences(linear: Linear, pieces: list[Node], context: Context) -> dict[Node, Difference]:
-    """The pieces that subtract rows, where the linear can come first. The others are reported."""
+    """The pieces that subtract rows and can get their gradient on the nodes. Reports the others."""
     found = {}
     for piece in pieces:
         if difference := as_difference(piece, context.editor.effects):
@@ -142,24 +142,21 @@ def _rewrite(editor: Editor, linear: Linear, terms: list[_Term]) -> None:
     node, dtype = linear.node, tensor(linear.node).dtype
     widths = [sum(int(tensor(piece).shape[-1]) for piece in term.pieces) for term in terms]
     tables: list[tuple[Node, Gather]] = []
-    dense, inputs, weights = [], [], []
+    inputs, weights = [], []
     for term, columns in zip(terms, editor.emit_columns(node, linear, widths), strict=True):
         weight = editor.emit_cast(node, columns, dtype)
         if isinstance(source := term.source, Gather):
             tables.append((_emit_projection(editor, linear, source, weight), source))
-        elif source:
-            projected, zeros = emit_difference(editor, source, linear, weight)
-            tables += [
-                (projected, source.plus),
-                (editor.emit(node, "neg", projected), source.minus),
-            ]
-            dense += zeros
-        else:
-            x = term.pieces[0]
-            x = editor.emit(node, torch.cat, term.pieces, -1) if len(term.pieces) > 1 else x
-            inputs.append(editor.emit_kept(node, x, linear))
-            weights.append(weight)
-    gathered = [*_emit_gathers(editor, node, tables), *dense]
+            continue
+        x = term.pieces[0]
+        x = editor.emit(node, torch.cat, term.pieces, -1) if len(term.pieces) > 1 else x
+        x = editor.emit_kept(node, x, linear)
+        if source:
+            tables += emit_tables(editor, source, linear, weight)
+            x = editor.emit(node, "detach", x)
+        inputs.append(x)
+        weights.append(weight)
+    gathered = _emit_gathers(editor, node, tables)
     bias = linear.bias and editor.emit_cast(node, linear.bias, dtype)
     editor.replace((node, editor.emit(node, sum_terms, gathered, inputs, weights, bias, dtype)))
 
