@@ -1,6 +1,7 @@
 """The rule `messages`: any work between gathers and reductions, without a row for each edge."""
 
 import math
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -22,6 +23,10 @@ from support import (
     wide_on_edges,
 )
 from torch.utils.checkpoint import checkpoint
+
+from meshfuse.passes.fuse.messages import rule
+from meshfuse.passes.fuse.messages.region import reduction_of
+from meshfuse.rows.schedule import read_stage
 
 HEADS, SIZE = 3, 12  # neither is a power of two
 WIDTH = HEADS * SIZE
@@ -269,6 +274,21 @@ def test_two_layers_without_a_linear_between_them():
         return x
 
     fused(fn, (rand(NODES, 8), rand(EDGES, 1), index(), index()), 2, eps=1e-6)
+
+
+def test_the_search_for_other_reductions_ends_at_the_next_layer(monkeypatch):
+    def looks(layers):
+        def fn(x, senders, receivers):
+            for _ in range(layers):
+                rows = x[senders].sin()
+                x = reduce(rows, receivers, "sum", 4) + reduce(rows, receivers, "amax", 4)
+            return x
+
+        monkeypatch.setattr(rule, "reduction_of", spy := Mock(wraps=reduction_of))
+        fused(fn, (rand(4, 4, grad=False), index(4, 5), index(4, 5)), layers)
+        return spy.call_count
+
+    assert looks(6) < 3 * looks(3)
 
 
 def test_a_table_may_be_overwritten_afterwards():

@@ -9,6 +9,7 @@ Near miss: the plain sum of a matmul's result, which `norm` or `segment_sum` tak
 """
 
 import functools
+import itertools
 import math
 import operator
 
@@ -23,7 +24,7 @@ from meshfuse.graph.effects import Effects
 from meshfuse.graph.motion import closure
 from meshfuse.graph.recognise.norms import as_norm
 from meshfuse.graph.recognise.spellings import SegmentReduction
-from meshfuse.graph.values import elements, is_tensor, tensor
+from meshfuse.graph.values import elements, tensor
 from meshfuse.ops.copies import snapshot
 from meshfuse.ops.messages import messages
 from meshfuse.ops.plan import index_plan
@@ -65,29 +66,39 @@ def _early_readers(region: Region) -> list[Node] | None:
     return None if not region.inputs.isdisjoint([*early, *region.results]) else early
 
 
+def _neighbours(last: Node, region: Region, effects: Effects, *, later: bool) -> list[Node]:
+    """The reductions on one side of `last` that neither need it nor are needed by it.
+
+    The search ends at the next layer, so that a deep network takes linear time.
+    """
+    found, related, node = [], {last}, last
+    while (node := node.next if later else node.prev).op not in ("root", "output"):
+        if is_related := not related.isdisjoint(node.all_input_nodes if later else node.users):
+            related.add(node)
+        if node in region.steps or not (node.target is messages or reduction_of(node, effects)):
+            continue
+        if is_related:
+            break
+        found.append(node)
+    return found
+
+
 def _with_siblings(last: SegmentReduction, finder: Finder, editor: Editor) -> Region:
     """Other reductions of the same message join it, as PNA's mean, deviation, min and max do."""
-    region = finder.region([last])
-    scatters = (u for node in closure([last.index], _index_views) for u in node.users)
-    # Other layers reduce by the same index, but they come before this one or after it.
-    before = closure([last.node], lambda node: node.all_input_nodes)
-    after = closure([last.node], lambda node: node.users)
-    for node in sorted(set(scatters).difference(before, after), reverse=True):
-        other = None if node in region.steps else reduction_of(node, editor.effects)
+    region, effects = finder.region([last]), editor.effects
+    sides = (_neighbours(last.node, region, effects, later=later) for later in (False, True))
+    for node in sorted(itertools.chain(*sides), reverse=True):
+        other = None if node in region.steps else reduction_of(node, effects)
         if other is None or not reduce_alike(other, last) or not fits_a_kernel(node, other.dim):
             continue
-        if not editor.effects.same_mode(node, last.node):
+        if not effects.same_mode(node, last.node):
             continue
         if any(finder.shares_rows(other, root) for root in region.roots):
             wider = finder.region([*region.roots, other])
             early = _early_readers(wider)
-            if early is not None and all(map(editor.effects.is_removable, early)):
+            if early is not None and all(map(effects.is_removable, early)):
                 region = wider
     return region
-
-
-def _index_views(node: Node) -> list[Node]:
-    return [u for u in node.users if is_tensor(u) and not tensor(u).is_floating_point()]
 
 
 def _require_gain(region: Region, context: Context) -> None:
