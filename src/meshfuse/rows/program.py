@@ -25,6 +25,12 @@ Source = Literal["edge", "parameter"] | int
 
 FEATURE_REDUCTIONS = ("sum", "max", "min")
 PREDICATES = ("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not")
+STEPS = ("ceil", "floor", "rint", "trunc")
+# These have the same name in ATen and in CUDA's libdevice.
+LIBRARY = """
+    acos acosh asin asinh atan atan2 atanh copysign cosh erfc erfinv exp2 expm1 fmod hypot lgamma
+    log10 log1p log2 pow sinh tan tanh trunc
+""".split()
 _NOT_POINTWISE = ("load", "constant", "align", "broadcast", "reshape", *FEATURE_REDUCTIONS)
 
 
@@ -45,6 +51,10 @@ class Value(NamedTuple):
     @property
     def is_over_segments(self) -> bool:
         return self.op.startswith("segment_")
+
+    @property
+    def is_reduction(self) -> bool:
+        return self.op in FEATURE_REDUCTIONS or self.is_over_segments
 
     @property
     def is_pointwise(self) -> bool:

@@ -5,9 +5,13 @@ has to wait for the next stage, so softmax attention is three: the scores and th
 of the exponentials, and the weighted sum. In backward, each gathered table's gradient is a sum over
 the segments of the index that gathered it.
 
-One policy decides what passes from a stage to a later one, backward's included. Reductions are
-kept. Thin values of an edge, such as a score for each head, are kept if computing them again would
-read more. Whole rows of an edge are always computed again, and so never reach memory.
+One policy decides what passes from a stage to a later one, backward's included. Reductions over
+segments are kept. Thin values of an edge, such as a score for each head, are kept if computing them
+again would read more. Whole rows of an edge are computed again, and so never reach memory.
+
+What a maximum or minimum is taken of has to have the same bits in every stage, or no row would
+equal the result. So sums over features that lead to one are kept, since another kernel might add in
+another order. Stages that repeat the work after those sums fuse no multiply-adds.
 """
 
 import functools
@@ -17,12 +21,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from meshfuse.rows.program import FEATURE_REDUCTIONS, Output, Program, Source, Value
+from meshfuse.rows.program import STEPS, Output, Program, Source, Value
 from meshfuse.rows.segments import RECEIVERS
 
 THIN = 8  # a value is thin if the widest has this many times its elements
 TYPICAL_DEGREE = 4  # edges a segment, assumed when choosing the index to walk
 KEPT_DTYPE = "float32"
+_EXTREMES = ("max", "min", "segment_max", "segment_min")
 
 
 class Stage(NamedTuple):
@@ -31,7 +36,7 @@ class Stage(NamedTuple):
     values: tuple[Value, ...]
     outputs: tuple[Output, ...]
     is_precise: bool  # whether float32's accuracy is needed
-    is_exact: bool  # whether another stage has to compute the same bits, to find a maximum's ties
+    is_exact: bool  # whether another stage has to compute the same bits, to compare with a maximum
 
 
 class Launch(NamedTuple):
@@ -82,7 +87,16 @@ class _Planner:
         self._program, self._next_slot = program, first_slot
         self._kept: dict[int, tuple[int, Source]] = {}
         self._walks: list[_Walk] = []
-        self._widest = max(program[v].size for v in program.cone(o.value for o in outputs))
+        values = [program[at] for at in program.cone(output.value for output in outputs)]
+        self._widest = max(value.size for value in values)
+        shapes = {value.shape for value in values if value.size == self._widest}
+        self._head_shapes = {shape[1:] for shape in shapes if shape[1:] != shape[:-1]}
+        # For each maximum or minimum, the work from the reductions before it to its operand.
+        self._compared = [
+            set(program.cone(value.operands, lambda at: program[at].is_reduction))
+            for value in values
+            if value.op in _EXTREMES
+        ]
 
     def _write(self, walk: _Walk, output: Output) -> int:
         walk.outputs[slot := self._next_slot] = output
@@ -102,13 +116,16 @@ class _Planner:
 
     def _is_worth_keeping(self, position: int, index: int) -> bool:
         value = self._program[position]
-        if value.op in FEATURE_REDUCTIONS:
-            return True  # another kernel might add in another order, and miss a maximum by a bit
-        is_thin = value.is_pointwise and value.size * THIN <= self._widest
+        if value.op == "sum" and any(position in work for work in self._compared):
+            return True
+        # A mean over many heads is small beside the widest value, but it is still a whole row.
+        is_thin = value.size * THIN <= self._widest and value.shape not in self._head_shapes
+        if not is_thin or not value.is_pointwise:
+            return is_thin and value.is_reduction
         places = {at: place for at in self._cone(position) if (place := self._place(at))}
         reads = [at for at, (_, source) in places.items() if source not in (index, "parameter")]
         read = sum(self._program[at].size for at in reads)
-        return is_thin and read > value.size and not self._program.is_boolean(position)
+        return read > value.size and not self._program.is_boolean(position)
 
     def _fill(self, walk: _Walk) -> None:
         """Find what `walk` computes, and have earlier ones write what it should load instead."""
@@ -175,6 +192,16 @@ class _Planner:
 
         return min(cones, key=elements)
 
+    def is_exact(self, walk: _Walk) -> bool:
+        """Whether it computes a maximum's operand, some of which two walks compute."""
+        return any(
+            sum(at in each.computes for each in self._walks) > 1
+            for work in self._compared
+            if not work.isdisjoint(at for at in walk.computes if self._program[at].is_pointwise)
+            for at in work
+            if self._program[at].is_pointwise
+        )
+
 
 def _launch(program: Program, walk: _Walk, is_precise: bool, is_exact: bool) -> Launch:
     """Numbers the walk's values, tensors and indices from zero, so equal stages are equal text."""
@@ -216,8 +243,10 @@ def schedule(
     """The slots below `first_slot` are those that the program's loads name."""
     planner = _Planner(program, first_slot, [*forward, *backward])
     (before, results), (after, gradients) = planner.plan(forward), planner.plan(backward)
-    is_exact = any(program[at].op == "eq" for walk in after for at in walk.computes)
+    # The last bit of a quotient decides which way it is rounded to a whole number.
+    is_precise |= any(program[at].op in STEPS for walk in before for at in walk.computes)
     phases = [
-        tuple(_launch(program, w, is_precise, is_exact) for w in ws) for ws in (before, after)
+        tuple(_launch(program, walk, is_precise, planner.is_exact(walk)) for walk in walks)
+        for walks in (before, after)
     ]
     return Schedule(phases[0], phases[1], tuple(results), tuple(gradients))

@@ -81,9 +81,21 @@ def test_any_work_on_rows(name):
         return reduce(MESSAGES[name](x[senders], y[receivers], w, p), receivers)
 
     arguments = *node_rows(2), rand(EDGES), rand(HEADS, SIZE), index(), index()
-    # Backward keeps each reduction over features, and one over the heads is as wide as a head.
-    width = WIDTH if name == "a mean over heads" else SIZE
-    assert not wide_on_edges(fused(fn, arguments, eps=1e-6), width)
+    assert not wide_on_edges(fused(fn, arguments, eps=1e-6), SIZE)
+
+
+def stages(backend):
+    return [read_stage(call.args[2]) for call in backend.calls("walk_segments")]
+
+
+@pytest.mark.parametrize("how", ["sum", "amax"])
+def test_a_mean_over_many_heads_is_kept_only_to_find_a_maximum(how):
+    def fn(x, y, senders, receivers):
+        return reduce((x[senders] * y[receivers]).mean(1).sin(), receivers, how)
+
+    backend = fused(fn, (*node_rows(2, 8, 4), index(), index()), eps=1e-6)
+    is_kept = any(output.kind == "edges" for stage in stages(backend) for output in stage.outputs)
+    assert is_kept == any(stage.is_exact for stage in stages(backend)) == (how == "amax")
 
 
 def attention(q, k, v, a, w, b, senders, receivers, dim=0, nodes=NODES):
@@ -107,7 +119,7 @@ def test_attention_with_an_edge_linear(depth, is_folded, dtype):
     backend = fused(attention, attention_arguments(depth, senders=20, dtype=dtype), eps=eps)
     assert bool(backend.calls("head_matmuls")) == is_folded
     assert not wide_on_edges(backend, WIDTH)
-    assert len(backend.calls("walk_segments")) == 6
+    assert [stage.is_exact for stage in stages(backend)] == [False] * 6
     assert len(backend.calls("sort_index")) == 2
 
 
