@@ -3,7 +3,6 @@
 Each is keyed by the operator's name and takes its arguments. Autograd never sees inside them.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -35,18 +34,42 @@ def _variance(x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool 
     return squares / (x.numel() // squares.numel() - (1 if correction is None else correction))
 
 
+def _remainder(x: Tensor, divisor: Any) -> Tensor:
+    """It has the divisor's sign, where `fmod` has that of `x`."""
+    rest = torch.fmod(torch.as_tensor(x), divisor)
+    return torch.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
+
+
+def _floor_divide(x: Tensor, divisor: Any) -> Tensor:
+    return ((x - _remainder(x, divisor)) / divisor).round()
+
+
+def _rounded_quotient(x: Tensor, divisor: Any, rounding_mode: str) -> Tensor:
+    return _floor_divide(x, divisor) if rounding_mode == "floor" else (x / divisor).trunc()
+
+
+def _round(x: Tensor, decimals: int) -> Tensor:
+    scale = 10.0 ** abs(decimals)
+    return (x * scale).round() / scale if decimals > 0 else (x / scale).round() * scale
+
+
+def _is_negative(x: Tensor) -> Tensor:
+    return torch.copysign(torch.ones(()), x) < 0
+
+
 FORMULAS: dict[str, Callable[..., Tensor]] = {
     **dict.fromkeys(("mm", "bmm", "mv", "dot"), _dot_products),
+    "bitwise_xor": lambda a, b: (a | b) & ~(a & b),
     "clamp": _clamp,
     "clamp_min": _clamp,
     "clamp_max": lambda x, max: _clamp(x, None, max),
-    "cosh": lambda x: (x.exp() + (-x).exp()) / 2,
-    "exp2": lambda x: (x * math.log(2)).exp(),
-    "log2": lambda x: x.log() / math.log(2),
-    "log10": lambda x: x.log() / math.log(10),
+    "div": _rounded_quotient,
+    "floor_divide": _floor_divide,
+    "logical_xor": lambda a, b: (a != 0) != (b != 0),
     "reciprocal": lambda x: torch.div(torch.ones(()), x),
+    "remainder": _remainder,
+    "round": _round,
     "sign": lambda x: (x > 0).float() - (x < 0).float(),
-    "sinh": lambda x: (x.expm1() - (-x).expm1()) / 2,
-    "tan": lambda x: x.sin() / x.cos(),
+    "signbit": _is_negative,
     "var": _variance,
 }

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 
-from meshfuse.rows.program import FEATURE_REDUCTIONS, Shape, Value, padded
+from meshfuse.rows.program import FEATURE_REDUCTIONS, LIBRARY, Shape, Value, padded
 from meshfuse.rows.schedule import Stage
 
 # The functions of a stage, in the order in which the kernel takes them, with their parameters.
@@ -21,11 +21,11 @@ FUNCTIONS = {
     "write_segments": "outputs, partials, sums, item, length, counts",
     "write_totals": "outputs, totals, row",
 }
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|"}
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|"}
 _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _PREFIX = {"neg": "-1.0 * ", "not": "~"}  # Triton negates by subtracting, which loses -0.0
 _TRITONS = ("abs", "ceil", "cos", "erf", "floor", "log", "rsqrt", "sin", "where")
-_TAKE_PRECISION = ("exp", "sigmoid", "sqrt")  # the rest are in `kernels.graph.pointwise` too
+_TAKE_PRECISION = ("div", "exp", "sigmoid", "sqrt")  # the rest are in `kernels.graph.pointwise` too
 _NEUTRAL = {"sum": 0.0, "mean": 0.0, "max": -math.inf, "min": math.inf}
 
 
@@ -131,6 +131,8 @@ class _Printer:
             return f" {_INFIX[op]} ".join(names)
         if op in _PREFIX:
             return _PREFIX[op] + names[0]
+        if op in LIBRARY or op == "rint":
+            return f"libdevice.{op}({', '.join(names)})"
         names += [str(self._stage.is_precise)] * (op in _TAKE_PRECISION)
         return f"{'tl.' * (op in _TRITONS)}{op}({', '.join(names)})"
 

@@ -14,15 +14,21 @@ from torch import Tensor
 
 from meshfuse import internals
 from meshfuse.rows.formulas import FORMULAS
-from meshfuse.rows.program import PREDICATES, Program, Shape, Source, UnsupportedError, squeezed
+from meshfuse.rows.program import (
+    LIBRARY,
+    PREDICATES,
+    Program,
+    Shape,
+    Source,
+    UnsupportedError,
+    squeezed,
+)
 
-_POINTWISE = {
-    name: name
-    for name in """
-        abs add ceil cos div eq erf exp expm1 floor ge gt le log log1p lt maximum minimum
-        mul ne neg pow rsqrt sigmoid sin sqrt sub tanh where
-    """.split()
-}
+_BASIC = """
+    abs add ceil cos div eq erf exp floor ge gt le log lt maximum minimum mul ne neg rsqrt sigmoid
+    sin sqrt sub where
+""".split()
+_POINTWISE = {name: name for name in (*_BASIC, *LIBRARY)} | {"round": "rint"}
 _POINTWISE |= {
     f"{kind}_{name}": name for kind in ("logical", "bitwise") for name in ("and", "or", "not")
 }
@@ -104,7 +110,9 @@ class Recorder(internals.DispatchMode):
 
     def _recording_of(self, name: str, kwargs: dict[str, Any]) -> Any:
         if name in _POINTWISE:
-            return None if kwargs.get("rounding_mode") else self._pointwise
+            return (
+                None if kwargs.get("rounding_mode") or kwargs.get("decimals") else self._pointwise
+            )
         if name in ("expand", "broadcast_in_dim"):
             return self._expand
         kinds: list[tuple[Container[str], Any]] = [

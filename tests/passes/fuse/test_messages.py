@@ -71,6 +71,10 @@ MESSAGES = {
         F.normalize(a - b, dim=-1) * F.normalize(b * (w[:, None, None] > 0), 1, 2)
     ),
     "flattened heads": lambda a, b, w, p: (a * b.softmax(-1)).flatten(1) * p.flatten(),
+    "angles": lambda a, b, w, p: torch.atan2(a, b) + a.atan() * b.erfc() + (a / 9).asin().sinh(),
+    "periodic": lambda a, b, w, p: (
+        (a - b) % 1.5 + a - 2 * (a / 2).round() + (b // 0.75).detach() * a
+    ),
     "in place": lambda a, b, w, p: (a + b).mul_(w.view(-1, 1, 1)).tanh_(),
 }
 

@@ -124,7 +124,9 @@ def _can_be_recorded(node: Node, step: Step) -> bool:
             }
             inputs = [value.requires_grad_() for at, value in values.items() if is_float(at)]
             result = run_call(node, values)
-            if result.requires_grad and tensor(node).requires_grad:
+            # `a // b` has no derivative, so a program that works takes no gradient through it.
+            has_derivative = result.grad_fn and "NotImplemented" not in result.grad_fn.name()
+            if has_derivative and tensor(node).requires_grad:
                 grad = recorder.load(len(shapes), "edge", result.shape)
                 torch.autograd.grad(result, inputs, grad, allow_unused=True)
     except UnsupportedError:
