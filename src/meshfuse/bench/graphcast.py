@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import perf_counter
@@ -62,7 +62,7 @@ class Setup:
     training: Schedule
     long_rollout: int = 12
     forecast_steps: int = 40
-    starts: int = 6
+    starts: int = 5
 
     @functools.cached_property
     def domain(self) -> Domain:
@@ -224,7 +224,8 @@ def fine_tuning(setup: Setup, job: Job) -> Result:
     return Result(cells, figures, None if is_finite else False)
 
 
-def _write_input(setup: Setup, path: Path, start: np.datetime64 = START) -> None:
+def _write_inputs(setup: Setup, starts: Mapping[Path, np.datetime64]) -> None:
+    """A file for each start. All hold the same weather, which takes seconds to draw."""
     history, grid = setup.frames(setup.task.history, torch.device("cpu")), setup.domain.grid
     fields = {name: torch.cat([frame[name] for frame in history]) for name in history[0]}
     dataset = xr.Dataset(
@@ -233,9 +234,10 @@ def _write_input(setup: Setup, path: Path, start: np.datetime64 = START) -> None
     for name, values in fields.items():
         array = xr.DataArray(values, dims=("time", "level", "lat", "lon"))
         dataset[name] = array if name in setup.domain.upper_air else array.squeeze("level")
-    times = start + np.arange(1 - len(history), 1) * setup.task.step
-    axes = {"time": times, "level": list(setup.task.levels), "lat": grid.lat, "lon": grid.lon}
-    dataset.assign_coords(axes).to_netcdf(path)
+    dataset = dataset.assign_coords(level=list(setup.task.levels), lat=grid.lat, lon=grid.lon)
+    for path, start in starts.items():
+        times = start + np.arange(1 - len(history), 1) * setup.task.step
+        dataset.assign_coords(time=times).to_netcdf(path)
 
 
 def whole_command(setup: Setup, _job: Job) -> Result:
@@ -248,7 +250,7 @@ def whole_command(setup: Setup, _job: Job) -> Result:
             return skipped(f"TMPDIR lacks {gibibytes(size)} GiB")
         setup.checkpoint.save(Path(folder, "c.npz"))
         setup.statistics.save(folder)
-        _write_input(setup, Path(folder, "in.nc"))
+        _write_inputs(setup, {Path(folder, "in.nc"): START})
         files = {"checkpoint": "c.npz", "stats": "", "input": "in.nc", "output": "out.nc"}
         command = [sys.executable, "-m", "meshfuse", "graphcast", "forecast", "--dtype=bfloat16"]
         command += [f"--{flag}={os.path.join(folder, file)}" for flag, file in files.items()]
@@ -276,8 +278,7 @@ def further_forecasts(setup: Setup, _job: Job) -> Result:
         setup.checkpoint.save(folder / "c.npz")
         setup.statistics.save(folder)
         inputs = [folder / f"in{place}.nc" for place in range(setup.starts)]
-        for path, start in zip(inputs, starts, strict=True):
-            _write_input(setup, path, start)
+        _write_inputs(setup, dict(zip(inputs, starts, strict=True)))
         to_disk(inputs)  # or the output would wait for the disk behind them
         files = (folder / "c.npz", folder, inputs, steps, folder / "out.nc")
         forecast = Forecast(*files, Runtime(DTYPE), starts=list(starts), selection=five)
