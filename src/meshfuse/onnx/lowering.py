@@ -50,6 +50,9 @@ def _fits_host(form: Form, inputs: Inputs) -> bool:
 
 
 def _check_inputs(node: NodeProto, operator: Operator, inputs: Inputs) -> None:
+    for attribute in node.attribute:
+        if attribute.name == "shape":  # of a random tensor
+            check_size(f"the result of {describe(node)}", attribute.ints, 1)
     for position, value in enumerate(inputs):
         if value is None and not operator.main.input(position).is_optional:
             raise ModelError(f"{describe(node)} lacks its input number {position + 1}")

@@ -10,17 +10,13 @@ from meshfuse.onnx.errors import ModelError
 from meshfuse.onnx.operators import OPERATORS
 from meshfuse.onnx.operators.table import Role
 from meshfuse.onnx.reading import graphs_in, tensors_in
+from meshfuse.onnx.schemas import FIRST_OPSET, LAST_OPSET, Schema, schema_of
 from meshfuse.onnx.structure import describe
 
-FIRST_OPSET = 9
-LAST_OPSET = 29  # the last whose definitions the operators were checked against
 STRUCTURAL = ("Constant", "If")  # which `lowering` writes itself
 
 _STANDARD = "ai.onnx"
 _UNREAD = ("sparse_value", "value_string", "value_strings")  # of Constant
-_FUSED_MATMUL = {"alpha": AttributeProto.FLOAT} | dict.fromkeys(
-    ("transA", "transB", "transBatchA", "transBatchB"), AttributeProto.INT
-)
 
 
 def operator_name(node: NodeProto) -> str:
@@ -42,52 +38,35 @@ def attribute_value(attribute: AttributeProto) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
-def _is_known(name: str, opset: int) -> bool:
-    """Before the first opset, an operator is known if it had its later definition already."""
-    if name not in OPERATORS and name not in STRUCTURAL:
-        return False
-    if "." in name:
-        return True
-    if not 0 < opset <= defs.onnx_opset_version() or not defs.has(name, opset):
-        return False
-    since = defs.get_schema(name, opset).since_version
-    return since <= LAST_OPSET and (
-        since == defs.get_schema(name, max(opset, FIRST_OPSET)).since_version
-    )
-
-
-def _check_schema(node: NodeProto, opset: int) -> None:
-    kinds: dict[str, Any] = _FUSED_MATMUL
-    required, inputs, outputs = set(), (2, 2), (1, 1)
-    if node.domain in ("", _STANDARD):
-        schema = defs.get_schema(node.op_type, opset)
-        kinds = {name: attribute.type for name, attribute in schema.attributes.items()}
-        required = {name for name, attribute in schema.attributes.items() if attribute.required}
-        inputs = schema.min_input, schema.max_input
-        outputs = schema.min_output, schema.max_output
+def _check_schema(node: NodeProto, schema: Schema, opset: int) -> None:
     for what, names, (least, most) in (
-        ("inputs", node.input, inputs),
-        ("outputs", node.output, outputs),
+        ("inputs", node.input, schema.inputs),
+        ("outputs", node.output, schema.outputs),
     ):
         if not least <= len(names) <= most:
             raise ModelError(f"{describe(node)} cannot have {len(names)} {what} in opset {opset}")
     for attribute in node.attribute:
-        if int(kinds.get(attribute.name, -1)) != attribute.type or attribute.ref_attr_name:
+        if schema.attributes.get(attribute.name) != attribute.type or attribute.ref_attr_name:
             raise ModelError(
                 f"{describe(node)} has an attribute {attribute.name!r} that opset {opset} "
                 "does not define, or not with this type"
             )
-    if missing := required - {attribute.name for attribute in node.attribute}:
+    if missing := set(schema.required) - {attribute.name for attribute in node.attribute}:
         raise ModelError(f"{describe(node)} lacks the attribute {min(missing)!r}")
 
 
-def _missing_attributes(node: NodeProto) -> Iterator[str]:
+def _missing_features(node: NodeProto) -> Iterator[str]:
+    """The inputs, outputs and attributes of `node` that its function does not take."""
     if (name := operator_name(node)) in STRUCTURAL:
         yield from (a.name for a in node.attribute if a.name in _UNREAD)
         return
-    parameters = OPERATORS[name].main.parameters
+    form, most_outputs = OPERATORS[name].main, OPERATORS[name].most_outputs
+    if not form.is_variadic and any(node.input[len(form.inputs) :]):
+        yield f"more than {len(form.inputs)} inputs"
+    if most_outputs is not None and any(node.output[most_outputs:]):
+        yield f"more than {most_outputs} outputs"
     for attribute in node.attribute:
-        if (parameter := parameters.get(attribute.name)) is None:
+        if (parameter := form.parameters.get(attribute.name)) is None:
             yield attribute.name
         elif parameter.role is Role.TYPE_CODE and attribute.i not in DTYPES:
             yield f"{attribute.name}={code_name(attribute.i)}"
@@ -113,9 +92,10 @@ def check_support(model: ModelProto) -> None:
     for node in (node for graph in graphs_in(model.graph) for node in graph.node):
         name, domain = operator_name(node), node.domain or _STANDARD
         opset = opsets.get(domain, 0)
-        if "." not in str(node.op_type) and _is_known(name, opset):
-            _check_schema(node, opset)
-            missing |= {f"{name} with {what} (opset {opset})" for what in _missing_attributes(node)}
+        is_listed = "." not in str(node.op_type) and (name in OPERATORS or name in STRUCTURAL)
+        if is_listed and (schema := schema_of(name, opset)):
+            _check_schema(node, schema, opset)
+            missing |= {f"{name} with {what} (opset {opset})" for what in _missing_features(node)}
         else:
             missing.add(f"{repr(name)[1:-1]} (opset {opset or 'not declared'})")
     if missing:

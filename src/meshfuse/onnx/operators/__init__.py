@@ -11,8 +11,11 @@ from meshfuse.onnx.operators import (  # noqa: F401
     layout,
     norms,
     products,
+    random,
     reductions,
     resizing,
+    runtime_attention,
+    runtime_fusions,
     shapes,
 )
 from meshfuse.onnx.operators.table import OPERATORS as OPERATORS

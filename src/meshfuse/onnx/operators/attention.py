@@ -12,7 +12,7 @@ from meshfuse.onnx.operators.layout import pad_with
 from meshfuse.onnx.operators.table import TypeCode, on_tensors
 
 
-def _heads(x: Tensor, count: int) -> Tensor:
+def split_heads(x: Tensor, count: int) -> Tensor:
     """[batch, heads, length, width]"""
     return x if x.ndim == 4 else x.unflatten(-1, (count, -1)).transpose(1, 2)
 
@@ -75,7 +75,7 @@ def attention(
     outputs: int,
     place: Place,
 ) -> list[Tensor]:
-    q, k, v = _heads(query, q_num_heads), _heads(key, kv_num_heads), _heads(value, kv_num_heads)
+    q, k, v = split_heads(query, q_num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
     past = 0 if past_key is None else past_key.shape[2]
     if past_key is not None and past_value is not None:
         k, v = torch.cat([past_key, k], 2), torch.cat([past_value, v], 2)
@@ -111,7 +111,7 @@ def rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Tensor:
-    heads = _heads(x, num_heads)
+    heads = split_heads(x, num_heads)
     width = rotary_embedding_dim or heads.shape[-1]
     cos, sin = ((t if positions is None else t[positions]).unsqueeze(1) for t in (cos, sin))
     pair_axis = -1 if interleaved else -2

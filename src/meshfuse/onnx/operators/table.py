@@ -49,7 +49,8 @@ class Form:
     identifier: str  # its name in a program
     function: Callable[..., Any]
     parameters: dict[str, Parameter]
-    inputs: list[Parameter]  # the last may stand for any number
+    inputs: list[Parameter]
+    is_variadic: bool  # whether the last input stands for any number
 
     def input(self, position: int) -> Parameter:
         return self.inputs[min(position, len(self.inputs) - 1)]
@@ -60,6 +61,7 @@ class Operator:
     on_tensors: Form | None = None
     on_host: Form | None = None
     grows: bool = False  # whether small inputs can give a result of any size
+    most_outputs: int | None = None  # if its schema has more than are supported
 
     @property
     def forms(self) -> list[Form]:
@@ -71,7 +73,7 @@ class Operator:
 
     @property
     def family(self) -> str:
-        return self.main.function.__module__.rpartition(".")[2]
+        return self.main.function.__module__.rpartition(".")[2].replace("_", " ")
 
 
 OPERATORS: dict[str, Operator] = {}
@@ -90,17 +92,18 @@ def _form(identifier: str, function: Callable[..., Any]) -> Form:
     for name, given in inspect.signature(function).parameters.items():
         is_choice = typing.get_origin(given.annotation) is Literal
         choices = typing.get_args(given.annotation) if is_choice else ()
-        parameters[name] = Parameter(
-            _role(given.annotation), choices, given.default is not given.empty
-        )
+        is_optional = given.default is not given.empty or given.annotation == Tensor | None
+        parameters[name] = Parameter(_role(given.annotation), choices, is_optional)
         inputs += [parameters[name]] * (given.kind is not given.KEYWORD_ONLY)
-    return Form(identifier.replace(".", "_"), function, parameters, inputs)
+    is_variadic = inspect.getfullargspec(function).varargs is not None
+    return Form(identifier.replace(".", "_"), function, parameters, inputs, is_variadic)
 
 
-def on_tensors(*names: str) -> Callable[[Function], Function]:
+def on_tensors(*names: str, most_outputs: int | None = None) -> Callable[[Function], Function]:
     def enter(function: Function) -> Function:
         for name in names:
-            OPERATORS.setdefault(name, Operator()).on_tensors = _form(name, function)
+            operator = OPERATORS.setdefault(name, Operator())
+            operator.on_tensors, operator.most_outputs = _form(name, function), most_outputs
         return function
 
     return enter
