@@ -61,6 +61,22 @@ def passing(_whole):
     return Passing(), [inputs(12, 40), inputs(7, 50)], [["nodes"]] + [["edges"]] * 3
 
 
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = pytest.importorskip("torch_geometric.nn").GATv2Conv(
+            16, 8, heads=2, add_self_loops=False
+        )
+
+    def forward(self, x, edges):
+        return self.layer(x, edges)
+
+
+def attending(_whole):
+    calls = [(torch.randn(n, 16), torch.randint(n, (2, e))) for n, e in ((12, 40), (7, 30))]
+    return Attending(), calls, [["nodes"], [None, "edges"]]
+
+
 def sentences(batch, length):
     mask = torch.arange(length) < torch.randint(1, length + 1, (batch, 1))
     return torch.randint(100, (batch, length)), mask.long(), torch.randint(2, (batch, length))
@@ -97,11 +113,12 @@ def exported(network, folder, *, whole=False, dynamo=False):
                 else 0
             )
     names = [f"input_{position}" for position in range(len(axes))]
+    axes = [{axis: name for axis, name in enumerate(free) if name} for free in axes]
     if dynamo:
-        shapes = tuple(dict.fromkeys(range(len(free)), torch.export.Dim.DYNAMIC) for free in axes)
+        shapes = tuple(dict.fromkeys(free, torch.export.Dim.DYNAMIC) for free in axes)
         how = {"dynamic_shapes": (shapes,) if isinstance(model, Hidden) else shapes}
     else:
-        how = {"dynamic_axes": {n: dict(enumerate(a)) for n, a in zip(names, axes, strict=True)}}
+        how = {"dynamic_axes": dict(zip(names, axes, strict=True))}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             model.eval(), calls[0], path, input_names=names, dynamo=dynamo, verbose=False, **how
@@ -133,6 +150,14 @@ def test_message_passing_reaches_the_fused_operators(tmp_path, dynamo):
 
 
 @each_exporter
+def test_graph_attention_reaches_messages(tmp_path, dynamo):
+    assert_one_graph_through(backend := Traced(), *exported(attending, tmp_path, dynamo=dynamo))
+    [fused] = [d.reason for d in backend.record.applied if d.rule == "messages"]
+    assert "3 reductions" in fused  # the softmax's maximum and sum, and the weighted sum
+    assert not backend.calls("scatter_reduce") + backend.calls("index_put")
+
+
+@each_exporter
 def test_bert_reaches_the_fused_operators(tmp_path, dynamo):
     assert_one_graph_through(backend := Traced(), *exported(bert, tmp_path, dynamo=dynamo))
     assert "merged 3 linears of one input" in str(backend.report)
@@ -149,7 +174,7 @@ def test_a_residual_network(tmp_path):
 @slow
 @pytest.mark.usefixtures("plain_cpu")
 @pytest.mark.parametrize("dynamo", [False, True])
-@pytest.mark.parametrize("network", [passing, bert, resnet])
+@pytest.mark.parametrize("network", [passing, attending, bert, resnet])
 def test_at_full_size_through_inductor(tmp_path, network, dynamo):
     assert_one_graph_through(compile_graph, *exported(network, tmp_path, whole=True, dynamo=dynamo))
 

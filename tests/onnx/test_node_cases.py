@@ -49,6 +49,13 @@ def kept_elements_are_scaled(path, inputs, expected, case):
     assert all(torch.equal(kept, y != 0) for kept in mask)
 
 
+def zeros_and_ones(path, inputs, expected, case):
+    """The stored result is a draw of NumPy's generator."""
+    [y] = load(path)(*inputs)
+    assert (y.dtype, y.shape) == (expected[0].dtype, expected[0].shape)
+    assert set(y.tolist()) == {0, 1}
+
+
 def as_the_reference_computes(path, inputs, expected, case):
     """The graph takes log(1 + tiny) in a dtype that rounds the sum to 1: ONNX's evaluator fails."""
     results = ReferenceEvaluator(case.model).run(None, {"x": inputs[0].numpy()})
@@ -68,6 +75,7 @@ def as_the_runtime_computes(path, inputs, expected, case):
 
 
 OTHER_JUDGES = {
+    r"test_bernoulli.*_expanded": zeros_and_ones,
     r"test_training_dropout(_default)?(_mask)?": kept_elements_are_scaled,
     r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?": as_the_reference_computes,
     r"test_attention_4d_(fp16|causal_fp16|causal_fp16_expanded)": as_accurate_as_stored,
@@ -121,7 +129,7 @@ def test_every_case_of_our_operators(tmp_path):
     assert not failures
     assert passed >= 700
     defined = {name for name in OPERATORS if onnx.defs.has(name)}
-    assert defined <= covered
+    assert defined - covered <= {"RandomNormal", "RandomNormalLike", "RandomUniform"}  # no cases
 
 
 @slow

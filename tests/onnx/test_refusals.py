@@ -26,13 +26,13 @@ def graph(body, opset=17, **weights):
 
 
 def test_one_error_lists_all_that_is_missing(tmp_path):
-    body = """a = Det(x)  b = Det(a)  c = com.microsoft.Attention(b)  d = Cast<to=8>(c)
+    body = """a = Det(x)  b = Det(a)  c = com.microsoft.MoE(b)  d = Cast<to=8>(c)
         e = Pad<mode="odd">(d, d)
         y = If(e) <then_branch = t () => (float[] p) { p = Bernoulli(x) },
                    else_branch = f () => (float[] q) { q = Gelu(x) }>"""
     assert refusal(tmp_path, graph(body)).endswith(
         "not supported: Bernoulli (opset 17), Cast with to=string (opset 17), Det (opset 17), "
-        "Gelu (opset 17), Pad with mode='odd' (opset 17), com.microsoft.Attention (opset 1)"
+        "Gelu (opset 17), Pad with mode='odd' (opset 17), com.microsoft.MoE (opset 1)"
     )
 
 

@@ -23,6 +23,8 @@ from meshfuse.passes.simplify.batch.join import batch
 from meshfuse.passes.simplify.batch.scatters import merge_scatters
 from meshfuse.passes.simplify.dedupe import merge_constants, merge_reductions, merge_repeats
 from meshfuse.passes.simplify.fields import keep_fields
+from meshfuse.passes.simplify.index_views import merge_index_views
+from meshfuse.passes.simplify.prefilled_scatter import merge_prefilled_scatter
 from meshfuse.passes.simplify.slices import move_slices
 from meshfuse.passes.simplify.sorted_segments import index_sorted_segments
 from meshfuse.passes.simplify.split_linear import split_linear
@@ -60,8 +62,10 @@ class Pass(NamedTuple):
 
 PASSES = [
     Pass("dedupe", SIMPLIFY, merge_constants),
+    Pass("dedupe", SIMPLIFY, merge_index_views),
     Pass("dedupe", SIMPLIFY, merge_repeats),  # first: other rules know shared work by its node
     Pass("sorted_segments", SIMPLIFY, index_sorted_segments),  # into forms that later rules know
+    Pass("prefilled_scatter", SIMPLIFY, each_call(merge_prefilled_scatter)),  # likewise
     Pass("dedupe", SIMPLIFY, merge_reductions),
     Pass("batch", SIMPLIFY, batch),
     Pass("batch", SIMPLIFY, each_call(merge_scatters)),

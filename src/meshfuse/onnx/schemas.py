@@ -82,6 +82,6 @@ def schema_of(name: str, opset: int) -> Schema | None:
     return Schema(
         (schema.min_input, schema.max_input),
         (schema.min_output, schema.max_output),
-        {key: int(attribute.type) for key, attribute in schema.attributes.items()},
+        {key: int(each.type) for key, each in schema.attributes.items()},  # type: ignore[call-overload]
         tuple(key for key, attribute in schema.attributes.items() if attribute.required),
     )

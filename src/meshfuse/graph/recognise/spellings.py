@@ -17,6 +17,8 @@ from meshfuse.graph.calls import Call, call_named
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.effects import Effects, is_uninitialised
 from meshfuse.graph.values import (
+    Size,
+    example,
     is_one,
     is_tensor,
     same_shape,
@@ -181,7 +183,7 @@ def _only_index(key: Any, rank: int, everything: Any) -> tuple[Any, Any]:
     return entries[at], at + rank - len(entries) if Ellipsis in entries[:at] else at
 
 
-def _unbroadcast(index: Node, dim: int, reader: Node, effects: Effects) -> Node | None:
+def unbroadcast(index: Node, dim: int, reader: Node, effects: Effects) -> Node | None:
     """The vector that `index` repeats along every axis but `dim`, if it is built from one."""
     length, from_end = tensor(index).shape[dim], dim - tensor(index).ndim
     chain = [index]
@@ -246,13 +248,13 @@ def as_gather(node: Node, effects: Effects, *, any_rank: bool = False) -> Gather
         others = [(a, b) for a, b in zip(tensor(table).shape, tensor(node).shape, strict=True)]
         del others[dim]
         whole = all(same_size(a, b) for a, b in others) and not node.kwargs.get("sparse_grad")
-        index = _unbroadcast(index, dim, node, effects) if whole else None
+        index = unbroadcast(index, dim, node, effects) if whole else None
     elif tensor(index).ndim != 1 and not (any_rank and tensor(index).ndim > 1):
         return None
     return None if index is None else Gather(node, table, index, dim, wrap)
 
 
-def _filling(node: Node, reader: Node, effects: Effects) -> float | None:
+def filling(node: Node, reader: Node, effects: Effects) -> float | None:
     """The number that a new tensor is filled with, if it still is when `reader` runs."""
     call = call_named(node, *_FILLINGS)
     if (
@@ -268,6 +270,23 @@ def _filling(node: Node, reader: Node, effects: Effects) -> float | None:
     position = _FILLINGS[call.name]
     number = 0.0 if position is None else call.argument(position, "fill_value", "value")
     return float(number) if isinstance(number, int | float) else None
+
+
+def _before_wrapping(index: Node, size: Size, reader: Node, effects: Effects) -> Node | None:
+    """The `i` of `where(i < 0, i + size, i)`, by which negative entries count from the end."""
+    if functional(index, effects, "where") is None or len(index.args) != 3:
+        return None
+    steps: Any = index.args
+    test, shift = functional(steps[0], effects, "lt"), functional(steps[1], effects, "add")
+    if not (test and shift and test.node.args == (source := steps[2], 0)) or shift.node.kwargs:
+        return None
+    by = shift.argument(1)
+    by = example(by) if isinstance(by, Node) else by
+    if shift.first is not source or not isinstance(by, Size) or not same_size(by, size):
+        return None
+    since = min(test.node, shift.node)
+    is_written = any(effects.write_between(each, since, reader) for each in (index, *steps))
+    return None if is_written or shift.in_place else source
 
 
 def as_segment_reduction(node: Node, effects: Effects) -> SegmentReduction | None:
@@ -294,7 +313,7 @@ def as_segment_reduction(node: Node, effects: Effects) -> SegmentReduction | Non
     if (kind := _KINDS.get(reduction)) is None:
         raise Decline(f"it reduces by {reduction!r}")
     initial, includes_base = (
-        _filling(base, node, effects),
+        filling(base, node, effects),
         bool(node.kwargs.get("include_self", True)),
     )
     if not includes_base and is_uninitialised(base) and not effects.write_between(base, base, node):
@@ -317,9 +336,11 @@ def as_segment_reduction(node: Node, effects: Effects) -> SegmentReduction | Non
         scatters and not same_shape(tensor(index).shape, rows)
     ):
         raise Decline("it does not add whole rows")
-    if scatters and (index := _unbroadcast(index, dim, node, effects)) is None:
+    if scatters and (index := unbroadcast(index, dim, node, effects)) is None:
         raise Decline("its index is not visibly one vector repeated along the other axes")
     wrap = call.name == "index_put"
+    if not wrap and (source := _before_wrapping(index, shape[dim], node, effects)):
+        index, wrap = source, True
     if kind in ("max", "min"):
         assert initial is not None
         return SegmentReduction(node, values, index, dim, kind, None, wrap, initial, includes_base)

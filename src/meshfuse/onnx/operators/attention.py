@@ -75,7 +75,11 @@ def attention(
     outputs: int,
     place: Place,
 ) -> list[Tensor]:
-    q, k, v = split_heads(query, q_num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
+    q, k, v = (
+        split_heads(query, q_num_heads),
+        split_heads(key, kv_num_heads),
+        split_heads(value, kv_num_heads),
+    )
     past = 0 if past_key is None else past_key.shape[2]
     if past_key is not None and past_value is not None:
         k, v = torch.cat([past_key, k], 2), torch.cat([past_value, v], 2)

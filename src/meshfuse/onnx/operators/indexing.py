@@ -19,7 +19,7 @@ _REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin", "mean"
 
 
 def _wrapped(indices: Tensor, length: int) -> Tensor:
-    return torch.where(indices < 0, indices + length, indices).long()
+    return torch.where(indices < 0, indices + length, indices)
 
 
 def _repeated_vector(indices: Tensor, data: Tensor, axis: int) -> Tensor | None:
@@ -29,6 +29,10 @@ def _repeated_vector(indices: Tensor, data: Tensor, axis: int) -> Tensor | None:
         if other != axis and not (is_repeated and indices.shape[other] == data.shape[other] != 0):
             return None
     return indices[(0,) * axis + (slice(None),) + (0,) * (data.ndim - axis - 1)]
+
+
+def _repeated(vector: Tensor, like: Tensor, axis: int) -> Tensor:
+    return vector.view(-1, *[1] * (like.ndim - axis - 1)).expand(like.shape)
 
 
 @on_tensors("Gather")
@@ -68,9 +72,13 @@ def scatter_elements(
     data: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Tensor:
     axis = axis_of(axis, data.ndim)
-    if reduction == "add" and (vector := _repeated_vector(indices, data, axis)) is not None:
+    vector = None if reduction == "none" else _repeated_vector(indices, data, axis)
+    if vector is None:
+        indices = _wrapped(indices, data.shape[axis])
+    elif reduction == "add":
         return data.index_add(axis, _wrapped(vector, data.shape[axis]), updates)
-    indices = _wrapped(indices, data.shape[axis])
+    else:
+        indices = _repeated(_wrapped(vector, data.shape[axis]), updates, axis)
     if reduction == "none":
         return data.scatter(axis, indices, updates)
     return data.scatter_reduce(axis, indices, updates, _REDUCTIONS[reduction])
@@ -92,6 +100,9 @@ def scatter_slices(
     key = [indices[:, column] for column in range(depth)]
     if depth == 1 and reduction == "add":
         return data.index_add(0, _wrapped(key[0], data.shape[0]), updates)
+    if depth == 1 and reduction != "none":
+        rows = _repeated(_wrapped(key[0], data.shape[0]), updates, 0)
+        return data.scatter_reduce(0, rows, updates, _REDUCTIONS[reduction])
     if reduction in ("none", "add"):
         return data.index_put(tuple(key), updates, accumulate=reduction == "add")
     numbers = torch.arange(math.prod(data.shape[:depth]), device=data.device)
