@@ -13,6 +13,8 @@ from support.graphcast.series import climatology_of, refusal, series, served, ve
 from support.graphcast.weather import GOLDEN, command, forecast
 from support.pages import blocks
 
+from meshfuse.graphcast import Data
+from meshfuse.graphcast.verification import reuse
 from meshfuse.graphcast.verification.run import Verification
 
 NAMES = ["2m_temperature", "geopotential"]
@@ -196,6 +198,15 @@ def test_memory_does_not_grow_with_the_starts(tmp_path):
             tracemalloc.stop()
 
     assert peak(24) < peak(4) + 3 * field.nbytes
+
+
+@pytest.mark.parametrize(("limit", "reads"), [(1 << 20, 5), (0, 9)])
+def test_starts_that_overlap_share_the_truth_that_fits(limit, reads, files, monkeypatch):
+    times, frame = [], Data.frame
+    monkeypatch.setattr(Data, "frame", lambda *given: times.append(given[1]) or frame(*given))
+    monkeypatch.setattr(reuse, "_KEPT_BYTES", limit)
+    Verification([files / "out.nc"], [files / "truth.nc"]).run()
+    assert (len(set(times)), len(times)) == (5, reads * len(NAMES))
 
 
 def test_the_whole_job_as_the_docs_give_it(monkeypatch, tmp_path):

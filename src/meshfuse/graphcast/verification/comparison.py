@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from meshfuse.graphcast.errors import InputError, InputWarning, listed
 from meshfuse.graphcast.geometry.grid import Grid
 from meshfuse.graphcast.variables import COMPUTED, PRECIPITATION, STATIC, SURFACE, UPPER_AIR
 from meshfuse.graphcast.verification.climatology import Climatology
+from meshfuse.graphcast.verification.reuse import Reused
 from meshfuse.graphcast.verification.scores import Totals
 
 
@@ -58,6 +60,16 @@ class Scores(NamedTuple):
     values: dict[str, Doubles]  # by the score's name, [levels, leads]
 
 
+class _Fields(NamedTuple):
+    """Of one start, member and lead."""
+
+    lead: pd.Timedelta
+    forecast: Singles
+    persistence: Singles | None  # the truth at the start
+    truth: Singles
+    normal: Singles | None
+
+
 class Comparison:
     """Making it checks all but the values. Each member of an ensemble counts as a forecast."""
 
@@ -85,7 +97,7 @@ class Comparison:
         self.unverified = pd.DatetimeIndex(self._cases["time"][~self._cases["is_known"]])
         self._cases = self._cases[self._cases["is_known"]].sort_values(["member", "start", "lead"])
         self.size = len(self._cases)
-        self.climatology = climatology and Climatology.find(name, climatology, levels)
+        self.climatology = Climatology.find(name, climatology, levels) if climatology else None
         if self.climatology:
             grid = self.climatology.piece.grid
             if options.get("resolution") and grid and len(grid.lon) >= len(self.grid.lon):
@@ -126,10 +138,10 @@ class Comparison:
             [np.unique(r[["time", "lead"]]) for r in variable.records(label).values()]
         )
         found, counts = np.unique(records, return_counts=True)
-        if (partial := found[counts < len(variable.levels)]).size:
+        if (lacking := found[counts < len(variable.levels)]).size:
             raise InputError(
                 f"{variable.origin(label, None)} lacks some levels at "
-                f"{pd.Timestamp(partial['time'][0])}; add them, or leave that file out"
+                f"{pd.Timestamp(lacking['time'][0])}; add them, or leave that file out"
             )
         cases = pd.DataFrame({"time": found["time"], "lead": found["lead"], "member": member})
         known = self.truth.times([self.name], self._true_members[member])
@@ -142,40 +154,47 @@ class Comparison:
             start=starts, is_known=cases["time"].isin(known), can_persist=starts.isin(known)
         )
 
-    def _truth_at(self, time: pd.Timestamp, member: int) -> Singles:
-        frame = self.truth.frame(time, [self.name], self._true_members[member])
-        return frame[self.name][0].numpy()
+    def _read_truth(self, key: tuple[pd.Timestamp, int]) -> Singles:
+        time, member = key
+        return self.truth.frame(time, [self.name], member)[self.name][0].numpy()
 
-    def _normal_at(self, time: pd.Timestamp, truth: Singles) -> Singles | None:
-        if not self.climatology:
-            return None
-        normal = self.climatology.read(self.grid, time)
+    def _require_filled(self, normal: Singles, truth: Singles, time: pd.Timestamp) -> None:
+        assert self.climatology is not None
         if holes := int((~np.isfinite(normal) & np.isfinite(truth)).sum()):
             raise InputError(
                 f"{self.climatology.piece.what} has {holes:,} NaN or infinite values for {time}; "
                 "fill them"
             )
-        return normal
 
-    def _fields(self) -> Iterator[tuple[Any, Singles, Singles | None]]:
-        """Each case with its forecast and its persistence, the truth at its start."""
-        for (member, start), cases in self._cases.groupby(["member", "start"]):
+    def _fields(self) -> Iterator[_Fields]:
+        """In the order of the starts, so that an analysis need not be kept for long."""
+        groups = self._cases.groupby(["start", "member"])
+        can_persist = groups["can_persist"].all()
+        uses = [*zip(self._cases["time"], self._cases["member"], strict=True)]
+        uses += can_persist.index[can_persist].tolist()
+        truth_at = Reused(self._read_truth, ((t, self._true_members[m]) for t, m in uses))
+        normal_at = None
+        if self.climatology:
+            normal_at = Reused(partial(self.climatology.read, self.grid), self._cases["time"])
+        for (start, member), cases in groups:
             variable, label = self.forecast.variable(self.name, member)
-            initial = self._truth_at(start, member) if cases["can_persist"].all() else None
-            for case in cases.itertuples():
-                values = variable.read_forecast(self.grid, label, case.time, case.lead)
-                variable.require_finite(values, label, case.time)
-                yield case, values, initial
+            true_member = self._true_members[member]
+            initial = truth_at((start, true_member)) if can_persist[start, member] else None
+            for time, lead in zip(cases["time"], cases["lead"], strict=True):
+                values = variable.read_forecast(self.grid, label, time, lead)
+                variable.require_finite(values, label, time)
+                truth, normal = truth_at((time, true_member)), None
+                if normal_at is not None:
+                    self._require_filled(normal := normal_at(time), truth, time)
+                yield _Fields(lead, values, initial, truth, normal)
 
     def score(self, leads: pd.TimedeltaIndex, on_field: Callable[[], None]) -> Scores:
         keys = [f"{self.name}@{level}" for level in self.levels] or [self.name]
         model, persistence = (Totals(self.grid, len(keys), len(leads)) for _ in range(2))
-        for case, values, initial in self._fields():
-            truth, place = self._truth_at(case.time, case.member), leads.get_loc(case.lead)
-            normal = self._normal_at(case.time, truth)
-            model.add(place, values, truth, normal)
+        for lead, values, initial, truth, normal in self._fields():
+            model.add(leads.get_loc(lead), values, truth, normal)
             if initial is not None:
-                persistence.add(place, initial, truth, normal)
+                persistence.add(leads.get_loc(lead), initial, truth, normal)
             on_field()
         # Persistence is given only where it is of the same cases, since it is there to compare.
         baseline = {f"persistence_{n}": v for n, v in persistence.scores(model.counts).items()}
