@@ -126,6 +126,11 @@ def test_a_steady_run_takes_the_inlets_state_and_the_outlets_pressure():
     assert files()["history.csv"] == before
 
 
+def test_a_count_may_have_an_exponent():
+    run(("steps = 4", "steps = 1e1"), ("every = 2", "every = 5.0"))
+    assert history()["step"] == [0, 5, 10]
+
+
 def test_a_supersonic_outflow_ignores_the_outlets_pressure():
     run(("[0.3, 0]", "[2, 0]"), ('"outlet"', '{ type = "outlet", pressure = 0.5 }'))
     assert max(history()["residual"]) < 1e-14
@@ -266,6 +271,9 @@ def test_a_shock_is_named_and_leaves_its_history():
         ("steps = 4", "", "nothing ends the run"),
         ("steps = 4", "time = 1\nlocal_steps = true", "no true time"),
         ("[1.2, 0.3]", "[1.2, 1.1]", "'middle' at (1.2, 1.1) lies outside"),
+        ("steps = 4", "steps = 4.5", "steps: input should be a valid integer"),
+        ('"out"', '""', "output: the path is empty"),
+        ('"out"', r'"runs\try"', "output: a backslash"),
         ("channel.msh", "chanel.msh", "relative to the case file"),
     ],
 )

@@ -15,8 +15,25 @@ from meshfuse.settings_files import RelativePath, nearest, read_toml
 MAX_PROBES = 1000
 MOST_STEADY_STEPS = 1_000_000  # of a run that has no other end than its residual
 
+
+def _as_whole(number: Any) -> Any:
+    """TOML reads 1e5 as a float."""
+    return int(number) if isinstance(number, float) and number.is_integer() else number
+
+
+def _as_typed(path: Any) -> Any:
+    """An empty path would mean the case's own folder, and TOML reads a backslash and t as a tab."""
+    if isinstance(path, str) and not path.strip():
+        raise ValueError('the path is empty; for the folder of this file, write "."')
+    if isinstance(path, str) and any(character < " " for character in path):
+        raise ValueError(f"a backslash in {path!r} stands for a control character; write / instead")
+    return path
+
+
+Location = Annotated[RelativePath, BeforeValidator(_as_typed)]
 Positive = Annotated[float, Field(gt=0)]
-Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_as_whole)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_as_whole)]
 Vector = Annotated[list[float], Field(min_length=2, max_length=3)]
 Kind = Literal["farfield", "wall", "outlet", "periodic", "interior"]
 # The keys that a boundary of each type takes.
@@ -74,15 +91,15 @@ def _as_table(boundary: Any) -> Any:
 
 
 class CaseFile(_Table):
-    mesh: RelativePath
+    mesh: Location
     order: Annotated[int, Field(ge=1, le=MAX_ORDER)]
     time: Annotated[float, Field(ge=0)] | None = None
-    steps: Annotated[int, Field(ge=0)] | None = None
+    steps: Whole | None = None
     residual: Positive | None = None
     local_steps: bool | None = None
     cfl: Positive = DEFAULT_CFL
-    initial: RelativePath | None = None
-    output: RelativePath
+    initial: Location | None = None
+    output: Location
     every: Count | None = None
     history_every: Count = 10
     gas: Gas = Gas()
