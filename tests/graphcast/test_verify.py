@@ -20,7 +20,7 @@ from meshfuse.graphcast.verification.run import Verification
 NAMES = ["2m_temperature", "geopotential"]
 TRUTH = series(6)
 NORMALS = climatology_of(TRUTH, [1, 2])[NAMES]
-CHOSEN = ("--variable", "t2m", "--variable", "z", "--level", 500, "--level", 850)
+CHOSEN = ("--variable", "t2m", "--variable", "z", "--level", 500, 850)
 STARTS = ("--start", "2022-01-01T06", "--until", "2022-01-01T18", "--every", 6)
 
 
@@ -104,6 +104,16 @@ def test_the_truth_and_the_climatology_are_read_by_what_they_say(files, tmp_path
         np.testing.assert_allclose(report[name][key], expected[name][key], rtol=1e-4)
 
 
+def test_files_that_a_shell_lists_belong_to_the_option_before_them(files, tmp_path):
+    whole = xr.load_dataset(files / "out.nc", decode_timedelta=True)
+    paths = [tmp_path / f"{start}.nc" for start in range(3)]
+    for start, path in enumerate(paths):
+        whole.isel(time=[start]).to_netcdf(path)
+    against = f"--truth={files / 'truth.nc'}", "--climatology", files / "normals.nc"
+    assert_scores(verify(tmp_path, "--forecast", *paths, *against)[0], defined(whole))
+    assert "unexpected extra" in refusal("verify", "--forecast", paths[0], *against, paths[1])
+
+
 def test_what_the_truth_lacks_is_told_and_counted(files, tmp_path):
     truth = TRUTH[["geopotential"]].sel(level=[500]).where(TRUTH["time"] <= TRUTH["time"][3])
     truth.isel(time=slice(2, None)).to_netcdf(tmp_path / "short.nc")
@@ -171,9 +181,8 @@ def test_a_coarser_climatology_is_not_interpolated(files, tmp_path):
 def test_only_scores_of_the_same_files_are_replaced(files, tmp_path):
     given = "verify", "--forecast", files / "out.nc", "--truth", files / "truth.nc"
     assert [command(*given, "--json", tmp_path / "s.json").exit_code for _ in range(2)] == [0, 0]
-    assert "no scores of the same" in refusal(
-        *given, GOLDEN / "input.nc", "--json", tmp_path / "s.json"
-    )
+    other_truth = *given, GOLDEN / "input.nc"
+    assert "no scores of the same" in refusal(*other_truth, "--json", tmp_path / "s.json")
     assert "it is the input" in refusal(*given, "--json", files / "truth.nc", "--overwrite")
     (tmp_path / "mine.png").write_text("a drawing")
     assert "no earlier plot" in refusal(*given, "--plot", tmp_path / "mine.png")

@@ -185,12 +185,6 @@ def verify(
         list[str], typer.Option("--forecast", metavar="DATA", help="In any layout. Repeatable.")
     ],
     truth: Annotated[list[str], typer.Option(metavar="DATA", help=f"{_DATA} Repeatable.")],
-    more_truth: Annotated[
-        list[str] | None,
-        typer.Argument(
-            metavar="[DATA]...", help="More of the truth, as a shell expands a pattern."
-        ),
-    ] = None,
     climatology: Annotated[
         str | None,
         typer.Option(metavar="DATA", help="Means by dayofyear and hour, for anomaly correlation."),
@@ -214,7 +208,7 @@ def verify(
             return
         job = Verification(
             forecasts,
-            [*truth, *(more_truth or ())],
+            truth,
             climatology,
             resolution=resolution,
             precipitation_window=precipitation_window,

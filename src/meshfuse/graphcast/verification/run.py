@@ -49,9 +49,7 @@ class Verification:
         )
         self._forecast, self._truth = Inputs(forecast), Inputs(truth)
         if ours := [name for name, dataset in self._truth.sources if is_our_output(dataset)]:
-            note(
-                f"the truth {ours[0]} is itself a forecast; repeat --forecast for several of those"
-            )
+            note(f"the truth {ours[0]} is itself a forecast")
         normals = Inputs(climatology) if climatology else None
         options: Any = {"resolution": resolution, "precipitation_window": precipitation_window}
         self.comparisons = [
