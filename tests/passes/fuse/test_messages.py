@@ -127,6 +127,14 @@ def test_attention_with_an_edge_linear(depth, is_folded, dtype):
     assert len(backend.calls("sort_index")) == 2
 
 
+def test_attention_with_a_single_head():
+    def fn(x, senders, receivers):
+        weights = softmax((x[senders] * x[receivers]).sum(-1), receivers)
+        return reduce(x[senders] * weights[..., None], receivers)
+
+    assert not wide_on_edges(fused(fn, (*node_rows(1, 1, SIZE), index(), index()), eps=1e-6), SIZE)
+
+
 def test_inference_sorts_only_the_receivers():
     backend = fused(attention, attention_arguments(grad=False), eps=1e-6)
     assert len(backend.calls("sort_index")) == 1

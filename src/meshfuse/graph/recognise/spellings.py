@@ -200,7 +200,8 @@ def unbroadcast(index: Node, dim: int, reader: Node, effects: Effects) -> Node |
         if not same_size(tensor(call.first).shape[from_end], length):
             return None
         chain.append(call.first)
-    while tensor(chain[-1]).ndim > 1 and (call := functional(chain[-1], effects, *_RESHAPES)):
+    views = (*_RESHAPES, *_BROADCASTS)  # for a single head, the broadcast repeats nothing
+    while tensor(chain[-1]).ndim > 1 and (call := functional(chain[-1], effects, *views)):
         source = call.first
         if not is_tensor(source) or not is_line(source) or storages(source) != storages(call.node):
             break
