@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 
@@ -16,6 +17,17 @@ def pytest_configure():
 
         interpreter.keep_booleans()
         interpreter.skip_idle_work()
+        interpreter.remember_types()
+
+
+def pytest_collection_finish(session):
+    """Compiling makes many objects, and each full garbage collection walks all of PyTorch's.
+
+    The tests with a limit in seconds, which run alone, keep the collector that users have.
+    """
+    if not all(item.get_closest_marker("timed") for item in session.items):
+        gc.freeze()
+        gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):

@@ -1,6 +1,7 @@
 """Changes to Triton's interpreter, in which the kernels run where there is no GPU."""
 
 import dataclasses
+import operator
 
 import triton.language as tl
 from triton.runtime import interpreter
@@ -43,3 +44,38 @@ def skip_idle_work():
         return launch(*arguments, **keywords)
 
     interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+def _remembered(function, key_of):
+    """Triton's types and shapes cannot all be hashed, so `functools.cache` will not do."""
+    known = {}
+
+    def from_memory(*arguments):
+        if (key := key_of(*arguments)) not in known:
+            known[key] = function(*arguments)
+        return known[key]
+
+    return from_memory
+
+
+def remember_types():
+    """Much of the rest goes on building the same few types and shapes for each new tile."""
+
+    def attributes(kind):
+        initialise = kind.__init__
+
+        def of_new_object(*arguments):
+            initialise(new := object.__new__(kind), *arguments)
+            return vars(new)
+
+        return of_new_object
+
+    of_tile = _remembered(attributes(tl.tensor), lambda _, kind: kind.name)
+    of_type = _remembered(
+        attributes(tl.block_type), lambda kind, shape: (kind.name, *map(operator.index, shape))
+    )
+    tl.tensor.__init__ = lambda self, handle, type: vars(self).update(
+        of_tile(None, type), handle=handle
+    )
+    tl.block_type.__init__ = lambda self, *arguments: vars(self).update(of_type(*arguments))
+    interpreter._get_np_dtype = _remembered(interpreter._get_np_dtype, lambda kind: kind.name)
