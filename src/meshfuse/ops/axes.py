@@ -16,6 +16,7 @@ _CUBLAS_RATE = {2: 115, 4: 8}
 _TF32_RATE = 50
 _KERNEL_RATE = {2: 85, 4: 2.5}
 _PROGRAMS_TO_FILL = 128
+_MIN_PART = 512  # of the depth, so that a partial sum is small beside what it is made from
 _UNALIGNED = 3  # times as slow, for either
 _SCATTERED = 8  # times the bytes, where the kernel reads or writes no two neighbours
 
@@ -139,10 +140,26 @@ class Arrangement(NamedTuple):
         """The cost of cuBLAS, with a copy of each operand and of the result."""
         return self.bare_cost(element_size, tf32) + 2 * sum(self._bytes(element_size))
 
+    def _programs(self) -> int:
+        tiles = (-(-axis.size // 128) for axis in (self.rows, self.columns))
+        return math.prod([*tiles, *(axis.size for axis in self.batch)])
+
+    @property
+    def part(self) -> int:
+        """How much of the depth one program of our kernel sums.
+
+        A few small results over a great depth, such as a sum over a mesh's nodes for each head,
+        would leave most of the GPU idle. Their depth is cut into parts, which are added afterwards.
+        """
+        if self._programs() >= _PROGRAMS_TO_FILL or self.depth.size < 2 * _MIN_PART:
+            return self.depth.size
+        parts = -(-4 * _PROGRAMS_TO_FILL // self._programs())  # several for each multiprocessor
+        return max(self.depth.size // parts // _MIN_PART, 1) * _MIN_PART
+
     def kernel_cost(self, element_size: int) -> float:
         sides = self.rows.size, self.columns.size, self.depth.size
-        tiles = [-(-side // 128) for side in sides[:2]]
-        programs = math.prod([*tiles, *(axis.size for axis in self.batch)])
+        parts = self.depth.size // self.part
+        programs = self._programs() * parts
         if programs > MAX_PROGRAMS:
             return math.inf
         work = self._members() * math.prod(-(-side // 16) * 16 for side in sides)
@@ -150,6 +167,8 @@ class Arrangement(NamedTuple):
             size * (1 if 1 in steps else _SCATTERED)
             for size, (_, steps) in zip(self._bytes(element_size), self.matrices(), strict=True)
         )
+        if parts > 1:  # the partial sums are written and read in float32
+            moved += 8 * parts * self._bytes(element_size)[2] // element_size
         slowdown = max(1, _PROGRAMS_TO_FILL / programs)
         slowdown *= 1 if self._is_aligned(element_size) else _UNALIGNED
         return slowdown * max(moved, work / _KERNEL_RATE[element_size])

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from meshfuse import internals
-from meshfuse.ops.axes import Arrangement, Layout, arrange, memory_order
+from meshfuse.ops.axes import Arrangement, Axis, Layout, arrange, memory_order
 from meshfuse.ops.copies import opaque_copy
 from meshfuse.ops.registration import fused_operator, kernel_operator
 
@@ -83,6 +83,31 @@ def _through_copies(out: Tensor, a: Tensor, b: Tensor, equation: str, scale: flo
     target.copy_(result.view(target.shape))
 
 
+def _through_kernel(
+    out: Tensor, a: Tensor, b: Tensor, arranged: Arrangement, scale: float, factor: Tensor | None
+) -> None:
+    from meshfuse.kernels.matmul.strided import strided_matmul as launch
+
+    rows, columns, depth, summed, batch = arranged
+    if (part := arranged.part) == depth.size:
+        launch(a, b, out, (rows, columns, depth), summed, batch, scale, factor)
+        return
+    # Each part is one more member of the batch. `out` is dense, so a row of `partials` holds it.
+    whole, rest = divmod(depth.size, part)
+    partials = out.new_empty((whole + bool(rest), out.numel()), dtype=torch.float32)
+    parts = Axis(whole, part * depth.a, part * depth.b, out.numel())
+    matrix = rows, columns, depth._replace(size=part)
+    launch(a, b, partials, matrix, summed, (*batch, parts), scale, factor)
+    if rest:
+        left, right = (
+            operand.as_strided([1], [1], operand.storage_offset() + whole * step)
+            for operand, step in ((a, parts.a), (b, parts.b))
+        )
+        matrix = rows, columns, depth._replace(size=rest)
+        launch(left, right, partials[whole], matrix, summed, batch, scale, factor)
+    out.as_strided([out.numel()], [1]).copy_(partials.sum(0))
+
+
 @kernel_operator(
     "(Tensor a, Tensor b, str equation, str order, float scale, Tensor? factor, bool insist,"
     " Tensor[] witnesses) -> Tensor",
@@ -120,10 +145,7 @@ def strided_matmul(
         )
         result.baddbmm_(left, right, beta=0, alpha=scale)
     elif way == "kernel":
-        from meshfuse.kernels.matmul import strided
-
-        matrix = arranged.rows, arranged.columns, arranged.depth
-        strided.strided_matmul(*tensors, matrix, arranged.summed, arranged.batch, scale, factor)
+        _through_kernel(out, a, b, arranged, scale, factor)
     else:
         _through_copies(out, a, b, equation, scale)
         if factor is not None:

@@ -204,6 +204,36 @@ def test_attention_is_left_to_pytorch():
     assert backend.reasons("matmul").count("attention") == 2
 
 
+def slicing(features, keys, w, temperature):
+    """As in Transolver: nodes are pooled into slices, which attend to each other, and back."""
+    features, keys = (t.transpose(1, 2).contiguous() for t in (features, keys))
+    shares = (F.linear(keys, w) / temperature).softmax(-1)
+    slices = torch.einsum("bhnc,bhng->bhgc", features, shares) / shares.sum(2)[..., None]
+    slices = (slices @ slices.mT / 8).softmax(-1) @ slices
+    return torch.einsum("bhgc,bhng->bhnc", slices, shares).transpose(1, 2).flatten(2)
+
+
+def test_slicing_is_no_attention():
+    arguments = *(rand(2, LONG, 2, 16) for _ in "fk"), rand(LONG, 16), rand(2, 1, 1) / 8 + 4
+    backend = check(slicing, arguments, eps=1e-6)
+    assert backend.applied["matmul"] == 2
+    assert backend.reasons("matmul").count("attention") == 1  # between the slices
+
+
+@pytest.mark.parametrize(("depth", "dtype"), [(1024, torch.float32), (1100, torch.float16)])
+def test_a_deep_contraction_is_summed_in_parts(depth, dtype):
+    def fn(a, b):
+        return (a.permute(0, 2, 3, 1) @ b.transpose(1, 2) / 8).mT.contiguous()
+
+    arguments = [rand(2, depth + 1, 2, width, dtype=dtype, grad=False)[:, 1:] for width in (5, 3)]
+    sizes = dict(zip("bkhmn", (2, depth, 2, 5, 3), strict=True))
+    layouts = (Layout.dense(letters, letters, sizes) for letters in ("bkhm", "bkhn", "bhnm"))
+    assert arrange(*layouts).part == 512
+    backend = Traced()
+    assert_same(fn, arguments, lambda fn: torch.compile(fn, backend=backend))
+    assert backend.applied == {"matmul": 1}
+
+
 @pytest.mark.parametrize(
     ("fn", "size", "reason"),
     [

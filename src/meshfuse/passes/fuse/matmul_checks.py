@@ -22,13 +22,31 @@ def _nearby(node: Node, neighbours: Callable[[Node], Iterable[Node]]) -> list[No
     return found
 
 
+def _has_keys(matmul: Node) -> bool:
+    """Whether it multiplies two batches of matrices, and not one batch by a weight."""
+    operands = [n for n in matmul.all_input_nodes if is_tensor(n)]
+    return all(tensor(operand).ndim >= 3 for operand in operands)
+
+
 def is_attention(node: Node) -> bool:
-    ways: list[Callable[[Node], Iterable[Node]]] = [lambda n: n.users, lambda n: n.all_input_nodes]
-    return tensor(node).ndim >= 3 and any(
-        call_named(softmax, "softmax", "_softmax") and any(map(is_matmul, _nearby(softmax, way)))
-        for way in ways
-        for softmax in _nearby(node, way)
-    )
+    """Whether it is one of the two matmuls around a softmax of queries times keys.
+
+    Transolver's slices look similar, but their softmax follows a linear and has two readers.
+    """
+
+    def earlier(near: Node) -> list[Node]:
+        return _nearby(near, lambda n: n.all_input_nodes)
+
+    def later(near: Node) -> list[Node]:
+        return _nearby(near, lambda n: n.users)
+
+    for softmax in (*earlier(node), *later(node)) if tensor(node).ndim >= 3 else ():
+        if call_named(softmax, "softmax", "_softmax", "_safe_softmax"):
+            scores = [n for n in earlier(softmax) if is_matmul(n) and _has_keys(n)]
+            readers = set(filter(is_matmul, later(softmax)))
+            if scores and len(readers) == 1 and node in (*scores, *readers):
+                return True
+    return False
 
 
 def kept_inputs(operand: Node, other: Node, anchor: Node, editor: Editor) -> list[Node]:
