@@ -26,6 +26,7 @@ from meshfuse.graph.values import example
 from meshfuse.internals import GraphKind
 from meshfuse.passes.context import Context, Settings, TracedContext
 from meshfuse.passes.lower.prologue import Prologue
+from meshfuse.passes.simplify.edge_index import is_wrapped_index
 from meshfuse.workarounds.negative_bit import reader_of_negated_input
 
 
@@ -65,7 +66,11 @@ def _note_subclasses(module: GraphModule, record: Record) -> None:
     Rules never match calls on a subclass, so nothing else would mention it.
     """
     for node in module.graph.find_nodes(op="placeholder"):
-        if node.users and (name := internals.subclass_name(example(node))):
+        if (
+            node.users
+            and not is_wrapped_index(node)
+            and (name := internals.subclass_name(example(node)))
+        ):
             reason = f"calls that read the tensor subclass {name} are left as they are"
             record.decline("any", next(iter(node.users)), reason)
 

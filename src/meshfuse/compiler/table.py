@@ -22,6 +22,7 @@ from meshfuse.passes.simplify.attention import fuse_attention
 from meshfuse.passes.simplify.batch.join import batch
 from meshfuse.passes.simplify.batch.scatters import merge_scatters
 from meshfuse.passes.simplify.dedupe import merge_constants, merge_reductions, merge_repeats
+from meshfuse.passes.simplify.edge_index import unwrap_indices
 from meshfuse.passes.simplify.fields import keep_fields
 from meshfuse.passes.simplify.index_views import merge_index_views
 from meshfuse.passes.simplify.prefilled_scatter import merge_prefilled_scatter
@@ -61,6 +62,7 @@ class Pass(NamedTuple):
 
 
 PASSES = [
+    Pass("edge_index", SIMPLIFY, unwrap_indices),  # no other rule sees a call on a subclass
     Pass("dedupe", SIMPLIFY, merge_constants),
     Pass("dedupe", SIMPLIFY, merge_index_views),
     Pass("dedupe", SIMPLIFY, merge_repeats),  # first: other rules know shared work by its node

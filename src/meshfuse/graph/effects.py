@@ -28,10 +28,12 @@ from meshfuse.internals import is_checkpoint
 
 _ANY_INPUT = -1  # stands for the storages of all graph inputs
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
-# Functions, tensor methods and attributes with no operator of the same name.
+# Functions, tensor methods and attributes with no operator of the same name. The last two read the
+# cached offsets of PyTorch Geometric's `EdgeIndex`.
 _PURE = frozenset(
     """
     getitem getattr tensor size float double half bfloat16 long int bool type cpu normalize
+    get_csr get_csc
     """.split()
 )
 _CHECKS = re.compile(r"_check|_assert|sym_constrain_range|_log_api_usage")

@@ -120,7 +120,8 @@ def _reshaped(source: torch.Tensor, result: torch.Tensor, axis: int) -> int | No
         for at, size in enumerate(source.shape)
         if _same(size, result.shape[axis]) and _same(math.prod(source.shape[:at]), outer)
     )
-    is_usual = source.dtype == result.dtype and elements(result.shape)  # the rows are written as -1
+    is_empty = elements(result.shape) == 0  # the rows are written as -1, which then has no value
+    is_usual = source.dtype == result.dtype and not is_empty
     return next(fitting, None) if is_usual else None
 
 

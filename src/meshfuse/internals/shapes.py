@@ -1,6 +1,6 @@
 """Symbolic sizes, read without adding a guard."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,28 @@ def size_hint(size: int | torch.SymInt) -> int | None:
 def size_hints(sizes: Sequence[int | torch.SymInt]) -> tuple[int, ...]:
     """`size_hint` of each size or stride, with 0 for one that depends on data."""
     return tuple(size_hint(size) or 0 for size in sizes)
+
+
+def new_sizes(node: torch.fx.Node) -> Collection[Any]:
+    """The symbols of the sizes that `node` finds from its data."""
+    return node.meta.get("unbacked_bindings") or ()
+
+
+def identify_sizes(node: torch.fx.Node, other: torch.fx.Node) -> None:
+    """Have the sizes that `node` finds be those of the equal call `other`, wherever they occur."""
+    lengths = node.meta["example_value"].shape
+    shapes = next(size for size in lengths if isinstance(size, torch.SymInt)).node.shape_env
+    for own, theirs in zip(new_sizes(node), new_sizes(other), strict=True):
+        shapes._set_replacement(own, theirs, "meshfuse_dedupe")
+
+
+def size_with(size: int | torch.SymInt, guess: Callable[[Any], int]) -> int:
+    """`size_hint`, with `guess(symbol)` for each symbol that depends on data."""
+    if isinstance(size, int):
+        return size
+    known, formula = size.node.shape_env.backed_var_to_val, size.node.expr
+    values = {each: known[each] if each in known else guess(each) for each in formula.free_symbols}
+    return int(formula.subs(values))
 
 
 def known_true(condition: Any) -> bool:

@@ -7,11 +7,21 @@ from meshfuse.graph.values import elements, is_row_major, tensor
 from meshfuse.kernels.runtime.limits import MAX_ROWS, why_no_kernels
 
 
+def require_known_sizes(*nodes: Node) -> None:
+    if any(elements(tensor(node).shape) is None for node in nodes):
+        raise Decline("a size depends on the data")
+
+
+def _require_known_width(node: Node) -> None:
+    """The number of rows may depend on the data, as that of a radius graph's edges does."""
+    if elements(tensor(node).shape[-1:]) is None:
+        raise Decline("the width of a row depends on the data")
+
+
 def require_regular(*results: Node) -> None:
-    """Decline unless the results have known sizes and the layout that new tensors have."""
+    """Decline unless the results have a known width and the layout that new tensors have."""
     for node in results:
-        if elements(tensor(node).shape) is None:
-            raise Decline("a size depends on the data")
+        _require_known_width(node)
         if not is_row_major(tensor(node)):
             raise Decline("the result is not contiguous, and its strides have to stay")
 
@@ -22,9 +32,9 @@ def require_kernels(*operands: Node) -> None:
         value = tensor(node)
         if reason := why_no_kernels(value.device, value.dtype):
             raise Decline(reason)
-        if (rows := elements(value.shape[:-1])) is None or elements(value.shape) is None:
-            raise Decline("a size depends on the data")
-        if rows > MAX_ROWS:
+        if value.ndim > 1:  # a vector may have a number for each edge
+            _require_known_width(node)
+        if (rows := elements(value.shape[:-1]) or 0) > MAX_ROWS:
             raise Decline(f"{rows:,} rows are more than the kernels' {MAX_ROWS:,}")
         if elements(value.shape[-1:]) == 0:
             raise Decline("the rows are empty")

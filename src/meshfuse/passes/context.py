@@ -7,7 +7,8 @@ from torch.fx import GraphModule, Node
 
 from meshfuse.graph.decisions import Decline, Record
 from meshfuse.graph.editor import Editor
-from meshfuse.graph.values import elements, tensor
+from meshfuse.graph.estimates import likely_elements
+from meshfuse.graph.values import tensor
 from meshfuse.internals import GraphKind
 from meshfuse.passes import profit
 
@@ -40,7 +41,7 @@ class Context:
     def require_large(self, node: Node, least: int, size: int | None = None) -> None:
         """On a GPU, decline unless `size`, by default that of `node`'s value, is `least` bytes."""
         value = tensor(node)
-        size = (elements(value.shape) or 0) * value.element_size() if size is None else size
+        size = likely_elements(node) * value.element_size() if size is None else size
         least = min(least, profit.MIN_BYTES) if self.settings.cuda_graphs else least
         self.require_gain(
             size >= least or value.is_cpu,

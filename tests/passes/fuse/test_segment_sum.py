@@ -136,12 +136,12 @@ def test_an_index_changed_inside_the_graph_gets_a_new_plan():
     assert len(backend.calls("sort_index")) == 2
 
 
-def test_a_number_of_segments_that_depends_on_the_data_declines():
+def test_a_number_of_segments_that_depends_on_the_data():
     def fn(m, i, x):
         return m.new_zeros(i.max().item() + 1, WIDTH).index_add(0, i, m)
 
     with torch._dynamo.config.patch(capture_scalar_outputs=True):
-        assert "depends on the data" in check(fn, arguments()).reasons("segment_sum")
+        assert check(fn, arguments()).applied == {"segment_sum": 1}
 
 
 @pytest.mark.parametrize("width", [None, 1, WIDTH])

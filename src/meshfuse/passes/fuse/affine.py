@@ -37,7 +37,7 @@ from meshfuse.ops.layer import judged_width, kernel_wins
 from meshfuse.ops.mlp import IDENTITY, mlp
 from meshfuse.ops.sum_terms import sum_terms
 from meshfuse.passes import profit
-from meshfuse.passes.checks import require_kernels, require_regular
+from meshfuse.passes.checks import require_kernels, require_known_sizes, require_regular
 from meshfuse.passes.context import Context
 from meshfuse.passes.fuse.shared_input_linears import gains_by_sharing_input
 from meshfuse.passes.lower.plans import PlanRequest
@@ -252,6 +252,7 @@ def affine(node: Node, context: Context) -> str | None:
         return None
     result = layers[-1].result
     require_kernels(*(linear.node for linear in linears), *first.splits)
+    require_known_sizes(*(linear.weight for linear in linears))
     require_regular(result, *(linear.node for linear in linears))
     pieces = [_pieces(linear, effects) for linear in first.linears]
     depths = [_width(piece) for group in pieces for piece in group]

@@ -14,6 +14,7 @@ from torch.fx import Node
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import sole_user
 from meshfuse.graph.effects import Effects
+from meshfuse.graph.estimates import likely_elements
 from meshfuse.graph.recognise.spellings import Linear, as_add, as_linear
 from meshfuse.graph.values import elements, fixed_size, same_shape, tensor
 from meshfuse.ops.layer import MAX_DEPTH, kernel_wins
@@ -63,7 +64,7 @@ def _family(node: Node, effects: Effects) -> dict[Node, Linear]:
 
 def _require_gain(linear: Linear, context: Context) -> None:
     node, dtype = linear.node, tensor(linear.node).dtype
-    rows = elements(tensor(node).shape[:-1]) or 0
+    rows = likely_elements(node, slice(-1))
     depth, width = (elements(tensor(n).shape[-1:]) or 0 for n in (linear.x, node))
     counted = (
         min(depth, MAX_DEPTH) if rows <= profit.SHARED_INPUT_FEW_ROWS and depth % 8 == 0 else depth

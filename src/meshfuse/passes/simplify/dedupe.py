@@ -25,6 +25,7 @@ from meshfuse.graph.rowwise import frozen
 from meshfuse.graph.values import is_view, same_shape, storages, tensor
 from meshfuse.ops.copies import snapshot
 from meshfuse.passes.context import Context, each_call
+from meshfuse.passes.simplify.counts import is_counted, merge_selections
 
 
 def _behind_outputs(graph: Graph) -> set[Node]:
@@ -67,6 +68,8 @@ class Repeats:
             if writer := effects.write_between(value, earlier, node):
                 self._seen[key] = node
                 raise Decline(f"an input may be written in between, at {source_line(writer)}")
+        if is_counted(node) and not merge_selections(node, earlier, editor):
+            return None
         node.replace_all_uses_with(earlier)
         editor.erase_unused([node])
         return earlier
@@ -116,7 +119,7 @@ def merge_reductions(context: Context) -> None:
     for node in editor.nodes():
         with suppress(Decline):  # a scatter that is no such reduction, or may not be moved
             found = as_segment_reduction(node, effects)
-            if found is None or found.base or not is_private(node):
+            if found is None or found.base or not is_private(node) or is_counted(node):
                 continue
             earlier = seen.setdefault(replace(found, node=found.values), node)
             if earlier is not node and same_shape(tensor(earlier).shape, tensor(node).shape):

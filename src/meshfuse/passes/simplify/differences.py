@@ -15,6 +15,7 @@ from torch.fx import Node
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.effects import Effects
+from meshfuse.graph.estimates import likely_elements
 from meshfuse.graph.recognise.spellings import Gather, Linear, as_gather, functional
 from meshfuse.graph.values import elements, same_shape, tensor
 from meshfuse.ops.differences import difference_tables
@@ -47,7 +48,7 @@ def check_difference(found: Difference, linear: Linear, context: Context) -> Non
     given = tensor(table)
     if found.minus.table is not table or not elements(given.shape):
         raise Decline("the difference is not of two rows of one table")
-    nodes, edges = elements(given.shape) or 0, elements(tensor(found.node).shape) or 0
+    nodes, edges = elements(given.shape) or 0, likely_elements(found.node)
     width, outputs = (elements(tensor(each).shape[-1:]) or 0 for each in (table, node))
     context.require_gain(
         edges >= nodes * profit.DIFFERENCE_MIN_DEGREE

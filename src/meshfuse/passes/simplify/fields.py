@@ -30,7 +30,7 @@ from meshfuse.graph.values import (
 )
 from meshfuse.ops.concat_split import stack_fields
 from meshfuse.passes import profit
-from meshfuse.passes.checks import require_regular
+from meshfuse.passes.checks import require_known_sizes, require_regular
 from meshfuse.passes.context import Context
 
 MAX_FIELDS = 16
@@ -122,6 +122,7 @@ def keep_fields(node: Node, context: Context) -> str | None:
     fields, axis = stack
     if not effects.never_written(*fields):
         return None
+    require_known_sizes(node)
     require_regular(node)
     context.require_gain(not tensor(node).requires_grad, "its backward would be slower")
     context.require_large(node, profit.FIELDS_MIN_BYTES)

@@ -14,6 +14,7 @@ from torch.fx import Node
 from meshfuse.graph.calls import as_call
 from meshfuse.graph.values import is_tensor, storages, tensor
 from meshfuse.passes.context import Context
+from meshfuse.passes.simplify.counts import is_counted
 
 
 def merge_index_views(context: Context) -> None:
@@ -33,7 +34,7 @@ def merge_index_views(context: Context) -> None:
             continue
         layout = map(str, (value.storage_offset(), *value.shape, *value.stride()))
         earlier = vectors.setdefault((bases[node], value.dtype, *layout), node)
-        if earlier is not node and not editor.effects.escapes(node):
+        if earlier is not node and not (editor.effects.escapes(node) or is_counted(node)):
             node.replace_all_uses_with(earlier)
             context.record.apply(context.name, node, "reused an equal, earlier result")
     editor.erase_unused(bases)

@@ -22,6 +22,7 @@ from torch.fx import Node
 
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
+from meshfuse.graph.estimates import likely_size
 from meshfuse.graph.recognise.sorted_forms import (
     Bags,
     Repeat,
@@ -39,6 +40,7 @@ from meshfuse.ops.offsets import segment_index
 from meshfuse.passes import profit
 from meshfuse.passes.checks import require_kernels, require_regular
 from meshfuse.passes.context import Context
+from meshfuse.passes.simplify.edge_index import emit_sorted_row
 
 # Marks a scatter that had no atomics as it was written. `segment_sum` takes it at any size.
 WAS_SORTED = "meshfuse_was_sorted"
@@ -80,7 +82,7 @@ def _join(use: Use, groups: list[_Group], editor: Editor) -> None:
 
 
 def _require_gain(rows: Size, row_bytes: int, near: Node, context: Context) -> None:
-    context.require_large(near, profit.MIN_BYTES_WITH_PLAN, (elements([rows]) or 0) * row_bytes)
+    context.require_large(near, profit.MIN_BYTES_WITH_PLAN, likely_size(rows, near) * row_bytes)
     is_wide = row_bytes >= profit.SEGMENT_MIN_ROW_BYTES
     context.require_gain(is_wide, f"rows of {row_bytes} bytes do not repay an index plan")
 
@@ -91,6 +93,8 @@ def _row_bytes(node: Node, axis: int) -> int:
 
 def _emit_index(editor: Editor, anchor: Node, segments: Segments, rows: Size) -> Node:
     emit, offsets = partial(editor.emit, anchor), segments.bounds
+    if segments.form == "offsets" and (known := emit_sorted_row(editor, anchor, offsets, rows)):
+        return known
     if segments.form == "lengths":
         offsets = emit(F.pad, emit("cumsum", offsets, 0), [1, 0])
     [count] = editor.emit_sizes(anchor, [editor.locate(rows)])

@@ -18,6 +18,7 @@ from torch.fx import Node
 from meshfuse import internals
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
+from meshfuse.graph.estimates import likely_elements
 from meshfuse.graph.recognise.spellings import (
     Gather,
     Linear,
@@ -29,7 +30,7 @@ from meshfuse.graph.values import elements, same_shape, tensor
 from meshfuse.ops.projection import gathered_rows, project
 from meshfuse.ops.sum_terms import sum_terms
 from meshfuse.passes import profit
-from meshfuse.passes.checks import require_regular
+from meshfuse.passes.checks import require_known_sizes, require_regular
 from meshfuse.passes.context import Context
 from meshfuse.passes.simplify.differences import (
     Difference,
@@ -47,13 +48,8 @@ class _Term:
 
 def _saved_multiplies(gather: Gather, outputs: int) -> int:
     """What projecting the table saves over projecting the gathered rows; 0 if it would not pay."""
-    table = tensor(gather.table).shape
-    before, after, width = (
-        elements(tensor(gather.node).shape),
-        elements(table),
-        elements(table[-1:]),
-    )
-    if before is None or after is None or (width or 0) * profit.SPLIT_MAX_WIDENING < outputs:
+    before, after = likely_elements(gather.node), likely_elements(gather.table)
+    if (elements(tensor(gather.table).shape[-1:]) or 0) * profit.SPLIT_MAX_WIDENING < outputs:
         return 0
     return max(before - after, 0) * outputs
 
@@ -62,7 +58,7 @@ def _require_cpu_gain(linear: Linear, saved: int, context: Context) -> None:
     context.require_gain(saved >= profit.SPLIT_MIN_CPU_MULTIPLIES, "it would save too little")
     result = tensor(linear.node)
     if result.element_size() == 2 and internals.has_amx(result.dtype):
-        whole = (elements(tensor(linear.x).shape) or 0) * (elements(result.shape[-1:]) or 0)
+        whole = likely_elements(linear.x) * (elements(result.shape[-1:]) or 0)
         context.require_gain(
             (whole - saved) * profit.AMX_SPEED < whole,
             "this CPU is faster on all rows in half precision",
@@ -76,7 +72,8 @@ def _guard_proportions(gather: Gather) -> None:
     """
     rows, taken = (tensor(each).shape[gather.dim] for each in (gather.table, gather.node))
     over, under = profit.SPLIT_MAX_TABLE_GROWTH.as_integer_ratio()
-    bool(rows * under <= taken * over)  # asking a symbolic size adds the guard
+    if elements([rows, taken]) is not None:  # a size that depends on data cannot be guarded on
+        bool(rows * under <= taken * over)  # asking a symbolic size adds the guard
 
 
 def _differences(linear: Linear, pieces: list[Node], context: Context) -> dict[Node, Difference]:
@@ -107,6 +104,7 @@ def split_linear(node: Node, context: Context) -> str | None:
     if axis != last_axis:
         raise Decline("the concatenation is not along the features")
     require_regular(node)
+    require_known_sizes(linear.weight)
 
     outputs = elements(tensor(node).shape[-1:]) or 0
     saved = {piece: _saved_multiplies(gather, outputs) for piece, gather in gathers.items()}

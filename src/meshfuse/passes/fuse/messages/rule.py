@@ -21,10 +21,11 @@ from meshfuse.graph.calls import call_named
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.effects import Effects
+from meshfuse.graph.estimates import likely_elements
 from meshfuse.graph.motion import closure
 from meshfuse.graph.recognise.norms import as_norm
 from meshfuse.graph.recognise.spellings import SegmentReduction
-from meshfuse.graph.values import elements, tensor
+from meshfuse.graph.values import tensor
 from meshfuse.ops.copies import snapshot
 from meshfuse.ops.messages import messages
 from meshfuse.ops.plan import index_plan
@@ -105,7 +106,7 @@ def _require_gain(region: Region, context: Context) -> None:
     on_edges = [node for node in region.steps if node not in region.on_segments]
     on_edges = [node for node in on_edges if not region.steps[node].reduction]
     on_edges += [root.values for root in region.roots]
-    largest = max(on_edges, key=lambda n: (elements(tensor(n).shape) or 0) * tensor(n).itemsize)
+    largest = max(on_edges, key=lambda n: likely_elements(n) * tensor(n).itemsize)
     context.require_large(largest, MIN_BYTES_WITH_PLAN)
     axis = region.steps[largest].axis if largest in region.steps else region.roots[0].dim
     size = math.prod(features(largest, axis)) * tensor(largest).itemsize

@@ -19,7 +19,7 @@ from meshfuse.graph.recognise.spellings import functional
 from meshfuse.graph.values import example, is_tensor, tensor
 from meshfuse.ops.concat_split import cut, join
 from meshfuse.ops.last_writer import copy_in_order
-from meshfuse.passes.checks import require_regular
+from meshfuse.passes.checks import require_known_sizes, require_regular
 from meshfuse.passes.context import Context
 
 
@@ -69,6 +69,7 @@ def merge_scatters(node: Node, context: Context) -> str | None:
         links.insert(0, earlier)
     if len(links) < 2:
         return None
+    require_known_sizes(node)
     require_regular(node)
     for link in links:
         editor.check_movable(link.node, node, [link.base, link.targets, link.piece, link.node])
