@@ -53,6 +53,8 @@ def quick(monkeypatch):
     traced, real = Traced({}), torch.compile
 
     def compile_quickly(function=None, *, backend, mode=None, options=None, **rest):
+        if callable(backend):  # that of `explain`
+            return real(function, backend=backend)
         assert backend == "meshfuse"
         read_options(mode, options)
         decorate = partial(real, backend=traced, **rest)
@@ -73,11 +75,13 @@ def test_the_readme_shows_the_examples_code_and_report(monkeypatch, capsys):
     [shown], source = blocks("README.md", "python"), EXAMPLE.read_text(encoding="utf-8")
     program = source[source.index("import torch") :].splitlines()
     assert list(filter(None, shown.splitlines())) == [s for s in program if "meshfuse" in s]
-    exec(compile(source[: source.index("model.compile")], EXAMPLE, "exec"), set_up := {})
-    readers = {name: set_up[name] for name in ("model", "x", "e", "senders", "receivers")}
-    run_blocks("README.md", **readers)
-    *rows, _totals = capsys.readouterr().out.splitlines()
-    assert list(filter(None, rows)) == blocks("README.md", "text")[0].splitlines()
+    on_gpu = re.search(r'= "cuda"(.*)', source)[1]  # as `meta` tensors, on any machine
+    set_up = re.sub(
+        r'= "c(uda|pu)".*', f'= "meta"{on_gpu}', source[: source.index("model.compile")]
+    )
+    exec(compile(set_up, EXAMPLE, "exec"), scope := {})
+    run_blocks("README.md", **{n: scope[n] for n in ("model", "x", "e", "senders", "receivers")})
+    assert capsys.readouterr().out.startswith(blocks("README.md", "text")[0])
 
 
 def test_the_readmes_example_learns():
@@ -98,6 +102,7 @@ def test_the_code_of_the_interface(quick):
     torch.testing.assert_close(scope["step"](state), state.sin())
     expected = [flux(state, boundary.nodes, boundary.normals) for boundary in boundaries]
     torch.testing.assert_close(scope["fluxes"], expected)
+    assert scope["report"].applied == {"affine": 1}
 
 
 def test_the_small_graph_of_the_architecture():

@@ -27,8 +27,7 @@ def test_a_cache_that_cannot_be_written_is_named(command, tmp_path):
 
 
 @installed
-@pytest.mark.parametrize("command", ["doctor", "demo"])
-def test_so_is_the_default_one(command, tmp_path, monkeypatch):
+def test_so_is_the_default_one(tmp_path, monkeypatch):
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
     (tmp_path / f"torchinductor_{getpass.getuser()}").touch()
-    assert_refused(command, TMPDIR=str(tmp_path))
+    assert_refused("demo", TMPDIR=str(tmp_path))

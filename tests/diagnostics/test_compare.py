@@ -1,9 +1,9 @@
+import itertools
 import math
 
 import pytest
 import torch
-from support import DEVICE, FORCE, graph, rand
-from support.networks import Network
+from support import DEVICE, FORCE, NODES, WIDTH, index, rand
 
 import meshfuse
 import meshfuse.compiler.backend
@@ -15,8 +15,21 @@ def short_rounds(monkeypatch):
     monkeypatch.setattr("meshfuse.diagnostics.measure.SECONDS_A_ROUND", 0.0)
 
 
-def test_training_is_measured_against_float64():
-    network, arguments = Network(), graph()
+@pytest.fixture
+def unbuilt(monkeypatch):
+    """Both compilers return the function as it is, for tests of what `compare` does around them."""
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+
+
+class Summing(torch.nn.Linear):
+    """Little for Inductor to build, and one of our kernels in backward alone."""
+
+    def forward(self, x, senders):
+        return super().forward(x)[senders]
+
+
+def test_training_is_measured_against_float64_and_a_wrong_gradient_is_caught(monkeypatch):
+    network, arguments = Summing(WIDTH, WIDTH, False, DEVICE), (rand(NODES, WIDTH), index())
     result = meshfuse.compare(network, arguments, options=FORCE)
     assert (result.backward, result.accurate) == (True, True)
     for measured in (result.eager, result.stock, result.meshfuse):
@@ -25,6 +38,54 @@ def test_training_is_measured_against_float64():
         assert measured.peak_bytes > sum(tensor.nbytes for tensor in arguments)
     assert all(parameter.grad is None for parameter in network.parameters())
     assert "against float64" in str(result)
+
+    operator = torch.ops.meshfuse.sum_segments.default
+    right = operator.directly
+    monkeypatch.setattr(operator, "directly", lambda *arguments: right(*arguments) * 1.001)
+    assert meshfuse.compare(network, arguments, options=FORCE).accurate is False
+
+
+def too_large(x):
+    torch.empty(1 << 60, dtype=torch.uint8, device=x.device)
+
+
+@pytest.mark.parametrize(
+    ("failing", "from_call"), [("stock", 0), ("stock", 2), ("eager", 0), ("eager stock", 0)]
+)
+def test_it_goes_on_when_the_backward_of_another_runs_out_of_memory(
+    failing, from_call, monkeypatch
+):
+    def variant(name):
+        calls = itertools.count()
+
+        def run(x):
+            y = x.sin()
+            if name in failing and next(calls) >= from_call:
+                y.register_hook(too_large)
+            return y
+
+        return run
+
+    monkeypatch.setattr(torch, "compile", lambda _, backend="stock", **__: variant(backend))
+    result = meshfuse.compare(variant("eager"), (rand(64),))
+    assert result.meshfuse.milliseconds > 0
+    assert not result.meshfuse.out_of_memory
+    assert result.eager.out_of_memory == ("eager" in failing) == (result.accurate is None)
+    assert result.stock.out_of_memory == ("stock" in failing) == math.isnan(result.speedup)
+    assert ("because eager ran out" in result.reference) == ("eager" in failing)
+    rows = str(result).splitlines()[1:4]
+    assert ["out of memory" in row for row in rows] == [
+        "eager" in failing,
+        "stock" in failing,
+        False,
+    ]
+
+
+def test_our_own_shortage_and_other_errors_are_raised(unbuilt):
+    with pytest.raises(RuntimeError, match="memory"):
+        meshfuse.compare(too_large, (rand(3),))
+    with pytest.raises(RuntimeError, match="must match"):
+        meshfuse.compare(lambda x: x + x[1:], (rand(3),))
 
 
 def test_a_graph_of_pytorch_geometric_is_widened_and_left_as_it_was(monkeypatch):
@@ -51,14 +112,7 @@ def test_a_cache_of_transformers_is_refused():
         meshfuse.compare(lambda cache: rand(3), (), {"cache": cache})
 
 
-def test_a_wrong_gradient_is_caught(monkeypatch):
-    operator = torch.ops.meshfuse.sum_segments.default
-    right = operator.directly
-    monkeypatch.setattr(operator, "directly", lambda *arguments: right(*arguments) * 1.001)
-    assert meshfuse.compare(Network(), graph(), options=FORCE).accurate is False
-
-
-def test_a_function_with_weights_of_its_own_is_measured_against_eager():
+def test_a_function_with_weights_of_its_own_is_measured_against_eager(unbuilt):
     w = rand(8, 8)
     result = meshfuse.compare(lambda x: x @ w, (rand(4, 8, grad=False),))
     assert (result.backward, result.accurate, result.eager.error) == (True, None, 0)
@@ -66,7 +120,7 @@ def test_a_function_with_weights_of_its_own_is_measured_against_eager():
 
 
 @pytest.mark.parametrize("autocast", [False, True])
-def test_half_precision_falls_back_on_float32_but_not_under_autocast(autocast):
+def test_half_precision_falls_back_on_float32_but_not_under_autocast(autocast, unbuilt):
     def fn(x):
         if x.dtype == torch.float64:
             raise torch.OutOfMemoryError("too large")
@@ -79,7 +133,7 @@ def test_half_precision_falls_back_on_float32_but_not_under_autocast(autocast):
     assert ("against eager" if autocast else "against float32") in result.reference
 
 
-def test_a_random_model_gets_no_error():
+def test_a_random_model_gets_no_error(unbuilt):
     result = meshfuse.compare(torch.nn.Dropout(), (rand(64, grad=False),))
     assert (result.backward, result.accurate, result.meshfuse.error) == (False, None, None)
 

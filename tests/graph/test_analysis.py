@@ -38,7 +38,7 @@ def test_a_tensor_reshaped_in_place_is_left_alone():
 def test_function_transforms_decline(fn):
     backend = check(fn, arguments())
     assert not backend.applied
-    assert "torch.func" in backend.reasons("affine")
+    assert "torch.func" in backend.reasons("any")
 
 
 def test_a_tensor_subclass_is_left_alone():

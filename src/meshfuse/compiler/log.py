@@ -2,14 +2,16 @@
 
 import logging
 import os
-from collections import Counter
+import re
+from collections import Counter, defaultdict
 
-from meshfuse.graph.decisions import Record
+from meshfuse.graph.decisions import Decision, Record
 from meshfuse.tables import text_table
 
 logger = logging.getLogger("meshfuse")
 
 HEADINGS = ("Rule", "Outcome", "Count", "Line", "Detail")
+_FIGURE = re.compile(r"(?<![\w:])\d[\d.,]*")  # not that of float64, or of a line
 
 
 def short_path(line: str) -> str:
@@ -18,24 +20,29 @@ def short_path(line: str) -> str:
     return inside if installed else line.removeprefix(os.getcwd() + os.sep)
 
 
+def _cause_row(decisions: list[Decision]) -> tuple[str, ...]:
+    rules = ", ".join(dict.fromkeys(each.rule for each in decisions))
+    first, *others = dict.fromkeys(each.line for each in decisions)
+    lines = short_path(first) + (f" and {len(others)} more" if others else "")
+    return rules, "declined", str(len(decisions)), lines, decisions[0].reason
+
+
 def table_rows(record: Record) -> list[tuple[str, ...]]:
-    """A row under `HEADINGS` for each set of equal decisions."""
-    outcomes = {"applied": record.applied + record.noted, "declined": record.declined}
-    return [
-        (rule, outcome, str(count), short_path(line), reason)
-        for outcome, decisions in outcomes.items()
-        for (rule, line, reason), count in Counter(decisions).items()
-    ]
+    """A row under `HEADINGS` for each set of equal edits, and for each cause of declining.
+
+    Reasons that differ only in their figures are one cause. Its row has those of the first.
+    """
+    edits = Counter(record.applied + record.noted).items()
+    causes = defaultdict(list)
+    for decision in record.declined:
+        causes[_FIGURE.sub("", decision.reason)].append(decision)
+    rows = [(rule, "applied", str(n), short_path(line), what) for (rule, line, what), n in edits]
+    return [*rows, *map(_cause_row, causes.values())]
 
 
 def summary(record: Record) -> str:
     calls = f"{len(record.before)} calls before the rules, {len(record.after)} after"
-    if record.graphs <= 1:
-        return f"{calls}."
-    return (
-        f"{calls}, in {record.graphs} graphs.\n"
-        "Code between graphs runs uncompiled: TORCH_LOGS=graph_breaks says where and why."
-    )
+    return f"{calls}." if record.graphs <= 1 else f"{calls}, in {record.graphs} graphs."
 
 
 def as_text(record: Record) -> str:

@@ -87,8 +87,7 @@ def rewrite(module: GraphModule, settings: Settings, record: Record) -> None:
         record.decline("any", reader, reason)
     elif obstacle := next(filter(None, map(why_beyond_analysis, modules)), None):
         node, reason = obstacle
-        for name in dict.fromkeys(each.name for each in _enabled(settings, SIMPLIFY, FUSE)):
-            record.decline(name, node, f"the graph is left as it is, because it {reason}")
+        record.decline("any", node, f"the graph is left as it is, because it {reason}")
     else:
         for graph in modules:
             _rewrite_graph(graph, graph is not module, settings, record)

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -28,6 +29,7 @@ from meshfuse.diagnostics.measure import (
     relative_errors,
     synchronize,
 )
+from meshfuse.diagnostics.shortage import ShortageError, attempt, release_memory
 from meshfuse.tables import text_table
 
 
@@ -37,6 +39,14 @@ class Measurement:
     peak_bytes: int  # with the arguments and parameters
     compile_seconds: float  # the first step less a usual one; PyTorch's disk caches count
     error: float | None  # the largest relative L2 error; None if the model draws random numbers
+
+    @property
+    def out_of_memory(self) -> bool:
+        """Whether the step did not fit, so that there are no figures."""
+        return math.isnan(self.milliseconds)
+
+
+_OUT_OF_MEMORY = Measurement(math.nan, 0, math.nan, None)
 
 
 @dataclass(frozen=True)
@@ -53,35 +63,39 @@ class Comparison:
 
     @property
     def speedup(self) -> float:
-        """Stock's time over ours."""
+        """Stock's time over ours; NaN if stock ran out of memory."""
         return self.stock.milliseconds / self.meshfuse.milliseconds
+
+    def _cells(self, result: Measurement) -> tuple[str, ...]:
+        if result.out_of_memory:
+            return "-", "-", "out of memory", "-", "-"
+        speed = self.stock.milliseconds / result.milliseconds
+        return (
+            f"{result.milliseconds:.3f} ms",
+            "-" if self.stock.out_of_memory else f"{speed:.2f}x",
+            f"{result.peak_bytes / 2**20:,.1f} MiB",
+            "-" if result is self.eager else f"{result.compile_seconds:.1f} s",
+            "-" if result.error is None else f"{result.error:.1e}",
+        )
 
     def __str__(self) -> str:
         named = {"eager": self.eager, "torch.compile": self.stock, "meshfuse": self.meshfuse}
-        rows = [
-            (
-                name,
-                f"{result.milliseconds:.3f} ms",
-                f"{self.stock.milliseconds / result.milliseconds:.2f}x",
-                f"{result.peak_bytes / 2**20:,.1f} MiB",
-                "-" if result is self.eager else f"{result.compile_seconds:.1f} s",
-                "-" if result.error is None else f"{result.error:.1e}",
-            )
-            for name, result in named.items()
-        ]
+        rows = [(name, *self._cells(result)) for name, result in named.items()]
         headings = ("", "Step", "Speed", "Peak memory", "Compile", "Error")
         step = "forward and backward" if self.backward else "forward only"
         return f"{text_table(headings, rows)}\nA step is {step}. Errors: {self.reference}."
 
 
 class Method(NamedTuple):
-    """Which reference the errors are taken against. The defaults are those of `compare`."""
+    """Which reference the errors are taken against, and what happens when memory is short."""
 
     widest: torch.dtype = torch.float64  # the first dtype to try
     # Whether autocast and TF32 may be switched off, to get a float32 reference. That is only
     # right for a model that does not switch them on itself.
     float32_without_autocast: bool = False
     needs_reference: bool = False  # whether to raise if memory is too short for every reference
+    # The variants that are left out if they run out of memory. Any other raises then.
+    dispensable: tuple[str, ...] = ()
 
 
 class Measured(NamedTuple):
@@ -240,14 +254,15 @@ def compare(
     A step includes the backward pass if any output needs a gradient, so call this under
     `torch.no_grad()` to measure inference. Inductor's `options` go to both compilers. Errors are
     taken against a float64 copy of the model where one runs, else a float32 copy of one in half
-    precision, and otherwise against eager. State is left as `explain` leaves it.
+    precision, and otherwise against eager. If eager or stock runs out of memory, the others are
+    still measured. State is left as `explain` leaves it.
     """
     function = check_call(fn, args, kwargs)
     read_options(None, options)
     torch.compiler.reset()
     try:
-        variants = compile_both(function, options)
-        return measure_variants(function, variants, args, kwargs or {}, Method()).comparison
+        variants, method = compile_both(function, options), Method(dispensable=("eager", "stock"))
+        return measure_variants(function, variants, args, kwargs or {}, method).comparison
     finally:
         torch.compiler.reset()
 
@@ -269,49 +284,84 @@ def measure_variants(
     method: Method,
 ) -> Measured:
     """Check and time `function` and its `variants`: those of `compile_both`, and any others."""
+    remaining, first_seconds = {"eager": function, **variants}, dict[str, list[float]]()
     with undisturbed(function, args, kwargs) as restore:
-        return _measure({"eager": function, **variants}, args, kwargs, method, restore)
+        while True:
+            try:
+                return _measure(
+                    remaining, _Setting(function, args, kwargs, method, restore, first_seconds)
+                )
+            except ShortageError as shortage:
+                del remaining[shortage.variant]
+            release_memory()  # only here, since the exception held the failed step's tensors
+            restore()
 
 
-def _measure(
-    variants: Mapping[str, Callable[..., Any]],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    method: Method,
-    restore: Callable[[], None],
-) -> Measured:
-    function = variants["eager"]
-    state = _random_state()
-    work = _Work(function, args, kwargs)
+class _Setting(NamedTuple):
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+    method: Method
+    restore: Callable[[], None]
+    # The time of each variant's untimed steps. It is kept when the measurement starts again.
+    first_seconds: dict[str, list[float]]
+
+    def attempt(self, name: str, step: Step) -> Any:
+        return attempt(name, step) if name in self.method.dispensable else step()
+
+    def compile_seconds(self, name: str, milliseconds: float) -> float:
+        return sum(max(seconds - milliseconds / 1e3, 0.0) for seconds in self.first_seconds[name])
+
+    def first_call(self, name: str, step: Step, device: torch.device) -> Any:
+        """Run a step that may compile, and note its time."""
+        self.restore()
+        synchronize(device)
+        start = time.perf_counter()
+        result = self.attempt(name, step)
+        synchronize(device)
+        self.first_seconds.setdefault(name, []).append(time.perf_counter() - start)
+        return result
+
+
+def _measure(variants: Mapping[str, Callable[..., Any]], setting: _Setting) -> Measured:
+    function, args, kwargs, method, *_ = setting
+    state, has_eager = _random_state(), "eager" in variants
+    lead = "eager" if has_eager else "ours"
+    work = setting.first_call(
+        lead, lambda: _Work(variants[lead], args, kwargs), torch.device("cpu")
+    )
     is_random = _random_state() != state
     if not work.output_count:
         raise ValueError("fn returned no tensors, so there is nothing to compare")
-    restore()
-    exact, reference, is_exact = _reference(function, work, method)
+    setting.restore()
+    exact, reference, is_exact = None, "not measured, because eager ran out of memory", False
+    if has_eager:  # without it, a wider copy would not fit either
+        exact, reference, is_exact = setting.attempt(
+            "eager", lambda: _reference(function, work, method)
+        )
+    if is_random:
+        exact, reference = None, "not measured, because the model draws random numbers"
 
-    first_seconds: dict[str, float] = {}
     errors: dict[str, list[float]] = {}
+    eager_results = from_eager = None
     for name, variant in variants.items():
-        restore()
-        synchronize(work.device)
-        start = time.perf_counter()
-        results = work(variant)
-        synchronize(work.device)
-        first_seconds[name] = time.perf_counter() - start
-        errors[name] = [] if is_random else relative_errors(results, exact)
-        if name == "eager":
+        results = setting.first_call(name, functools.partial(work, variant), work.device)
+        errors[name] = [] if exact is None else relative_errors(results, exact)
+        if name == "eager" and not is_random:
             eager_results = [result.detach().clone() for result in results]
         elif name == "ours":
-            from_eager = None if is_random else max(relative_errors(results, eager_results))
+            from_eager = max(relative_errors(results, eager_results)) if eager_results else None
             epsilon = _epsilon(results, work.device)
         del results
     del exact, eager_results
 
-    steps: dict[str, Step] = {n: functools.partial(work, v) for n, v in variants.items()}
-    eager_step, *other_steps = steps.values()
+    steps: dict[str, Step] = {
+        name: functools.partial(setting.attempt, name, functools.partial(work, variant))
+        for name, variant in variants.items()
+    }
     # Eager is the slowest by far, and no speed is stated against it, so one round is enough.
-    times = median_milliseconds([eager_step], work.device, rounds=1)
-    times += median_milliseconds(other_steps, work.device)
+    times = median_milliseconds([steps["eager"]], work.device, rounds=1) if has_eager else []
+    times += median_milliseconds([*steps.values()][has_eager:], work.device)
     module = owner_of(function)
     held = [*tensors_of((args, kwargs)), *work.sources, *work.cotangents]
     held += [*module.parameters(), *module.buffers()] if module is not None else []
@@ -320,15 +370,13 @@ def _measure(
         name: Measurement(
             milliseconds,
             resident + extra_bytes(step, work.device),
-            0.0 if name == "eager" else max(first_seconds[name] - milliseconds / 1e3, 0.0),
+            0.0 if name == "eager" else setting.compile_seconds(name, milliseconds),
             max(errors[name], default=None),
         )
         for (name, step), milliseconds in zip(steps.items(), times, strict=True)
     }
-    if is_random:
-        reference = "not measured, because the model draws random numbers"
-    within = is_accurate(errors["eager"], errors["ours"], epsilon)
-    accurate = within if is_exact and not is_random else None
-    eager, stock, ours = map(measurements.pop, ("eager", "stock", "ours"))
+    is_judged = is_exact and not is_random
+    accurate = is_accurate(errors["eager"], errors["ours"], epsilon) if is_judged else None
+    eager, stock, ours = (measurements.pop(n, _OUT_OF_MEMORY) for n in ("eager", "stock", "ours"))
     comparison = Comparison(eager, stock, ours, bool(work.sources), reference, from_eager, accurate)
     return Measured(comparison, measurements, steps, work.device)

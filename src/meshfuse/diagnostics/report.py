@@ -3,12 +3,19 @@
 import html
 import os
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from meshfuse.compiler.log import HEADINGS, as_text, short_path, summary, table_rows
+from meshfuse.diagnostics.breaks import Break
+from meshfuse.diagnostics.leftovers import Leftover, Opaque
 from meshfuse.diagnostics.picture import picture
 from meshfuse.files import write_atomically
 from meshfuse.graph.decisions import Decision, Record
+from meshfuse.tables import text_table
+
+_LARGEST = 5  # of the tensors that were left, so many are printed
 
 _PAGE = """<!doctype html>
 <html lang="en">
@@ -34,10 +41,7 @@ li i {{ font-style: normal; opacity: .65; margin-right: .6em }}
 </style>
 <h1>meshfuse report</h1>
 <p>{summary}</p>
-<table>
-<tr>{headings}</tr>
-{rows}
-</table>
+{tables}
 <h2>Before</h2>
 <p>A row is a line of the program, with the number of calls that it made. A dot is a kind of call,
 orange if it is meshfuse's: point at it for its name. Arcs lead to the lines that read a result, and
@@ -49,11 +53,46 @@ are dashed if they lead back up.</p>
 """
 
 
-class Report:
-    """What each rule did to a program, over all of its graphs. Made by `meshfuse.explain`."""
+class _Section(NamedTuple):
+    title: str
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
 
-    def __init__(self, record: Record) -> None:
+
+def _size(size: int) -> str:
+    for unit, shift in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if size >> shift:
+            return f"{size / (1 << shift):.1f} {unit}"
+    return f"{size} B"
+
+
+def _leftover_row(each: Leftover) -> tuple[str, ...]:
+    tensor = f"{str(each.dtype).removeprefix('torch.')}{list(each.shape)}"
+    calls = each.written_by, each.read_by
+    return _size(each.bytes), str(each.count), tensor, short_path(each.line), *calls
+
+
+def _as_html(section: _Section) -> str:
+    def row(cells: Sequence[str], tag: str) -> str:
+        start = '<tr class="declined">' if cells[1] == "declined" else "<tr>"
+        return start + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    rows = "\n".join([row(section.headings, "th"), *(row(each, "td") for each in section.rows)])
+    return f"<h2>{section.title}</h2>\n<table>\n{rows}\n</table>"
+
+
+class Report:
+    """What each rule did to a program, and what was left. Made by `meshfuse.explain`."""
+
+    def __init__(
+        self,
+        record: Record,
+        breaks: Sequence[Break] = (),
+        left: Sequence[Leftover] = (),
+        opaque: Sequence[Opaque] = (),
+    ) -> None:
         self._record = record
+        self.breaks, self.left, self.opaque = list(breaks), list(left), list(opaque)
 
     @property
     def applied(self) -> dict[str, int]:
@@ -75,8 +114,35 @@ class Report:
         """The number of calls after the rules."""
         return len(self._record.after)
 
+    def _sections(self) -> list[_Section]:
+        """What follows the table of the rules."""
+        breaks = [(short_path(b.line), b.uncompiled, b.reason) for b in self.breaks]
+        opaque = [(each.name, str(each.count), short_path(each.line)) for each in self.opaque]
+        total = _size(sum(each.bytes for each in self.left))
+        sections = [
+            _Section("Graph breaks", ("Line", "Uncompiled", "Reason"), breaks),
+            _Section(
+                f"What was left: the largest of the {total} that forward still writes to memory",
+                ("Size", "Count", "Tensor", "Line", "Written by", "Read by"),
+                [*map(_leftover_row, self.left[:_LARGEST])],
+            ),
+            _Section("Operators that no rule can see into", ("Name", "Count", "Line"), opaque),
+        ]
+        return [section for section in sections if section.rows]
+
+    def _summary(self) -> str:
+        """Empty unless breaks kept all code from the rules, which is not the same as no match."""
+        if not self.breaks or table_rows(self._record):
+            return ""
+        if not self._record.graphs:
+            return "Nothing was compiled, because of the graph breaks below."
+        return (
+            f"No rule applied, but no rule sees the uncompiled code below. {summary(self._record)}"
+        )
+
     def __str__(self) -> str:
-        return as_text(self._record)
+        sections = (f"{s.title}:\n{text_table(s.headings, s.rows)}" for s in self._sections())
+        return "\n\n".join([self._summary() or as_text(self._record), *sections])
 
     __repr__ = __str__
 
@@ -86,13 +152,11 @@ class Report:
             raise ValueError(
                 f"a report is saved as HTML, so the name must end in .html: {str(path)!r}"
             )
-        rows = "\n".join(
-            f'<tr class="{row[1]}">{"".join(f"<td>{html.escape(cell)}</td>" for cell in row)}</tr>'
-            for row in table_rows(self._record)
-        )
-        headings = "".join(f"<th>{heading}</th>" for heading in HEADINGS)
+        rules = _Section("Rules", HEADINGS, table_rows(self._record))
+        tables = "\n".join(map(_as_html, (rules, *self._sections())))
         pictures = {
             name: picture(getattr(self._record, name), short_path) for name in ("before", "after")
         }
-        page = _PAGE.format(summary=summary(self._record), headings=headings, rows=rows, **pictures)
+        opening = self._summary() or summary(self._record)
+        page = _PAGE.format(summary=opening, tables=tables, **pictures)
         write_atomically(path, page)

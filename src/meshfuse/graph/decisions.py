@@ -10,11 +10,15 @@ import torch
 from torch.fx import Graph, Node
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
-# Not the user's code. For an imported model, the line is that of its node.
-_LIBRARIES = (
+# Never the user's code. For an imported model, the line is that of its node.
+_OWN_FOLDERS = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.join(os.path.dirname(os.path.dirname(__file__)), "onnx", ""),
 )
+# PyTorch Geometric writes each layer's `propagate` to a temporary file.
+_GENERATED = re.compile(r"_(propagate|edge_updater)_\w+\.py$|torch_geometric\.nn\.sequential_")
+# Libraries of layers and helpers, whose lines are the same for every model that uses them.
+_BUILDING_BLOCKS = re.compile(r"[/\\](torch_(geometric|scatter|sparse|cluster)|einops)[/\\]")
 
 
 class Decline(Exception):
@@ -37,8 +41,22 @@ class Sketch(NamedTuple):
 
 
 def source_line(node: Node) -> str:
-    """The innermost line outside PyTorch that led to `node`."""
-    return _innermost(node.meta.get("stack_trace") or "")
+    """The line of the user's code that led to `node`.
+
+    A model that is all PyTorch's, such as a `Sequential`, has none. Its submodule is named instead.
+    """
+    trace, modules = node.meta.get("stack_trace") or "", node.meta.get("nn_module_stack")
+    line = users_line(trace)
+    if modules and (line == "unknown" or line.startswith(_OWN_FOLDERS[0])):
+        path, kind = [*modules.values()][-1]
+        return f"{_submodule_name(path)} ({getattr(kind, '__name__', kind)})".lstrip()
+    return line
+
+
+def _submodule_name(path: str) -> str:
+    """`layers.0`, from Dynamo's way to get at it, such as `L['fn']._modules['layers'][0]`."""
+    words = [w for w in re.findall(r"\w+", path) if w not in ("getattr", "_modules")]
+    return ".".join(words[2:])
 
 
 def sketch(graph: Graph, calls: list[Sketch]) -> None:
@@ -54,10 +72,16 @@ def sketch(graph: Graph, calls: list[Sketch]) -> None:
 
 
 @functools.lru_cache(4096)
-def _innermost(trace: str) -> str:
+def users_line(trace: str) -> str:
+    """The innermost line of a traceback that is in no library of building blocks.
+
+    If the model is itself such a block, it is the line of its own `forward`.
+    """
     frames = _FRAME.findall(trace)
-    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)] or frames
-    return ":".join(own[-1]) if own else "unknown"
+    written = [f for f in frames if not (f[0].startswith(_OWN_FOLDERS) or _GENERATED.search(f[0]))]
+    own = [frame for frame in written if not _BUILDING_BLOCKS.search(frame[0])]
+    chosen = own or written[:1] or frames
+    return ":".join(chosen[-1]) if chosen else "unknown"
 
 
 @dataclass

@@ -13,7 +13,9 @@ from meshfuse.internals.devices import *
 from meshfuse.internals.dispatch import *
 from meshfuse.internals.dynamo import *
 from meshfuse.internals.fake_tensors import *
+from meshfuse.internals.graph_breaks import *
 from meshfuse.internals.inductor import *
+from meshfuse.internals.meta_tracing import *
 from meshfuse.internals.operators import *
 from meshfuse.internals.pytrees import *
 from meshfuse.internals.shapes import *

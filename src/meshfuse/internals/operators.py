@@ -13,6 +13,18 @@ def wraps_triton_kernel(target: Any) -> bool:
     return is_higher_order(target) and target.name() == "triton_kernel_wrapper_functional"
 
 
+def triton_kernel_name(node: torch.fx.Node) -> str | None:
+    """The name of the user's Triton kernel that a captured call launches, if it does."""
+    if not is_higher_order(node.target) or "kernel_idx" not in node.kwargs:
+        return None
+    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+
+    kernel: Any = kernel_side_table.get_kernel(node.kwargs["kernel_idx"])  # type: ignore[arg-type]
+    while hasattr(kernel, "fn"):  # through the autotuner and the JIT
+        kernel = kernel.fn
+    return str(kernel.__name__)
+
+
 def is_higher_order(target: Any) -> bool:
     return isinstance(target, torch._ops.HigherOrderOperator)
 

@@ -29,11 +29,18 @@ def identify_sizes(node: torch.fx.Node, other: torch.fx.Node) -> None:
         shapes._set_replacement(own, theirs, "meshfuse_dedupe")
 
 
-def size_with(size: int | torch.SymInt, guess: Callable[[Any], int]) -> int:
-    """`size_hint`, with `guess(symbol)` for each symbol that depends on data."""
+def size_with(
+    size: int | torch.SymInt, guess: Callable[[Any], int], given: Sequence[tuple[Any, int]] = ()
+) -> int:
+    """`size_hint`, with `guess(symbol)` for each symbol that depends on data.
+
+    `given` pairs symbolic sizes with their values in another call than the traced one.
+    """
     if isinstance(size, int):
         return size
-    known, formula = size.node.shape_env.backed_var_to_val, size.node.expr
+    known = dict(size.node.shape_env.backed_var_to_val)
+    known |= {each.node.expr: value for each, value in given if isinstance(each, torch.SymInt)}
+    formula = size.node.expr
     values = {each: known[each] if each in known else guess(each) for each in formula.free_symbols}
     return int(formula.subs(values))
 

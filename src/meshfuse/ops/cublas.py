@@ -67,7 +67,7 @@ def has_epilogue_for(
     It has ReLU, and a tanh GELU that keeps nothing for backward.
     """
     return (
-        device.type == "cuda"
+        device.type in ("cuda", "meta")
         and (activation == "relu" or (activation == "gelu_tanh" and not has_backward))
         and shape[1] >= MIN_DEPTH
         and all(size % 8 == 0 for size in shape)

@@ -19,13 +19,19 @@ MAX_MESSAGE_WIDTH = 4096  # a row program holds whole rows in registers
 MAX_MATMUL_INPUTS = 4
 
 
+class Assumed:
+    """Set while `explain` traces `meta` tensors. An attribute, so that Dynamo can read it."""
+
+    h100 = False
+
+
 def partial_count(rows: int) -> int:
     """How many work items a plan sets aside for the partials of long segments."""
     return 2 * ((rows + CHUNK_ROWS - 1) // CHUNK_ROWS)
 
 
 def interpreting() -> bool:
-    return os.environ.get("TRITON_INTERPRET") == "1"
+    return os.environ.get("TRITON_INTERPRET") == "1" and not Assumed.h100
 
 
 @functools.cache
@@ -37,6 +43,8 @@ def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:
     """Why the kernels cannot run on such tensors, or None if they can."""
     if dtype not in (torch.float32, torch.float16, torch.bfloat16):
         return f"there are no kernels for {dtype}"
+    if device.type == "meta" and Assumed.h100:
+        return None
     if device.type != "cuda" and not (device.type == "cpu" and interpreting()):
         return f"there are no kernels for the {device.type} device"
     if not triton_installed():

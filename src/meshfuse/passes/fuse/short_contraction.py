@@ -23,7 +23,7 @@ def shorten(matmul: Matmul, context: Context) -> str | None:
     equation = "{},{}->{}".format(*matmul.letters, matmul.result)
     letters = "".join(matmul.letters)
     lengths = [size for operand in matmul.operands for size in tensor(operand).shape]
-    if not (tensor(node).is_cuda or context.settings.force):
+    if not (tensor(node).is_cuda or tensor(node).is_meta or context.settings.force):
         return None
     # The hints go first, so that a long contraction gets no guard.
     if not all(
