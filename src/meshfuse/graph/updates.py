@@ -40,7 +40,8 @@ def written_operands(call: Node, kwargs: Any = None) -> dict[Any, Any]:
     if internals.wraps_writing_operator(call.target):
         return dict(enumerate(kwargs["_all_bases"], len(example(call)) - len(kwargs["_all_bases"])))
     if internals.wraps_triton_kernel(call.target):
-        return {name: kwargs["kwargs"][name] for name in kwargs["tensors_to_clone"]}
+        names: Any = call.kwargs["tensors_to_clone"]  # the traced arguments have no strings
+        return {name: kwargs["kwargs"][name] for name in names}
     return {}
 
 
