@@ -2,7 +2,7 @@
 
 from meshfuse.extras import require_extra
 
-require_extra("graphcast", "scipy", "xarray", "cf_units")
+require_extra("graphcast", "scipy", "xarray")
 
 from meshfuse.graphcast.backbone import Backbone, Edges, Graphs
 from meshfuse.graphcast.checkpoint import Checkpoint

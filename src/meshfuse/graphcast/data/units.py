@@ -2,12 +2,15 @@
 
 import re
 from functools import cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from cf_units import Unit, suppress_errors
 
+from meshfuse.extras import require_extra
 from meshfuse.graphcast.variables import PRECIPITATION, SOLAR
+
+if TYPE_CHECKING:
+    from cf_units import Unit
 
 MODEL_UNITS = {
     "2m_temperature": "K",
@@ -78,7 +81,10 @@ def respelled(units: str) -> str:
     return _SPELLINGS.get(units.lower().translate(dict.fromkeys(map(ord, " _*^."))), units)
 
 
-def _parse(units: str) -> Unit | None:
+def _parse(units: str) -> "Unit | None":
+    require_extra("graphcast", "cf_units")  # only here, since the model itself does without
+    from cf_units import Unit, suppress_errors
+
     try:
         with suppress_errors():  # or UDUNITS also prints them
             unit = Unit(respelled(units))
@@ -93,6 +99,8 @@ def conversion(units: str, target: str) -> Conversion | None:
     given, wanted = _parse(units), _parse(target)
     if given is None or wanted is None:
         return None
+    from cf_units import Unit
+
     amounts = [wanted, Unit(_EQUIVALENTS[target])] if target in _EQUIVALENTS else [wanted]
     rates = [amount / Unit("s") for amount in amounts if target in _ACCUMULATED]
     for unit in amounts + rates:
