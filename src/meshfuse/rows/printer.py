@@ -16,7 +16,7 @@ from meshfuse.rows.schedule import Stage
 FUNCTIONS = {
     "read_parameters": "operands, ITEMS: tl.constexpr",
     "read_segments": "operands, fixed, segment, live",
-    "read_edges": "operands, indices, edge, live",
+    "read_edges": "operands, indices, edge",
     "take_edges": "outputs, fixed, own, loaded, sums, totals, edge, live",
     "write_segments": "outputs, partials, sums, item, length, counts",
     "write_totals": "outputs, totals, row",
@@ -69,7 +69,7 @@ def _mask(shape: Shape, live: str | None = None, axes: Sequence[int] | None = No
 
 
 def _address(tensor: str, row: str, stride: int, shape: Shape) -> str:
-    return f"{tensor} + {_spread(row, shape)} * {stride} + ({_offsets(shape)})"
+    return f"{tensor} + {_spread(row, shape)}.to(tl.int64) * {stride} + ({_offsets(shape)})"
 
 
 class _Printer:
@@ -94,7 +94,7 @@ class _Printer:
         slot, source = value.detail
         row = source if isinstance(source, str) else f"row{source}"
         address = _address(f"operands[{slot}]", row, self._strides[slot], value.shape)
-        mask = _mask(value.shape, None if source == "parameter" else "live")
+        mask = _mask(value.shape, "live" if source == "segment" else None)
         return f"tl.load({address})" if mask == "None" else f"tl.load({address}, {mask}, other=0)"
 
     def _feature_reduction(self, value: Value) -> str:
@@ -202,10 +202,8 @@ class _Printer:
     def read_edges(self) -> list[str]:
         loads = [self._values[at] for at in self._loads(_Scope.EDGE)]
         indices = sorted({value.detail[1] for value in loads} - {"edge"})
-        rows = [
-            f"row{k} = tl.load(indices[{k}] + edge, live, other=0).to(tl.int64)" for k in indices
-        ]
-        return [*rows, f"return {_tuple([*map(self._load, loads)])}"]
+        rows = [f"row{k} = as_vector(tl.load(indices[{k}] + edge))" for k in indices]
+        return [*rows, "edge = as_vector(edge)", f"return {_tuple([*map(self._load, loads)])}"]
 
     def take_edges(self) -> list[str]:
         loaded = [f"loaded[{number}]" for number in range(len(self._loads(_Scope.EDGE)))]
@@ -223,7 +221,8 @@ class _Printer:
             shape, is_mean = value.shape, value.op == "segment_mean"
             items = f"{_spread('item', shape)}, {_spread('length', shape)}, counts"
             places = f"outputs[{slot}], partials[{number}], {_offsets(shape)}, {_mask(shape)}"
-            how = f"{value.size}, {_number(value.detail)}, {is_mean}"
+            is_neutral = value.detail == _NEUTRAL[value.op.removeprefix("segment_")]
+            how = f"{value.size}, {None if is_neutral else _number(value.detail)}, {is_mean}"
             lines.append(f"store_items(sums[{number}], {items}, {places}, {how})")
         return lines or ["pass"]
 

@@ -26,6 +26,7 @@ from meshfuse.rows.segments import RECEIVERS
 
 THIN = 8  # a value is thin if the widest has this many times its elements
 TYPICAL_DEGREE = 4  # edges a segment, assumed when choosing the index to walk
+SEVERAL_WARPS = 1024  # a row of this many elements takes four
 KEPT_DTYPE = "float32"
 _EXTREMES = ("max", "min", "segment_max", "segment_min")
 
@@ -171,12 +172,32 @@ class _Planner:
         cones = {
             index: set(self._cone(*reduced[index])) for index in sorted(reduced) or [RECEIVERS]
         }
-        walks = {index: _Walk(index) for index in cones}
-        slots = [self._write(walks[self._index_for(output, cones)], output) for output in outputs]
+        apart = self._thin_outputs(outputs)
+        walks = {(index, is_thin): _Walk(index) for index in cones for is_thin in (True, False)}
+        slots = [self._write(walks[self._index_for(o, cones), o in apart], o) for o in outputs]
         for walk in walks.values():
             if walk.outputs:
                 self._fill(walk)
         return self._walks[first:], slots
+
+    def _thin_outputs(self, outputs: Sequence[Output]) -> list[Output]:
+        """Those that need no wide value, if they are better off in a walk of their own.
+
+        Several warps share a wide row, and they would all wait for each other at every sum over
+        its heads. In attention's backward with 16 heads of 64, two walks take 0.7 of one's time.
+        """
+
+        def is_loaded(at: int) -> bool:
+            is_made = any(at in walk.computes for walk in self._walks)
+            return at in self._kept or (is_made and self._is_worth_keeping(at, RECEIVERS))
+
+        program = self._program
+        cones = {
+            o: [program[at] for at in program.cone(self._inputs_of(o), is_loaded)] for o in outputs
+        }
+        thin = [o for o in outputs if 4 * max(value.size for value in cones[o]) <= self._widest]
+        sums_heads = any(v.op == "sum" and 0 in v.detail for o in thin for v in cones[o])
+        return thin if sums_heads and self._widest >= SEVERAL_WARPS else []
 
     def _index_for(self, output: Output, cones: dict[int, set[int]]) -> int:
         """Any walk meets every edge once, so take the one that has the least more to load."""

@@ -16,7 +16,7 @@ from meshfuse.kernels.runtime.launch import ceil_div, launch, multiprocessors, p
 from meshfuse.kernels.runtime.replay import scratch
 from meshfuse.kernels.sum_partials import sum_partials
 
-PROGRAMS_A_MULTIPROCESSOR = 8
+_WARPS_A_MULTIPROCESSOR = 32
 
 
 @triton.jit
@@ -83,8 +83,11 @@ def heads_kernel(
         tl.store(weight_sums + band * (HEADS * SIZE * DEPTH) + in_weight, total, is_weight)
 
 
-def choose_rows(columns: int) -> tuple[int, int, int]:
-    return max(4096 // columns, 16), 4, 3
+def _choose_rows(columns: int, sums: bool) -> tuple[int, int, int]:
+    """Rows at a time, warps and stages. Hopper's wide instructions need 64 columns to sum over."""
+    if sums and columns < 64:
+        return 16, 1, 3
+    return max(4096 // columns, 16), 4, 1 if sums else 3
 
 
 def multiply_heads(
@@ -98,9 +101,13 @@ def multiply_heads(
     (heads, size, depth), (projected, expanded, gradient) = weight.shape, outputs
     rows = next(len(matrix) for matrix in (wide, thin) if matrix is not None)
     columns = max(power_of_two(size), 16)
-    height, warps, stages = choose_rows(columns)
-    most = ceil_div(PROGRAMS_A_MULTIPROCESSOR * multiprocessors(weight.device), heads)
-    bands = max(min(ceil_div(rows, height), most), 1)
+    height, warps, stages = _choose_rows(columns, gradient is not None)
+    # Programs that loop drift apart, and then read the heads of one row from memory one by one.
+    # That takes up to twice as long, so only those loop that have to sum.
+    bands = max(ceil_div(rows, height), 1)
+    if gradient is not None:
+        resident = _WARPS_A_MULTIPROCESSOR * multiprocessors(weight.device) // warps
+        bands = min(bands, ceil_div(resident, heads))
     sums = None if gradient is None else scratch(weight, bands, 1, weight.numel())
     strides = tuple(0 if matrix is None else matrix.stride(0) for matrix in (wide, addend))
     launch(
