@@ -10,21 +10,27 @@ import triton.language as tl
 from torch import Tensor
 
 from meshfuse.kernels.runtime.launch import ceil_div, launch
+from meshfuse.kernels.runtime.limits import interpreting
 from meshfuse.kernels.runtime.replay import scratch
 
 DIGITS = tl.constexpr(256)
 DESCENTS = tl.constexpr(256)  # their place among the counts, after the digits
-BLOCK = tl.constexpr(128)
+WARP = tl.constexpr(32)
 
 
 @triton.jit
-def load_block(
-    keys: tl.tensor, rows: tl.tensor, shift: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's rows, keys and digits. Rows past the end sort last, where they do no harm."""
-    row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+def load_keys(keys: tl.tensor, row: tl.tensor, rows: tl.tensor, shift: tl.tensor) -> tl.tuple:
+    """Keys and their digits. Rows past the end sort last, where they do no harm."""
     key = tl.load(keys + row, row < rows, other=-1)
-    return row, key, (key >> shift) & (DIGITS - 1)
+    return key, (key >> shift) & (DIGITS - 1)
+
+
+@triton.jit
+def count_equals_before(digit: tl.tensor) -> tl.tensor:
+    """For each of a warp's digits, how many of the lanes before it hold the same one."""
+    lane = tl.arange(0, WARP)
+    is_before = (digit[:, None] == digit[None, :]) & (lane[:, None] < lane[None, :])
+    return tl.sum(is_before.to(tl.int32), 0)
 
 
 @triton.jit
@@ -35,11 +41,17 @@ def is_known_sorted(totals: tl.tensor, shift: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["rows", "shift"])
 def count_digits_kernel(
-    keys: tl.tensor, counts: tl.tensor, totals: tl.tensor, rows: tl.tensor, shift: tl.tensor
+    keys: tl.tensor,
+    counts: tl.tensor,
+    totals: tl.tensor,
+    rows: tl.tensor,
+    shift: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> None:
     """counts[digit, block]. The first pass counts the descents too, as one more digit."""
     if not is_known_sorted(totals, shift):
-        row, key, digit = load_block(keys, rows, shift)
+        row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        key, digit = load_keys(keys, row, rows, shift)
         blocks = tl.num_programs(0).to(tl.int64)
         counts += tl.program_id(0)
         tl.store(counts + tl.arange(0, DIGITS) * blocks, tl.histogram(digit, DIGITS))
@@ -78,28 +90,43 @@ def place_rows_kernel(
     last_order: tl.tensor,
     rows: tl.tensor,
     shift: tl.tensor,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
 ) -> None:
     """A row goes after smaller digits, and after its own digit in earlier blocks and rows."""
+    first = tl.program_id(0) * BLOCK
     if tl.load(totals + DESCENTS) > 0:
-        row, key, digit = load_block(keys, rows, shift)
-        total = tl.load(totals + tl.arange(0, DIGITS))
-        place = tl.gather(tl.cumsum(total, 0) - total, digit, 0)
-        place += tl.load(counts + digit.to(tl.int64) * tl.num_programs(0) + tl.program_id(0))
-        is_before = (digit[:, None] == digit[None, :]) & (row[:, None] < row[None, :])
-        place += tl.sum(is_before.to(tl.int32), 0)
-        origin = tl.load(order + row, (row < rows) & (shift > 0), other=0)
-        tl.store(new_keys + place, key, row < rows)
-        tl.store(new_order + place, tl.where(shift > 0, origin, row), row < rows)
+        digits = tl.arange(0, DIGITS)
+        total = tl.load(totals + digits)
+        earlier = tl.load(counts + digits.to(tl.int64) * tl.num_programs(0) + tl.program_id(0))
+        next_places = tl.cumsum(total, 0) - total + earlier
+        for start in range(first, tl.minimum(first + BLOCK, rows), STEP * WARP):
+            loaded: tl.tuple = ()  # ahead of the work, in which each warp's rows wait for the last
+            for part in tl.static_range(STEP):
+                row = start + part * WARP + tl.arange(0, WARP)
+                origin = tl.load(order + row, (row < rows) & (shift > 0), other=row)
+                loaded += ((row, origin) + load_keys(keys, row, rows, shift),)
+            for part in tl.static_range(STEP):
+                row, origin, key, digit = loaded[part]
+                place = tl.gather(next_places, digit, 0) + count_equals_before(digit)
+                next_places += tl.histogram(digit, DIGITS)
+                tl.store(new_keys + place, key, row < rows)
+                tl.store(new_order + place, origin, row < rows)
     elif shift == 0:  # sorted already: write what the last pass would, and the others do nothing
-        row, key, _ = load_block(keys, rows, shift)
-        tl.store(last_keys + row, key, row < rows)
-        tl.store(last_order + row, row, row < rows)
+        block = first + tl.arange(0, BLOCK)
+        tl.store(last_keys + block, tl.load(keys + block, block < rows), block < rows)
+        tl.store(last_order + block, block, block < rows)
+
+
+def choose_block(rows: int) -> tuple[int, int]:
+    return (64, 1) if interpreting() else (512, 4)
 
 
 def sort(index: Tensor, order: Tensor, limit: int) -> Tensor:
     """Fill `order` with the rows of `index`, whose entries are below `limit`; return it sorted."""
     rows, slots = index.shape[0], DIGITS.value + 1
-    blocks = ceil_div(rows, BLOCK.value)
+    block, step = choose_block(rows)
+    blocks = ceil_div(rows, block)
     counts, totals, spare, *buffers = (
         scratch(index, size, dtype=torch.int32)
         for size in (slots * blocks, slots, rows, rows, rows)
@@ -110,7 +137,7 @@ def sort(index: Tensor, order: Tensor, limit: int) -> Tensor:
     for byte in range(passes):
         sizes = (rows, 8 * byte)
         moved = (orders[1 - byte % 2], counts, totals, buffers[byte % 2], orders[byte % 2])
-        launch(count_digits_kernel, blocks, (keys, counts, totals), sizes, (), num_warps=1)
+        launch(count_digits_kernel, blocks, (keys, counts, totals), sizes, (block,), num_warps=2)
         digits = min(((limit - 1) >> 8 * byte) + 1, DIGITS.value)  # no row has a larger one
         launch(
             scan_counts_kernel,
@@ -119,6 +146,6 @@ def sort(index: Tensor, order: Tensor, limit: int) -> Tensor:
             (blocks, 8 * byte),
             (2048,),
         )
-        launch(place_rows_kernel, blocks, (keys, *moved, *last), sizes, (), num_warps=4)
+        launch(place_rows_kernel, blocks, (keys, *moved, *last), sizes, (block, step), num_warps=1)
         keys = buffers[byte % 2]
     return keys
