@@ -482,3 +482,12 @@ def test_a_mask_that_is_repeated_and_moved_to_the_device():
         return reduce(rows.flatten(1) * mask, receivers)
 
     assert not wide_on_edges(fused(fn, (rand(NODES, 2, 4), index(), index())), width=8)
+
+
+@pytest.mark.parametrize("pick", [lambda m: m[0], lambda m: m[1], lambda m: m.sum(0)])
+def test_a_message_ends_where_a_batch_axis_is_dropped(pick):
+    def fn(x, senders, receivers):
+        rows = pick(x[:, senders].sin()) * x[0][receivers]
+        return rows.new_zeros(NODES, WIDTH).index_add(0, receivers, rows)
+
+    assert "messages" in check(fn, [rand(2, NODES, WIDTH), index(), index()]).applied

@@ -139,11 +139,19 @@ def _operand_axes(call: Call, axis: int, effects: Effects) -> dict[Node, int | N
     operands = operands_of(call)
     if (axes := operand_axes(call, operands, axis, effects)) is None:
         return None
+    # Each batch axis of an operand has to reach the result: `x[1]` and `x.sum(0)` drop one.
+    unmatched = {
+        (operand, before)
+        for operand, own in zip(operands, axes, strict=True)
+        for before in range(own or 0)
+        if not is_one(tensor(operand).shape[before])
+    }
     for before in range(axis):
         if is_one(tensor(call.node).shape[before]):
             continue
         if (theirs := operand_axes(call, operands, before, effects)) is None:
             return None
+        unmatched -= set(zip(operands, theirs, strict=True))
         for own, other in zip(axes, theirs, strict=True):
             # An operand without rows may have the batch's axes only where it broadcasts.
             is_aligned = is_pointwise(call.name) if own is None else other == own - axis + before
@@ -153,7 +161,7 @@ def _operand_axes(call: Call, axis: int, effects: Effects) -> dict[Node, int | N
         o: own for o, own in zip(operands, axes, strict=True) if isinstance(example(o), Tensor)
     }
     is_consistent = all(found.get(o, own) == own for o, own in zip(operands, axes, strict=True))
-    return found if is_consistent else None
+    return found if is_consistent and not unmatched else None
 
 
 def _as_view(call: Call, axis: int, effects: Effects) -> Step | None:
