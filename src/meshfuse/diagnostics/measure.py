@@ -16,6 +16,7 @@ Step = Callable[[], Any]
 
 ROUNDS = 3
 SECONDS_A_ROUND = 0.2
+LONG_STEP = 1.0  # seconds; beside these, starting on an idle GPU costs nothing
 # The error of a tensor with fewer elements is too noisy to judge alone.
 POOL_BELOW = 1024
 
@@ -56,8 +57,9 @@ def median_milliseconds(
     samples: list[list[float]] = [[] for _ in steps]
     for _ in range(rounds):
         for step, times in zip(steps, samples, strict=True):
-            repeats = min(max(round(seconds / wall_seconds(step, device)), 2), 200)
-            times += _milliseconds(step, device, repeats)
+            once = wall_seconds(step, device)
+            repeats = min(max(round(seconds / once), 2), 200)
+            times += [1e3 * once] if once > LONG_STEP else _milliseconds(step, device, repeats)
     return [statistics.median(times) for times in samples]
 
 
