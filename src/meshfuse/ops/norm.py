@@ -2,6 +2,7 @@
 
     pre = x + addend,   m = norm(pre) * weight + bias,   out = m + residual,   sums = sum(m or out)
 
+The members of an ensemble, along x's first axes, may each have a weight and a bias of their own.
 Backward keeps pre and two floats a row. x, pre and the weight keep their shapes all the way to the
 kernel: Inductor's views have no version counter, so a later write would pass unnoticed.
 """
@@ -66,6 +67,7 @@ class Formula(NamedTuple):
     segments: int = 0
     sum_residual: bool = False  # whether the sum is of out, and not of m
     mean: bool = False
+    members: int = 1
 
 
 _FORWARD = ForwardDtypes, ForwardOperands, Formula
@@ -87,7 +89,8 @@ def _allocate_forward(x: Tensor, *arguments: Any) -> _Optionals:
     "(Tensor x, ScalarType? out, ScalarType? copy, ScalarType? sums, ScalarType? statistics,"
     " ScalarType? pre, Tensor? addend, Tensor? weight, Tensor? bias, Tensor? residual,"
     " Tensor? order, Tensor? items, int axes, float eps, bool centre, SymInt segments,"
-    " bool sum_residual, bool mean) -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
+    " bool sum_residual, bool mean, SymInt members)"
+    " -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     _allocate_forward,
 )
 def norm_forward(outputs: _Optionals, x: Tensor, *arguments: Any) -> None:
@@ -109,6 +112,7 @@ def norm_forward(outputs: _Optionals, x: Tensor, *arguments: Any) -> None:
         items=None if wanted.sums is None else operands.items,
         sum_residual=formula.sum_residual,
         mean=formula.mean,
+        members=formula.members,
     )
 
 
@@ -137,6 +141,7 @@ class Saved(NamedTuple):
     weight: Tensor | None
     centre: bool
     axes: int
+    members: int = 1
 
 
 _BACKWARD = BackwardDtypes, Incoming, Saved
@@ -146,16 +151,15 @@ def _allocate_backward(x: Tensor, *arguments: Any) -> _Optionals:
     dtypes, _, saved = in_groups(arguments, *_BACKWARD)
     rows, width = _rows_and_width(x, saved.axes)
     matrices = (_empty(x, dtype, rows, width) for dtype in (dtypes.of_x, dtypes.copy, dtypes.total))
-    vectors = (
-        _empty(x, dtype, width) for dtype in (dtypes.of_weight, dtypes.of_bias, dtypes.x_sum)
-    )
+    summed = dtypes.of_weight, dtypes.of_bias, dtypes.x_sum
+    vectors = (_empty(x, dtype, saved.members * width) for dtype in summed)
     return (*matrices, *vectors)
 
 
 @kernel_operator(
     "(Tensor x, ScalarType? of_x, ScalarType? copy, ScalarType? total, ScalarType? of_weight,"
     " ScalarType? of_bias, ScalarType? x_sum, Tensor? grad_out, Tensor? grad_sums, Tensor? segment,"
-    " Tensor? grad_pre, Tensor statistics, Tensor? weight, bool centre, int axes)"
+    " Tensor? grad_pre, Tensor statistics, Tensor? weight, bool centre, int axes, SymInt members)"
     " -> (Tensor?, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)",
     _allocate_backward,
 )
@@ -174,6 +178,7 @@ def norm_backward(outputs: _Optionals, x: Tensor, *arguments: Any) -> None:
         grad_sums=optional_rows(incoming.grad_sums),
         index=incoming.segment,
         grad_pre=optional_rows(incoming.grad_pre),
+        members=saved.members,
     )
 
 
@@ -228,7 +233,7 @@ class _Norm(torch.autograd.Function):
             of_bias=of_bias,
         )
         incoming = Incoming(grad_out, grad_sums, segment, grad_pre)
-        saved = Saved(statistics, weight, formula.centre, formula.axes)
+        saved = Saved(statistics, weight, formula.centre, formula.axes, formula.members)
         grad_x, copy, grad_total, *of_vectors, _ = norm_backward(pre, *dtypes, *incoming, *saved)
         grad_addend = grad_x if of_addend == of_x else copy
         grad_residual = grad_out if dtypes.total is None else grad_total
@@ -261,6 +266,7 @@ class Normalised(NamedTuple):
     bias: Any
     eps: Any
     centre: bool
+    member_axes: int = 0  # along how many of the first axes the weight or the bias varies
 
 
 class Result(NamedTuple):
@@ -276,9 +282,15 @@ class Summed(NamedTuple):
     mean: bool = False
 
 
+def _for_each_member(parameter: Tensor, given: Normalised) -> Tensor:
+    shape, first = given.x.shape, given.member_axes
+    sizes = *shape[:first], *[1] * (len(shape) - first - given.axes), *shape[-given.axes :]
+    return parameter.expand(sizes).contiguous()
+
+
 @fused_operator(
     "(Tensor x, Tensor? addend, int axes, Tensor? weight, Tensor? bias, float eps, bool centre,"
-    " Tensor? residual, ScalarType out_dtype, Tensor[] plan, SymInt[] sums_shape,"
+    " int member_axes, Tensor? residual, ScalarType out_dtype, Tensor[] plan, SymInt[] sums_shape,"
     " ScalarType? sums_dtype, bool sum_residual, bool mean) -> Tensor[]"
 )
 def norm(*arguments: Any) -> list[Tensor]:
@@ -288,14 +300,18 @@ def norm(*arguments: Any) -> list[Tensor]:
     """
     given, result, summed = in_groups(arguments, Normalised, Result, Summed)
     segments = math.prod(summed.sums_shape[:-1])
+    weight, bias, members = given.weight, given.bias, math.prod(given.x.shape[: given.member_axes])
+    if given.member_axes:
+        weight = _for_each_member(bias.new_ones(()) if weight is None else weight, given)
+        bias = None if bias is None else _for_each_member(bias, given)
     formula = Formula(
-        given.axes, given.eps, given.centre, segments, summed.sum_residual, summed.mean
+        given.axes, given.eps, given.centre, segments, summed.sum_residual, summed.mean, members
     )
     how = _Settings(formula, result.out_dtype, summed.sums_dtype)
     addend, residual = (
         None if t is None else as_matrix(t, given.axes) for t in (given.addend, result.residual)
     )
-    tensors = given.x, addend, given.weight, given.bias, residual, *summed.plan
+    tensors = given.x, addend, weight, bias, residual, *summed.plan
     out, sums, pre = _Norm.apply(how, *tensors)
     results = [*([] if pre is None else [pre]), reshaped(out, given.x.shape)]
     return results + ([with_shape(sums, summed.sums_shape)] if summed.plan else [])

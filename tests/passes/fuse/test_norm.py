@@ -179,3 +179,42 @@ def test_a_norm_between_two_products_is_taken(monkeypatch):
     operands = rand(EDGES, WIDTH), rand(WIDTH, WIDTH)
     assert check(lambda y, w: norm(y @ w) @ w, operands, {}).applied == {"norm": 1}
     assert not check(lambda y, w: norm(y @ w).sin() @ w, operands, {}).applied
+
+
+def conditioned(x, scale, offset):
+    return norm(x) * (1 + scale) + offset
+
+
+@pytest.mark.parametrize(
+    ("scale", "offset"),
+    [((2, 3, 1), (2, 3, 1)), ((2, 1, 1), (2, 1, 1)), ((3, 1), ()), ((), (2, 1, 1))],
+)
+def test_each_member_has_a_scale_and_an_offset_of_its_own(scale, offset):
+    def fn(x, w, b, e, scale, offset):
+        return e + conditioned(F.linear(x, w, b), scale, offset)
+
+    x, e = rand(2, 3, 21, WIDTH), rand(2, 3, 21, WIDTH)
+    linear = rand(WIDTH, WIDTH), rand(WIDTH)
+    backend = check(fn, [x, *linear, e, rand(*scale, WIDTH), rand(*offset, WIDTH)])
+    [forward], [backward] = backend.calls("norm_forward"), backend.calls("norm_backward")
+    assert argument(forward, "members") > 1
+    assert argument(forward, "residual") is not None
+    assert argument(backward, "x_sum") is not None
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_sum_of_each_three_rows_is_taken_in(dtype, dynamic):
+    def fn(x, scale, offset):
+        wide = torch.promote_types(x.dtype, torch.float32)
+        rows = conditioned(x, scale, offset).reshape(2, -1, 3, WIDTH)
+        return rows.sum(dim=2, dtype=wide).to(x.dtype)
+
+    given = [rand(2, rows, WIDTH, dtype=dtype) for rows in (21, 1, 1)]
+    [forward] = check(fn, given, dynamic=dynamic).calls("norm_forward")
+    assert (argument(forward, "out"), argument(forward, "sums")) == (None, dtype)
+
+
+def test_a_scale_for_each_row_is_left_to_inductor():
+    backend = check(conditioned, [rand(2, 21, WIDTH) for _ in range(3)])
+    assert argument(backend.calls("norm_forward")[0], "weight") is None

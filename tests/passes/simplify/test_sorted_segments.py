@@ -142,6 +142,13 @@ def test_embedding_bag(name, dynamic):
     assert backend.applied[RULE] == backend.applied["messages"] == 1
 
 
+def test_bags_of_all_rows_in_order_need_no_gather():
+    def fn(x, at):
+        return F.embedding_bag(torch.arange(len(x), device=DEVICE), x, at[:-1], mode="sum")
+
+    assert len(check(fn, (rand(EDGES, WIDTH), offsets())).calls("sort_index")) == 1
+
+
 @pytest.mark.parametrize("dtype", DTYPES[1:])
 def test_the_module_in_half_precision(dtype):
     bags = torch.nn.EmbeddingBag(17, WIDTH, device=DEVICE, dtype=dtype)

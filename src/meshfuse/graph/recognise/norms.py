@@ -16,10 +16,19 @@ from meshfuse.graph.arguments import argument
 from meshfuse.graph.calls import Call, call_named
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.recognise.spellings import as_add, functional, is_float, uncast
-from meshfuse.graph.values import example, same_shape, same_size, tensor, tensors_in, traced_number
+from meshfuse.graph.values import (
+    example,
+    is_one,
+    same_shape,
+    same_size,
+    tensor,
+    tensors_in,
+    traced_number,
+)
 from meshfuse.ops.functional.norms import default_eps, functional_norm
 
 _STEPS_TO_NORMALISE = 3  # a cast, the subtraction of the mean, and the division
+_STEPS_AFTER_NORMALISING = 4  # that call, the weight, the bias and a cast
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,18 @@ class Norm:
     centre: bool
     axes: int
     members: tuple[Node, ...] = ()  # the other nodes that spell it
+
+    @property
+    def member_axes(self) -> int:
+        """Along how many of x's first axes the weight or the bias varies."""
+        shapes = (tensor(each).shape for each in (self.weight, self.bias) if each is not None)
+        varying = (
+            tensor(self.x).ndim - len(shape) + axis + 1
+            for shape in shapes
+            for axis, size in enumerate(shape[: -self.axes])
+            if not is_one(size)
+        )
+        return max(varying, default=0)
 
 
 def widens(node: Node, source: Node) -> bool:
@@ -141,12 +162,14 @@ class _Reader:
 
 
 def _is_parameter(node: Any, norm: Norm) -> bool:
+    """Whether `node` is one row, or one for each member of an ensemble: [members, 1, width]."""
     x = tensor(norm.x)
     if not is_float(node) or tensor(node).device != x.device or tensor(node).ndim > x.ndim:
         return False
-    return same_shape(tensor(node).shape[-norm.axes :], x.shape[-norm.axes :]) and same_size(
-        tensor(node).numel(), x.shape[-norm.axes :].numel()
-    )
+    leading, row = tensor(node).shape[: -norm.axes], tensor(node).shape[-norm.axes :]
+    pairs = zip(reversed(leading), reversed(x.shape[: -norm.axes]), strict=False)
+    fits = all(is_one(own) or same_size(own, whole) for own, whole in pairs)
+    return fits and same_shape(row, x.shape[-norm.axes :]) and all(map(is_one, leading[-1:]))
 
 
 def _with_scaled(norm: Norm, scaled: Any, reader: _Reader) -> Norm | None:
@@ -244,4 +267,13 @@ def is_normalised(x: Node, effects: Effects) -> bool:
         edge = [user for node in edge for user in node.users]
         if any(found.x is x for node in edge for found in as_norm(node, effects)):
             return True
+    return False
+
+
+def is_result_of_norm(node: Node, effects: Effects) -> bool:
+    edge = [node]
+    for _ in range(_STEPS_AFTER_NORMALISING):
+        if any(found.node is node for each in edge for found in as_norm(each, effects)):
+            return True
+        edge = [source for each in edge for source in each.all_input_nodes]
     return False

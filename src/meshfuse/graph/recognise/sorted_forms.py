@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 from torch.fx import Node
 
+from meshfuse import internals
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.recognise.spellings import functional, is_float, is_index
-from meshfuse.graph.values import is_tensor, same_size, storages, tensor
+from meshfuse.graph.values import elements, is_tensor, same_shape, same_size, storages, tensor
 
 _KINDS = {"sum": "sum", "mean": "mean", "max": "amax", "amax": "amax", "min": "amin"}
 _KINDS |= {"amin": "amin"}
@@ -56,6 +57,15 @@ class Bags:
     includes_end: bool  # whether `starts` has one more entry than there are bags
     weights: Node | None
     kind: str
+
+
+@dataclass(frozen=True)
+class GroupSum:
+    """The sum of each `size` adjacent rows of `values`: `reshape(..., size, width).sum(-2)`."""
+
+    node: Node
+    values: Node
+    size: int
 
 
 def _is_vector_of_bounds(node: Any, near: Node) -> bool:
@@ -121,6 +131,30 @@ def as_bags(node: Node, effects: Effects) -> Bags | None:
         raise Decline("its weights are not of the table's dtype")
     includes_end = starts is not None and bool(call.argument(9, "include_last_offset"))
     return Bags(node, table, entries, starts, includes_end, weights, kind)
+
+
+def as_group_sum(node: Node, effects: Effects) -> GroupSum | None:
+    call = functional(node, effects, "sum")
+    split = functional(call.first, effects, "reshape", "view", "unflatten") if call else None
+    if call is None or split is None or not is_float(split.first) or len(split.node.users) > 1:
+        return None
+    rows, groups, sums = (tensor(each).shape for each in (split.first, split.node, node))
+    if call.argument(1, "dim", "axis") not in (-2, len(groups) - 2) or len(sums) != len(rows):
+        return None
+    is_by_rows = len(groups) == len(rows) + 1 and same_size(rows[-1], groups[-1])
+    if len(rows) < 2 or not is_by_rows or not same_shape(rows[:-2], groups[:-3]):
+        return None
+    # The example's size may be a formula even where the program has a number.
+    size, written = elements(groups[-2:-1]), internals.tree_leaves(split.node.args[1:])
+    return GroupSum(node, split.first, int(groups[-2])) if size and size in written else None
+
+
+def lists_all_rows(entries: Node, table: Node, effects: Effects) -> bool:
+    """Whether `entries` is `arange(len(table))`."""
+    call = functional(entries, effects, "arange")
+    is_plain = call and len(entries.args) == 1 and not entries.kwargs.keys() & {"end", "step"}
+    is_kept = is_plain and not effects.is_overwritten(entries)
+    return bool(is_kept) and same_size(tensor(entries).shape[0], tensor(table).shape[0])
 
 
 def unviewed(vector: Node, effects: Effects) -> Node:

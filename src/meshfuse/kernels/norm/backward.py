@@ -71,7 +71,7 @@ def store_sums(target: tl.tensor, sums: tl.tuple, column: tl.tensor, WIDTH: tl.c
         tl.store(target + across, tl.sum(sums[tile], 0, keep_dims=True), across < WIDTH)
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "members"])
 def norm_backward_kernel(
     grad_out: tl.tensor,
     grad_sums: tl.tensor,
@@ -86,6 +86,7 @@ def norm_backward_kernel(
     grad_total: tl.tensor,
     partials: tl.tensor,
     rows: tl.tensor,
+    members: tl.tensor,
     out_stride: tl.tensor,
     sums_stride: tl.tensor,
     pre_stride: tl.tensor,
@@ -105,6 +106,11 @@ def norm_backward_kernel(
     ACROSS: tl.constexpr = (WIDTH + TILES * COLUMNS - 1) // (TILES * COLUMNS)
     program, programs = tl.program_id(0) // ACROSS, tl.num_programs(0) // ACROSS
     column = tl.program_id(0) % ACROSS * (TILES * COLUMNS) + tl.arange(0, COLUMNS)[None, :]
+    begin, end = 0, rows
+    if members is not None:  # each has programs, a weight and column sums of its own
+        member, program, programs = program % members, program // members, programs // members
+        begin, end = member * (rows // members), (member + 1) * (rows // members)
+        weight += member * WIDTH
     zeros = tl.zeros((ROWS, COLUMNS), tl.float32)
     lanes = column.broadcast_to(zeros.shape)  # the weight shares the tile's layout
     scales: tl.tuple = ()
@@ -113,9 +119,9 @@ def norm_backward_kernel(
         scales += (load_vector(weight, lanes + tile * COLUMNS, WIDTH, 1.0),)
         weight_sums += (zeros,)
     bias_sums, x_sums = weight_sums, weight_sums
-    for first in tl.range(program * ROWS, rows, programs * ROWS, num_stages=STAGES):
+    for first in tl.range(begin + program * ROWS, end, programs * ROWS, num_stages=STAGES):
         row = (first + tl.arange(0, ROWS)).to(tl.int64)
-        live, down = row < rows, row[:, None]
+        live, down = row < end, row[:, None]
         mean = tl.load(statistics + 2 * row, live, other=0.0)[:, None]
         rstd = tl.load(statistics + 2 * row + 1, live, other=0.0)[:, None]
         starts: tl.tuple = (x + offset(down, x_stride, WIDTH),)
@@ -173,13 +179,15 @@ def norm_backward_kernel(
             results += (grad,)
         x_sums = add_each(x_sums, results)
 
-    share = program.to(tl.int64) * ((OF_WEIGHT + OF_BIAS + OF_X) * WIDTH)
+    length, share = WIDTH, program.to(tl.int64) * ((OF_WEIGHT + OF_BIAS + OF_X) * WIDTH)
+    if members is not None:
+        length, share = members * WIDTH, share * members + member * WIDTH
     if OF_WEIGHT:
         store_sums(partials + share, weight_sums, column, WIDTH)
     if OF_BIAS:
-        store_sums(partials + share + OF_WEIGHT * WIDTH, bias_sums, column, WIDTH)
+        store_sums(partials + share + OF_WEIGHT * length, bias_sums, column, WIDTH)
     if OF_X:
-        store_sums(partials + share + (OF_WEIGHT + OF_BIAS) * WIDTH, x_sums, column, WIDTH)
+        store_sums(partials + share + (OF_WEIGHT + OF_BIAS) * length, x_sums, column, WIDTH)
 
 
 def _narrow_sweep(rows: int, columns: int, processors: int) -> tuple[int, int, int]:
@@ -228,11 +236,15 @@ def norm_backward(
     grad_sums: Tensor | None = None,
     index: Tensor | None = None,
     grad_pre: Tensor | None = None,
+    members: int = 1,
 ) -> None:
-    """`grad_pre` is what reaches x from its other readers. A wide row needs `grad_out`."""
+    """`grad_pre` is what reaches x from its other readers. A wide row needs `grad_out`.
+
+    The weight and the column sums have a row for each of the `members`, whose rows are not wide.
+    """
     rows, width = x.shape
     is_plain = grad_sums is None and gradients.total is None and gradients.x_sum is None
-    if is_plain and grad_out is not None and few_rows.takes(rows, width):
+    if is_plain and members == 1 and grad_out is not None and few_rows.takes(rows, width):
         inputs = (grad_out, grad_pre, x, statistics, weight)
         few_rows.backward(*inputs, (*gradients[:2], gradients.weight, gradients.bias), centre)
         return
@@ -240,19 +252,20 @@ def norm_backward(
     streams = (grad_out, grad_sums, grad_pre, x)
     bytes_a_column = sum(stream.element_size() for stream in streams if stream is not None)
     sweep = choose_sweep(rows, width, len(totals), bytes_a_column, multiprocessors(x.device))
+    programs = sweep.programs if members == 1 else max(sweep.programs // members, 1)
     bands, wide = ceil_div(width, sweep.tiles * sweep.columns), None
     if bands > 1:
         assert grad_out is not None
         wide = wide_projections(grad_out, x, statistics, weight)
-    partials = scratch(x, sweep.programs, len(totals), width) if totals else None
+    partials = scratch(x, programs, len(totals), members * width) if totals else None
     operands = (grad_out, grad_sums, index, grad_pre, x, statistics, weight, wide)
     wanted = (int(total is not None) for total in gradients[3:])
     shape = (sweep.rows, sweep.tiles, sweep.columns, sweep.stages, sweep.held)
     launch(
         norm_backward_kernel,
-        sweep.programs * bands,
+        programs * members * bands,
         (*operands, *gradients[:3], partials),
-        (rows, *strides(*streams)),
+        (rows, members if members > 1 else None, *strides(*streams)),
         (width, centre, *wanted, *shape),
         num_warps=sweep.warps,
     )

@@ -44,7 +44,7 @@ class Outputs(NamedTuple):
     pre: Tensor | None  # x + addend
 
 
-@triton.jit(do_not_specialize=["rows", "partial_count", "count"])
+@triton.jit(do_not_specialize=["rows", "partial_count", "count", "member_rows"])
 def norm_kernel(
     x: tl.tensor,
     addend: tl.tensor,
@@ -63,6 +63,7 @@ def norm_kernel(
     rows: tl.tensor,
     partial_count: tl.tensor,
     count: tl.tensor,
+    member_rows: tl.tensor,
     x_stride: tl.tensor,
     addend_stride: tl.tensor,
     residual_stride: tl.tensor,
@@ -84,8 +85,9 @@ def norm_kernel(
     if sums is not None:
         item, start, stop = claim_items(items, band, count, ITEMS)
         longest = tl.max(stop - start)
-        scale = load_vector(weight, column, WIDTH, 1.0)[None, None, :]
-        shift = load_vector(bias, column, WIDTH, 0.0)[None, None, :]
+        if member_rows is None:
+            scale = load_vector(weight, column, WIDTH, 1.0)[None, None, :]
+            shift = load_vector(bias, column, WIDTH, 0.0)[None, None, :]
     else:
         start = (band * ITEMS + tl.arange(0, ITEMS)) * LANES
         stop = tl.minimum(start + LANES, rows)
@@ -109,7 +111,12 @@ def norm_kernel(
             mean, variance = tl.load(wide + 2 * row), tl.load(wide + 2 * row + 1)
             values = stored - mean[:, :, None]
         rstd = tl.rsqrt(variance + EPS)
-        if sums is None:  # late, to spare registers; in the tile's shape, to share its layout
+        if member_rows is not None:
+            own = (down.to(tl.int32) // member_rows).to(tl.int64) * WIDTH + across
+            scale, shift = tl.load(weight + own, mask).to(tl.float32), 0.0
+            if bias is not None:
+                shift = tl.load(bias + own, mask).to(tl.float32)
+        elif sums is None:  # late, to spare registers; in the tile's shape, to share its layout
             scale = load_vector(weight, across.broadcast_to(mask.shape), WIDTH, 1.0)
             shift = load_vector(bias, across.broadcast_to(mask.shape), WIDTH, 0.0)
         normed = values * rstd[:, :, None] * scale + shift
@@ -165,8 +172,12 @@ def norm(
     items: Tensor | None = None,
     sum_residual: bool = False,
     mean: bool = False,
+    members: int = 1,
 ) -> None:
-    """`order` and `items` are a plan's, for `outputs.sums`."""
+    """`order` and `items` are a plan's, for `outputs.sums`.
+
+    The rows are those of `members` equal parts, each with its own row of `weight` and `bias`.
+    """
     rows, width = x.shape
     columns, wide = power_of_two(width), None
     if columns > MAX_COLUMNS // (1 if residual is None and addend is None else 2):
@@ -179,7 +190,13 @@ def norm(
         norm_kernel,
         ceil_div(count, walk.items) * ceil_div(width, columns),
         (x, addend, weight, bias, residual, order, items, wide, *outputs, partials),
-        (rows, partial_count(rows), count, *strides(x, addend, residual)),
+        (
+            rows,
+            partial_count(rows),
+            count,
+            rows // members if members > 1 else None,
+            *strides(x, addend, residual),
+        ),
         (eps, width, centre, sum_residual, mean, walk.items, walk.lanes, columns),
         num_warps=walk.warps,
     )

@@ -95,8 +95,13 @@ def _absorb_column_sum(total: Node) -> bool:
         return False
     if argument(call, "x_sum") is not None:  # two results are two tensors
         return False
-    set_argument(call, "x_sum", tensor(total).dtype)
+    dtype, has_members = tensor(total).dtype, argument(call, "members") != 1
+    set_argument(call, "x_sum", torch.float32 if has_members else dtype)
     sums = emit_output(total, evaluate(call), "x_sum")
+    if has_members:  # each has a row of sums
+        rows = emit(total, aten.view.default, sums, [-1, int(matrix.shape[1])])
+        sums = emit(total, aten.sum.dim_IntList, rows, [0])
+        sums = emit(total, torch.ops.prims.convert_element_type.default, sums, dtype)
     if given.get("keepdim"):
         sums = emit(total, aten.unsqueeze.default, sums, 0)
     replace(total, sums, total)

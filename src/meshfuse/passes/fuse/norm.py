@@ -112,6 +112,11 @@ def _matches(readings: list[Norm], context: Context) -> Iterator[_Match]:
 
 def _require_gain(match: _Match, context: Context) -> None:
     found, has_backward = match.norm, tensor(match.out).requires_grad
+    rows = elements(tensor(found.x).shape[found.member_axes : -found.axes]) or 0
+    context.require_gain(
+        not found.member_axes or rows >= profit.MEMBER_MIN_ROWS,
+        "too few rows share each of its weights",
+    )
     if match.total:
         context.require_large(found.node, profit.MIN_BYTES_WITH_PLAN)
         return
@@ -157,6 +162,8 @@ def _check_spelling(found: Norm, editor: Editor) -> None:
 def _fuse(match: _Match, context: Context) -> str:
     editor, found, total = context.editor, match.norm, match.total
     _check_spelling(found, editor)
+    if found.member_axes and _width(found) > MAX_SUMMED_WIDTH:
+        raise Decline(f"with a weight for each member, rows may have {MAX_SUMMED_WIDTH:,} elements")
     results = [*([found.x] if match.terms else []), match.out, *([total.node] if total else [])]
     x, addend = match.terms or (found.x, None)
     tensors = [n for n in (x, addend, found.weight, found.bias, match.residual) if n is not None]
@@ -172,7 +179,7 @@ def _fuse(match: _Match, context: Context) -> str:
     for size in tensor(found.x).shape[-found.axes :]:
         int(size)  # guards on the width, which the kernel has compiled in
     given = operators.Normalised(
-        x, addend, found.axes, found.weight, found.bias, found.eps, found.centre
+        x, addend, found.axes, found.weight, found.bias, found.eps, found.centre, found.member_axes
     )
     ending = operators.Result(match.residual, tensor(match.out).dtype)
     summed = operators.Summed(plan=[], sums_shape=[])

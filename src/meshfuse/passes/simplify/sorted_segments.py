@@ -3,6 +3,7 @@
     x.repeat_interleave(lengths, 0, output_size=n)   ->   x.index_select(0, i)
     segment_reduce(m, "sum", offsets=offsets)        ->   zeros.index_add(0, i, m)
     embedding_bag(s, x, offsets, mode="sum")         ->   zeros.index_add(0, i, x[s])
+    norm(m).reshape(n, 3, -1).sum(1)                 ->   zeros.index_add(0, i, norm(m))
 
 `i` holds each row's segment. The other rules know these forms, and calls with the same segments get
 the same `i`, so `messages` finds a softmax in them. As `i` is in order, its plan skips the sort.
@@ -23,17 +24,22 @@ from torch.fx import Node
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.estimates import likely_size
+from meshfuse.graph.recognise.norms import is_result_of_norm
 from meshfuse.graph.recognise.sorted_forms import (
     Bags,
+    GroupSum,
     Repeat,
     Segments,
     SortedReduction,
     as_bags,
+    as_group_sum,
     as_repeat,
     as_sorted_reduction,
+    lists_all_rows,
     offsets_behind,
     unviewed,
 )
+from meshfuse.graph.recognise.spellings import uncast
 from meshfuse.graph.values import Size, elements, same_size, tensor
 from meshfuse.kernels.runtime.limits import MAX_MESSAGE_WIDTH
 from meshfuse.ops.offsets import segment_index
@@ -177,12 +183,45 @@ def _respell_bags(bags: Bags, context: Context) -> None:
         offsets = emit(torch.cat, [starts, emit("new_full", starts, [1], length)])
         segments = Segments(offsets, "offsets", True)
     index = _emit_index(editor, node, segments, tensor(entries).shape[0])
-    values = emit("index_select", bags.table, 0, entries)
+    is_in_order = lists_all_rows(bags.entries, bags.table, editor.effects)
+    values = bags.table if is_in_order else emit("index_select", bags.table, 0, entries)
     if bags.weights:
         values = emit(operator.mul, values, emit("reshape", bags.weights, [-1, 1]))
     base = emit("new_zeros", values, editor.emit_sizes(node, [*map(editor.locate, (count, width))]))
     context.record.apply(context.name, node, "made it a gather and a reduction by an index")
     editor.replace((node, _emit_scatter(emit, base, index, values, bags.kind)))
+
+
+def _respell_group_sum(group: GroupSum, context: Context) -> None:
+    """Inductor would fuse the sum with pointwise work, but has to write out a norm's rows first."""
+    editor, node, values = context.editor, group.node, group.values
+    emit, axis = partial(editor.emit, node), tensor(node).ndim - 2
+    require_kernels(node, values)
+    require_regular(node)
+    context.require_large(values, profit.MIN_BYTES_WITH_PLAN)
+    editor.check_movable(node.all_input_nodes[0], node, [values])
+    readers = [user for user in node.users if uncast(user, editor.effects) is node]
+    is_narrowed = (
+        len(readers) == len(node.users) == 1 and tensor(readers[0]).dtype == tensor(values).dtype
+    )
+    result = readers[0] if is_narrowed and not editor.effects.is_overwritten(node) else node
+
+    *leading, rows, width = editor.emit_sizes(node, [*map(editor.locate, tensor(values).shape)])
+    count = tensor(node).shape[axis]
+    groups = (
+        rows // group.size
+        if isinstance(rows, int)
+        else emit(operator.floordiv, rows, group.size, like=count)
+    )
+    sizes = [*leading, groups, width]
+    like = tensor(values).new_empty(tensor(values).shape[axis], dtype=torch.int64)
+    numbers = emit(torch.arange, rows, device=tensor(node).device, like=like)
+    index = emit(operator.floordiv, numbers, group.size)
+    values = editor.emit_cast(node, values, tensor(result).dtype)
+    total = emit("index_add", emit("new_zeros", values, sizes), axis, index, values)
+    total.meta[WAS_SORTED] = True
+    context.record.apply(context.name, node, "gave its groups of rows an index")
+    editor.replace((result, total))
 
 
 @contextmanager
@@ -201,6 +240,8 @@ def index_sorted_segments(context: Context) -> None:
             if bags := as_bags(node, effects):
                 require_kernels(node)
                 _respell_bags(bags, context)
+            elif (rows := as_group_sum(node, effects)) and is_result_of_norm(rows.values, effects):
+                _respell_group_sum(rows, context)
             elif use := as_repeat(node, effects) or as_sorted_reduction(node, effects):
                 require_kernels(node, _rows(use)[0])
                 require_regular(node)

@@ -44,7 +44,8 @@ def _is_plain_sum(region: Region, effects: Effects) -> bool:
     """Whether it only normalises, adds and sums rows that are in memory, which is for `norm`."""
     root, *others = region.roots
     work = {node for node, step in region.steps.items() if step.kind is not Kind.VIEW}
-    norms = [found for node in work for found in as_norm(node, effects)]
+    near = work.union(*(node.all_input_nodes for node in work))  # a weight may follow one call
+    norms = [found for node in near for found in as_norm(node, effects)]
     work -= {node for found in norms for node in (found.node, *found.members)}
     is_plain = all(node is root.node or call_named(node, "add") for node in work)
     return is_plain and not others and root.kind in ("sum", "mean")
