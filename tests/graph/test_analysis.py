@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import EDGES, WIDTH, Traced, assert_same, check, graph, rand, weight
+from torch.autograd import forward_ad
 
 
 def layer(x, i, w):
@@ -27,18 +28,37 @@ def test_a_tensor_reshaped_in_place_is_left_alone():
     assert check(fn, arguments()).applied["affine"] == 1
 
 
+def with_dual(x, i, w):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(layer(forward_ad.make_dual(x, -x), i, w)).tangent
+
+
 @pytest.mark.parametrize(
-    "fn",
+    "region",
     [
-        lambda x, i, w: torch.func.grad(lambda x: layer(x, i, w).sum())(x),
-        lambda x, i, w: torch.vmap(layer, (0, None, None))(torch.stack([x, -x]), i, w),
+        lambda x, i, w: torch.vmap(layer, (0, None, None))(torch.stack([x, -x]), i, w).sum(0),
+        lambda x, i, w: torch.func.jvp(lambda x: layer(x, i, w), (x,), (-x,))[1],
+        with_dual,
     ],
-    ids=["grad", "vmap"],
+    ids=["vmap", "jvp", "dual"],
 )
-def test_function_transforms_decline(fn):
+def test_the_rules_leave_only_a_transformed_region_alone(region):
+    def fn(x, i, w):
+        return layer(region(layer(x, i, w), i, w), i, w)
+
     backend = check(fn, arguments())
-    assert not backend.applied
+    assert backend.applied["affine"] == 2
     assert "torch.func" in backend.reasons("any")
+
+
+def test_a_write_inside_vmap_is_seen_outside():
+    def fn(x):
+        y = x * 2
+        before = y.sin()
+        torch.vmap(lambda row: row.add_(1))(y)
+        return before + 2 * y.sin()
+
+    assert not check(fn, [rand(4, 8, grad=False)]).applied
 
 
 def test_a_tensor_subclass_is_left_alone():

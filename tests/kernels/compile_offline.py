@@ -16,6 +16,9 @@ from triton.backends.compiler import GPUTarget
 
 from meshfuse.compiler.pipeline import rewrite
 from meshfuse.graph.decisions import Record
+from meshfuse.kernels.attention import plan as mask_plans
+from meshfuse.kernels.attention.backward import attend_backward
+from meshfuse.kernels.attention.forward import attend as attend_listed
 from meshfuse.kernels.graph import last_writer, plan, segments, sort
 from meshfuse.kernels.matmul import activation_backward, epilogue, shared_input_linears, strided
 from meshfuse.kernels.norm import backward, forward
@@ -188,6 +191,21 @@ def launch_messages(layer, dtype, heads, size, depth):
     compiled(*tensors, torch.zeros(2, ROWS, dtype=torch.int64)).sum().backward()
 
 
+def launch_attention(dtype, size, parts):
+    """By hand, since a plan would wait for its kernels' results."""
+    q, k, v, grad, *grads = (torch.empty(1, 2, 70, size, dtype=dtype) for _ in range(7))
+    words, order, counts = (
+        torch.empty(1, *s, dtype=torch.int32) for s in [(70, 3), (1, 70), (1, 2)]
+    )
+    listed, bits = (torch.empty(1, 1, 2, 128, dtype=t) for t in (torch.int32, torch.int64))
+    plan, saved = (order, counts, listed, bits), (torch.empty(q.shape), torch.empty(q.shape[:3]))
+    mask_plans.summarise(words)
+    mask_plans.list_keys(words, order[0], mask_plans.unite(words, order[0])[0], order, 70, plan[1:])
+    mask_plans.as_bias(words, 70, dtype)
+    attend_listed((q, k, v), plan, 0.1, parts, saved)
+    attend_backward((q, k, v), grad, saved, (plan, plan), order, 0.1, parts, grads)
+
+
 if __name__ == "__main__":
     triton.runtime.driver.set_active(AbsentCard())
     triton.JITFunction.__getitem__ = compile_only
@@ -201,6 +219,8 @@ if __name__ == "__main__":
     launch_messages(attention, torch.bfloat16, 16, 64, 11)
     launch_messages(gat_v2, torch.float16, 4, 32, 4)
     launch_messages(pna, torch.float32, 1, 128, 4)
+    launch_attention(torch.bfloat16, 128, 2)
+    launch_attention(torch.float32, 24, 0)
     launch_tma()
     launch_dense_layers()
     launch_plain_norm(torch.bfloat16, 3, 64)  # few rows

@@ -48,18 +48,39 @@ def mlp():
 
 
 def norm():
-    operands = edges(True), edges(True), 1, vector(True), vector(True), 1e-5, True, edges(True)
+    operands = edges(True), edges(True), 1, vector(True), vector(True), 1e-5, True, 0, edges(True)
     return *operands, F32, plan(), [NODES, WIDTH], F32, False, True
 
 
 def norm_forward():
     operands = edges(), vector(), None, edges(), *plan()[1:]
-    return edges(), F32, torch.half, F32, F32, F32, *operands, 1, 1e-5, True, NODES, False, False
+    return edges(), F32, torch.half, F32, F32, F32, *operands, 1, 1e-5, True, NODES, False, False, 1
 
 
 def norm_backward():
     grads = edges(), nodes(), plan()[0], edges()
-    return edges(), *[F32, torch.half] * 3, *grads, rand(EDGES, 2, grad=False), vector(), True, 1
+    return edges(), *[F32, torch.half] * 3, *grads, rand(EDGES, 2, grad=False), vector(), True, 1, 1
+
+
+def mask():
+    return (rand(1, 1, NODES, EDGES, grad=False) > 1).contiguous()
+
+
+def mask_plan():
+    return ops.mask_plan(mask(), None, [], 1.0, True)
+
+
+def attention(grad=False):
+    return [rand(1, 1, rows, 16, grad=grad) for rows in (NODES, EDGES, EDGES)]
+
+
+def attention_forward():
+    return *attention(), None, mask_plan(), 0.25, F32, 0, EDGES, False
+
+
+def attention_backward():
+    out, log_totals = ops.attention_forward(*(given := attention_forward()))
+    return torch.randn_like(out), out, log_totals, *given
 
 
 def messages():
@@ -145,6 +166,12 @@ ARGUMENTS = {
     "float32_matmul": lambda: (edges().half(), square().half()),
     "write_back_": lambda: ([edges(), nodes()], [edges(), nodes()], [vector()]),
     "mlp": mlp,
+    "mask_plan": lambda: (mask(), None, [], 1.0, True),
+    "list_mask": lambda: (mask_plan()[0], EDGES, None, None, 1.0),
+    "moderate_bias": lambda: (edges(),),
+    "masked_attention": lambda: (*attention(True), [], None, mask_plan(), 0.25, F32, 0, ""),
+    "attention_forward": attention_forward,
+    "attention_backward": attention_backward,
     "norm_forward": norm_forward,
     "norm_backward": norm_backward,
     "norm": norm,

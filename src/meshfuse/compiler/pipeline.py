@@ -53,6 +53,8 @@ def _rewrite_graph(
     normalise(module)
     editor = Editor(module, checkpointed=checkpointed)
     editor.erase_unused(module.graph.nodes)
+    for opening in dict.fromkeys(editor.effects.transformed.values()):
+        record.decline("any", opening, "calls under torch.func or forward-mode AD stay as they are")
     context = Context(editor, settings, record)
     for each in _enabled(settings, SIMPLIFY, FUSE, LOWER):
         each.function(replace(context, name=each.name))

@@ -18,7 +18,7 @@ from meshfuse.passes.fuse.shared_input_linears import merge_shared_input_linears
 from meshfuse.passes.lower.plans import hoist_plans, share_plans
 from meshfuse.passes.lower.prologue import split_off_joins
 from meshfuse.passes.lower.regions import mark_results, remove_marks
-from meshfuse.passes.simplify.attention import fuse_attention
+from meshfuse.passes.simplify.attention.rule import fuse_attention
 from meshfuse.passes.simplify.batch.join import batch
 from meshfuse.passes.simplify.batch.scatters import merge_scatters
 from meshfuse.passes.simplify.dedupe import merge_constants, merge_reductions, merge_repeats
@@ -74,7 +74,7 @@ PASSES = [
     Pass("fields", SIMPLIFY, each_call(keep_fields)),  # after `batch`, to widen one subgraph only
     Pass("split_linear", SIMPLIFY, each_call(move_slices)),
     Pass("split_linear", SIMPLIFY, each_call(split_linear)),
-    Pass("attention", SIMPLIFY, each_call(fuse_attention)),  # `affine` then sees what it reads
+    Pass("attention", SIMPLIFY, fuse_attention),  # `affine` then sees what it reads
     Pass("dedupe", SIMPLIFY, merge_repeats),  # the last two rules repeat casts, slices and masks
     Pass("split_linear", SIMPLIFY, each_call(join_terms)),  # knows equal inputs by their node
     Pass("split_linear", SIMPLIFY, each_call(cut_terms)),

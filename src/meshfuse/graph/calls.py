@@ -23,6 +23,7 @@ _OPERATORS = {
     "invert": "bitwise_not",
 }
 _OPERATORS |= {"and_": "bitwise_and", "or_": "bitwise_or", "xor": "bitwise_xor"}
+_METHODS = {"__and__": "bitwise_and", "__or__": "bitwise_or", "__invert__": "bitwise_not"}
 _AUGMENTED = frozenset(
     f"i{name}" for name in "add sub mul truediv floordiv mod pow and or xor lshift rshift".split()
 )
@@ -51,6 +52,10 @@ class Call(NamedTuple):
         return self.argument(0, "input", "self", "tensors")
 
 
+def target_name(node: Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
+
+
 @functools.cache
 def _inplace_position(function: Any) -> int | None:
     parameters = list(inspect.signature(function).parameters)
@@ -72,7 +77,7 @@ def as_call(node: Any) -> Call | None:
     if not isinstance(node, Node) or node.op not in ("call_function", "call_method"):
         return None
     target = node.target
-    name: str | None = target if isinstance(target, str) else getattr(target, "__name__", "")
+    name: str | None = target_name(node)
     if node.op == "call_function":
         assert name is not None
         if getattr(operator, name, None) is target:
@@ -85,7 +90,7 @@ def as_call(node: Any) -> Call | None:
         return None
     if name.endswith("_") and not name.endswith("__"):
         return Call(node, name[:-1], True)
-    call = Call(node, name, False)
+    call = Call(node, _METHODS.get(name, name), False)
     if inspect.isfunction(target) and (position := _inplace_position(target)) is not None:
         return Call(node, name, bool(call.argument(position, "inplace")))
     return call

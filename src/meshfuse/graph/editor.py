@@ -40,9 +40,10 @@ class Editor:
         self.effects = Effects(module, None if checkpointed else torch.is_grad_enabled())
 
     def nodes(self, *, last_first: bool = False) -> Iterable[Node]:
-        """The present calls in order, less those that are erased on the way."""
+        """The calls in order, less those under `torch.func` and those erased on the way."""
         for node in list(self.graph.nodes)[:: -1 if last_first else 1]:
-            if node.op.startswith("call") and not internals.is_erased(node):
+            is_call = node.op.startswith("call") and node not in self.effects.transformed
+            if is_call and not internals.is_erased(node):
                 yield node
 
     def check_movable(self, source: Node, target: Node, values: Iterable[Node]) -> None:

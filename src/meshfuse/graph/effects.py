@@ -22,8 +22,9 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from meshfuse import internals
-from meshfuse.graph.calls import Call, as_call, call_named
-from meshfuse.graph.values import STALE_EXAMPLE, example, storages, tensors_in
+from meshfuse.graph.calls import Call, as_call, call_named, target_name
+from meshfuse.graph.transforms import is_bookkeeping, transformed_calls
+from meshfuse.graph.values import STALE_EXAMPLE, example, guarded_number, storages, tensors_in
 from meshfuse.internals import is_checkpoint
 
 _ANY_INPUT = -1  # stands for the storages of all graph inputs
@@ -50,9 +51,8 @@ _READ_ONLY = frozenset(
 # After these, the examples no longer tell how tensors alias or what their gradients are.
 _BEYOND_ANALYSIS = {
     re.compile(r"^(set_|resize_|resize_as_|_set_data|swap_tensors)$"): "swaps a tensor's memory",
-    re.compile(r"^(grad|backward|_autograd_grad)$"): "takes a gradient inside the graph",
+    re.compile(r"^(grad|backward)$"): "takes a gradient inside the graph",
     re.compile(r"^(register_hook|retain_grad)$"): "hooks the gradient of a tensor",
-    re.compile(r"_increment_nesting$|^_enter_dual_level$"): "uses torch.func or forward-mode AD",
 }
 
 
@@ -81,10 +81,6 @@ def _reshapes_in_place(name: str) -> bool:
     return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
 
 
-def _target_name(node: Node) -> str:
-    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", "")
-
-
 def subgraphs(node: Node) -> Iterator[GraphModule]:
     """The bodies that a higher-order call runs."""
     owner = node.graph.owning_module
@@ -100,7 +96,7 @@ def why_beyond_analysis(module: GraphModule) -> tuple[Node, str] | None:
     for node in module.graph.nodes:
         if node.op in ("call_function", "call_method"):
             for pattern, reason in _BEYOND_ANALYSIS.items():
-                if pattern.search(_target_name(node).partition(".")[0]):
+                if pattern.search(target_name(node).partition(".")[0]):
                     return node, reason
     return None
 
@@ -116,8 +112,14 @@ def is_uninitialised(node: Node) -> bool:
     return call_named(node, "empty", "new_empty", "empty_like") is not None
 
 
+def _is_certain_attention(call: Call) -> bool:
+    """The operator counts as random, but only its dropout is."""
+    is_attention = call.name == "scaled_dot_product_attention"
+    return is_attention and guarded_number(call.argument(4, "dropout_p", default=0)) == 0
+
+
 def _kind(node: Node, call: Call | None) -> Kind:
-    if _CHECKS.match(_target_name(node)) or node.target in _READ_ONLY:
+    if _CHECKS.match(target_name(node)) or node.target in _READ_ONLY:
         return Kind.KEPT
     if call and _has_hidden_write(call):
         return Kind.WRITES_ANY
@@ -132,11 +134,15 @@ def _kind(node: Node, call: Call | None) -> Kind:
     has_tensors = any(any(True for _ in tensors_in(example(n))) for n in node.all_input_nodes)
     if isinstance(example(node), _NUMBERS) and not has_tensors:
         arithmetic = (
-            call or _target_name(node).startswith("sym_") or inspect.getmodule(node.target) is math
+            call or target_name(node).startswith("sym_") or inspect.getmodule(node.target) is math
         )
         return Kind.PURE if arithmetic else Kind.KEPT
     if call:
-        kind = Kind.PURE if call.name in _PURE else _operator_kind("aten", call.name)
+        kind = (
+            Kind.PURE
+            if call.name in _PURE or _is_certain_attention(call)
+            else _operator_kind("aten", call.name)
+        )
     elif (registered := internals.operator_name(node.target)) and "out" not in node.kwargs:
         kind = _operator_kind(*registered)
     else:
@@ -152,6 +158,7 @@ class Effects:
     def __init__(self, module: GraphModule, grad_enabled: bool | None = None) -> None:
         """`grad_enabled` is the gradient mode in which the graph starts, where that is known."""
         nodes = list(module.graph.nodes)
+        self.transformed = transformed_calls(module.graph)
         self._removable: set[Node] = set()
         self._private: set[Node] = set()
         self._modes: dict[Node, Hashable] = {}
@@ -180,10 +187,14 @@ class Effects:
 
     def _visit(self, node: Node, call: Call | None) -> None:
         # "custom" holds Dynamo's annotations, such as the CUDA stream.
-        self._modes[node] = (self._region, self._grad_enabled, repr(node.meta.get("custom")))
+        annotations, transform = repr(node.meta.get("custom")), self.transformed.get(node)
+        self._modes[node] = (self._region, self._grad_enabled, annotations, transform)
+        if is_bookkeeping(node):
+            return
         kind = _kind(node, call)
         if kind is Kind.PURE:
-            self._removable.add(node)
+            if transform is None:
+                self._removable.add(node)
         elif kind is Kind.WRITES_FIRST:
             assert call is not None
             self._overwritten |= storages(call.first)
@@ -211,7 +222,7 @@ class Effects:
             self._grad_enabled = node.args[0]
         elif switch == "exit" and node.args[0] is self._region:
             self._region = self._modes[self._region][0]  # type: ignore[index]
-        elif not _CHECKS.match(_target_name(node)):
+        elif not _CHECKS.match(target_name(node)):
             self._region = node
 
     def _is_private(self, write: Call) -> bool:

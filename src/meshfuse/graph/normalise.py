@@ -6,6 +6,7 @@ from torch.fx import GraphModule, Node
 
 from meshfuse import internals
 from meshfuse.graph.calls import Call, as_call, call_named
+from meshfuse.graph.transforms import transformed_calls
 from meshfuse.graph.values import example, is_row_major, is_tensor, same_shape, storages, tensor
 
 _CONVERSIONS = ("to", "type_as", "contiguous", "float", "half", "bfloat16", "double", "long", "int")
@@ -59,8 +60,9 @@ def _restore_linear(node: Node) -> None:
 
 def normalise(module: GraphModule) -> None:
     """Drop inactive dropout and idle conversions; after `x.add_(y)`, read its result, not x."""
+    transformed = transformed_calls(module.graph)
     for node in list(module.graph.nodes):
-        call = as_call(node)
+        call = None if node in transformed else as_call(node)
         if call is None or not is_tensor(node) or not is_tensor(source := call.first):
             continue
         if _returns_its_input(call):

@@ -94,6 +94,11 @@ def traced_number(value: Any) -> float | None:
     return number if isinstance(number, int | float) else None
 
 
+def guarded_number(value: Any) -> float:
+    """The same, but the graph then holds only for calls with that number."""
+    return float(example(value) if isinstance(value, Node) else value)
+
+
 def is_one(size: Size) -> bool:
     return internals.known_true(size == 1)
 

@@ -5,6 +5,7 @@ Inductor are imported inside the functions, because they take seconds to load.
 """
 
 # ruff: noqa: F403
+from meshfuse.internals.attention import *
 from meshfuse.internals.autograd import *
 from meshfuse.internals.benchmarking import *
 from meshfuse.internals.caches import *

@@ -34,6 +34,8 @@ def is_wrapper(value: Any) -> bool:
 
 def storage_keys(tensor: torch.Tensor) -> set[int]:
     """Numbers that two example tensors share if and only if they share memory."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     if hasattr(tensor, "__tensor_flatten__"):
         inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
         return {

@@ -24,14 +24,16 @@ KERNEL_OPERATORS: dict[Operator, Operator] = {}
 _library = torch.library.Library("meshfuse", "DEF")
 
 
-def _define(name: str, schema: str) -> Operator:
-    _library.define(name + schema, tags=(torch.Tag.needs_fixed_stride_order,))
+def _define(name: str, schema: str, *tags: torch.Tag) -> Operator:
+    _library.define(name + schema, tags=(torch.Tag.needs_fixed_stride_order, *tags))
     operator: Operator = getattr(torch.ops.meshfuse, name).default
     return operator
 
 
-def _define_opaque(name: str, schema: str, run: Operator, fake: Operator) -> Operator:
-    operator = _define(name, schema)
+def _define_opaque(
+    name: str, schema: str, run: Operator, fake: Operator, *tags: torch.Tag
+) -> Operator:
+    operator = _define(name, schema, *tags)
     KERNEL_OPERATORS[operator] = run
     _library.impl(name, run, "CompositeExplicitAutograd")
     torch.library.register_fake(f"meshfuse::{name}", fake, lib=_library)
@@ -39,13 +41,15 @@ def _define_opaque(name: str, schema: str, run: Operator, fake: Operator) -> Ope
 
 
 def kernel_operator(
-    schema: str, allocate: Callable[..., Any], *, only_launches: bool = True
+    schema: str, allocate: Callable[..., Any], *, only_launches: bool = True, waits: bool = False
 ) -> Callable[[Operator], Operator]:
     """Register `fill(outputs, *arguments)`, where `outputs = allocate(*arguments)`.
 
     `allocate` is also the operator's fake implementation, so the two cannot disagree. If `fill`
     writes its outputs by our kernels alone, its calls are replayed (see `kernels.runtime.replay`).
+    If it `waits` for a value to choose its kernels by, Inductor keeps it out of CUDA graphs.
     """
+    tags = [torch.Tag.cudagraph_unsafe] * waits
 
     def register(fill: Operator) -> Operator:
         def as_written(*arguments: Any) -> Any:
@@ -66,7 +70,7 @@ def kernel_operator(
                 replayed(device, arguments) if replayed and device >= 0 else as_written(*arguments)
             )
 
-        return _define_opaque(fill.__name__, schema, run, allocate)
+        return _define_opaque(fill.__name__, schema, run, allocate, *tags)
 
     return register
 

@@ -11,6 +11,7 @@ from torch.fx import Node
 from meshfuse.graph.calls import call_named
 from meshfuse.graph.values import is_tensor, storages
 from meshfuse.ops.contraction import contraction
+from meshfuse.ops.masked_attention import masked_attention
 from meshfuse.ops.mlp import mlp
 from meshfuse.ops.norm import norm
 from meshfuse.ops.projection import project
@@ -19,7 +20,7 @@ from meshfuse.ops.sum_terms import sum_terms
 
 _VIEWS = ("expand", "view", "reshape", "flatten")
 _MATMULS = ("linear", "matmul", "mm", "addmm", "bmm", "einsum", "scaled_dot_product_attention")
-_OUR_MATMULS = (mlp, project, sum_terms, shared_input_linears, contraction)
+_OUR_MATMULS = (mlp, project, sum_terms, shared_input_linears, contraction, masked_attention)
 
 
 def _maker(node: Node) -> Node:
@@ -49,7 +50,7 @@ def _is_attended(node: Node) -> bool:
     """Whether `node` is attention or a permutation for it. Attention reads any strides."""
     if call_named(node, "permute", "transpose"):
         return any(map(_is_attended, node.users))
-    return call_named(node, "scaled_dot_product_attention") is not None
+    return node.target is masked_attention or bool(call_named(node, "scaled_dot_product_attention"))
 
 
 def goes_to_memory(node: Node) -> bool:

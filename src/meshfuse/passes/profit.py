@@ -54,6 +54,16 @@ SPLIT_MAX_TABLE_GROWTH = 1.25
 DIFFERENCE_MAX_WIDENING = 2
 DIFFERENCE_MIN_DEGREE = 4
 
+# attention, under a mask that may be sparse
+
+# The multiplies a second of PyTorch's kernels with a mask, in float32 and in half precision.
+ATTENTION_RATE = 18e12
+HALF_ATTENTION_RATE = 200e12
+MASK_PLAN_MIN_SECONDS = 2e-3  # of all layers that share a mask
+MASKED_ATTENTION_MIN_SECONDS = 1e-4  # of one layer
+MAX_LISTED_SHARE = 0.6
+HALF_MAX_LISTED_SHARE = 0.5
+
 # affine, for linears of one input. At BERT's size the merged launch takes the GPU a sixth longer
 # than cuBLAS's three, and takes the host half as long.
 
@@ -63,6 +73,10 @@ SHARED_INPUT_MAX_MULTIPLIES = 1 << 30  # in each linear; a larger one fills the 
 MULTIPLIES_IN_A_LAUNCH = 6 * 10**9
 ELEMENTS_IN_A_LAUNCH = 3 * 10**7
 SHARED_INPUT_FEW_ROWS = 64  # up to this, reading the weights takes all the time, at any depth
+
+# norm. Backward writes and reads float32 sums for each member, which should be few beside its rows.
+
+MEMBER_MIN_ROWS = 64
 
 # segment_sum. In `layers`, a graph convolution trains 2.26 times as fast as stock's in bfloat16.
 

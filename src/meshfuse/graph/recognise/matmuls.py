@@ -11,7 +11,7 @@ from torch.fx import Node
 from meshfuse.graph.calls import Call
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.recognise.spellings import functional, is_float
-from meshfuse.graph.values import is_one, same_shape, storages, tensor
+from meshfuse.graph.values import is_one, is_view, same_shape, storages, tensor
 
 MAX_RANK = 8
 # Scales are applied once, to a float32 sum, which a larger one could make overflow or vanish.
@@ -139,6 +139,18 @@ def as_copy(node: Node, effects: Effects) -> Node | None:
     """What `node` is a copy of, in whatever layout."""
     call = functional(node, effects, "contiguous", "clone")
     return call.first if call and is_float(call.first) else None
+
+
+def rearranged(node: Node, effects: Effects) -> Node | None:
+    """What `node` is a view, a copy or a reshape of, in the same dtype."""
+    names = "view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand", "getitem"
+    call = functional(node, effects, *names)
+    if call is None:
+        permutation = as_permutation(node, effects)
+        return permutation[0] if permutation else as_copy(node, effects)
+    if not is_float(call.first) or tensor(call.first).dtype != tensor(node).dtype:
+        return None
+    return call.first if call.name != "getitem" or is_view(node) else None
 
 
 def is_copying_reshape(node: Node, effects: Effects) -> bool:

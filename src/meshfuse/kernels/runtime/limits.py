@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+from typing import Any
 
 import torch
 
@@ -17,6 +18,8 @@ MAX_SUMMED_WIDTH = 2048
 MAX_MESSAGE_WIDTH = 4096  # a row program holds whole rows in registers
 # Each operand of a fused matmul is a pipelined loop of its own.
 MAX_MATMUL_INPUTS = 4
+MASK_TILE = 64  # queries that share a list of keys: one tensor-core tile, and the bits of an int64
+MAX_HEAD_SIZE = 128  # attention's backward holds two tiles of gradients in registers
 
 
 class Assumed:
@@ -28,6 +31,14 @@ class Assumed:
 def partial_count(rows: int) -> int:
     """How many work items a plan sets aside for the partials of long segments."""
     return 2 * ((rows + CHUNK_ROWS - 1) // CHUNK_ROWS)
+
+
+def fits_float32_attention(device: torch.device, head_size: int) -> bool:
+    """Backward splits its float32 tiles in two. For wide heads, those take 144 KiB."""
+    if head_size <= 64 or device.type != "cuda":
+        return True
+    card: Any = torch.cuda.get_device_properties(device)
+    return bool(card.shared_memory_per_block_optin >= 144 << 10)
 
 
 def interpreting() -> bool:

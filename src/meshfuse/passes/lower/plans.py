@@ -1,4 +1,4 @@
-"""plans: each index gets one index plan, which all layers share.
+"""plans: each index and each attention mask gets one plan, which all layers share.
 
 Each fusing rule asks for the plan that it needs, where it needs it. Lowering then lifts the plans
 out of checkpointed regions, so that backward does not sort again, and merges the equal ones.
@@ -16,9 +16,12 @@ from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor, SizeSource, source_nodes
 from meshfuse.graph.effects import Effects, subgraphs
 from meshfuse.graph.values import is_integer, tensor
+from meshfuse.ops.mask_plan import mask_plan
 from meshfuse.ops.plan import checked_index, index_plan
 from meshfuse.passes.context import Context
 from meshfuse.passes.simplify.dedupe import Repeats
+
+_PLANS: dict[Any, str] = {index_plan: "an index plan", mask_plan: "a mask plan"}
 
 
 @dataclass(frozen=True)
@@ -81,7 +84,7 @@ def hoist_plans(context: Context) -> None:
         inner = Editor(body, checkpointed=True)
         inputs = body.graph.find_nodes(op="placeholder")
         outside: dict[Node, Any] = dict(zip(inputs, call.args[1:], strict=True))
-        for plan in body.graph.find_nodes(op="call_function", target=index_plan):
+        for plan in [node for node in body.graph.nodes if node.target in _PLANS]:
             steps = _derivation(plan, inner.effects)
             if steps is None or inner.effects.writes_to_inputs:
                 continue
@@ -95,7 +98,7 @@ def hoist_plans(context: Context) -> None:
                     inputs.append(body.graph.placeholder(f"plan_{len(inputs)}"))
                 call.args = (*call.args, parts[item_position(item)])
                 inner.replace((item, inputs[-1]))
-            context.note(plan, "moved an index plan out of its checkpointed region")
+            context.note(plan, f"moved {_PLANS[plan.target]} out of its checkpointed region")
         body.recompile()
 
 
@@ -106,7 +109,10 @@ def share_plans(context: Context) -> None:
     for node in filter(is_integer, context.editor.nodes()):
         with suppress(Decline):
             wraps = node.target not in checks or argument(node, "wrap")
-            if (earlier := repeats.merge(node, context.editor)) and earlier.target in checks:
+            earlier = repeats.merge(node, context.editor)
+            if earlier and earlier.target is mask_plan:
+                context.note(node, "reused an earlier mask plan")
+            elif earlier and earlier.target in checks:
                 context.note(node, f"reused an earlier {checks[earlier.target]}")
                 if not wraps:  # one use that refuses negative entries makes the program refuse them
                     set_argument(earlier, "wrap", False)

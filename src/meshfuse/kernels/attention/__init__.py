@@ -1,0 +1,1 @@
+"""Attention that reads only the keys that a mask lets through."""
