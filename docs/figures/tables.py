@@ -91,6 +91,11 @@ ANEMOI = {
     "anemoi ms": _a_layer("anemoi"),
     "Over anemoi": ratio("anemoi.milliseconds", "meshfuse.milliseconds", TIMES),
 }
+FLEX = {
+    "flex_attention ms": number("milliseconds.flex"),
+    "meshfuse ms": number("milliseconds.ours"),
+    "Speed": SPEED,
+}
 NORMS = {
     "Eager over floor": number("eager_over_floor", ".2f"),
     "Stock over floor": number("stock_over_floor", ".2f"),
@@ -154,6 +159,8 @@ WRITERS: dict[str, Writer] = {
     "cpu": table("cpu", COMPARED),
     "networks": table("networks", COMPARED | ANEMOI),
     "compile": table("compile", COLD),
+    "masks": table("masks", COMPARED, without="*flex_attention*"),
+    "flex": table("masks", FLEX, ["over flex_attention*"]),
     "graphcast": table("graphcast", STEPS, without="a plain network*"),
     "graphcast, plain": table("graphcast", COMPARED, ["a plain network*"]),
     "norm": table("norm", NORMS, ["tall*", "sweep*"], heading="Shapes"),

@@ -149,6 +149,7 @@ EXAMPLES = {
         "sorted_segments",
         lambda: (rand(NODES, WIDTH), index(), torch.arange(0, EDGES + 1, 4, device=DEVICE)),
     ),
+    "attend_nearby": ("attention", lambda: [*(rand(1, 1, 40, 16) for _ in "qkv"), rand(40, 2)]),
     "attend": ("attention", lambda: [rand(2, 2, 16, 16, grad=False) for _ in range(4)]),
     "graph_attention": (
         "messages",
@@ -278,6 +279,20 @@ def test_the_translation_example_on_a_tiny_model(quick, plain_cpu, tmp_path, mon
     monkeypatch.setattr("sys.argv", ["translate.py", "--model", str(tmp_path)])
     runpy.run_path(str(ROOT / "examples/translate.py"), run_name="__main__")
     assert "tokens as eager" in capsys.readouterr().out
+    assert quick.graphs
+
+
+def test_weathernext2s_example_and_page(quick, plain_cpu, monkeypatch, capsys):
+    pytest.importorskip("transformers", "5.27")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(meshfuse, "explain", lambda *_: None)  # which has a backend of its own
+    made = runpy.run_path(str(ROOT / "examples/weathernext2.py"))
+    assert float(capsys.readouterr().out.split()[-1]) < 1e-5
+    names = "grid_features", "global_features", "attention_mask", "noise"
+    given = dict(zip(names, made["inputs"], strict=True))
+    with torch.no_grad():
+        scope = run_blocks("docs/weathernext2.md", model=made["model"], **given)
+    torch.testing.assert_close(scope["prediction"], made["eager"])
     assert quick.graphs
 
 

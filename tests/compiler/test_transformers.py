@@ -4,6 +4,8 @@ import pytest
 import torch
 from support import DEVICE, check
 
+from meshfuse.graph.arguments import argument
+
 transformers = pytest.importorskip("transformers")
 
 LAYERS = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
@@ -51,3 +53,21 @@ def test_bert_in_training():
     backend = check(model, tokens(), eps=1e-6)
     assert backend.applied["affine"] >= 2
     assert backend.calls("matmul_backward")
+
+
+@pytest.mark.parametrize(("members", "training"), [(1, False), (2, True)])
+def test_weathernext2(members, training):
+    pytest.importorskip("transformers", "5.27")
+    from meshfuse.bench.weathernext2 import Prediction, build
+
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "graph_config": {"hidden_size": 32}}
+    sizes |= {"num_hidden_layers": 2 - training, "num_attention_heads": 1}
+    model, inputs = build(1, 90, 1, DEVICE, members, **sizes)
+    inputs = [each.half() if each.is_floating_point() else each for each in inputs]
+    context = torch.enable_grad if training else torch.no_grad
+    backend = check(Prediction(model.half()), inputs, context=context)
+    assert len(backend.calls("attention_forward")) == sizes["num_hidden_layers"]
+    assert len(backend.calls("list_mask")) == 1 + training
+    assert any("behind their band, in float16" in d.reason for d in backend.record.applied)
+    assert {argument(call, "members") for call in backend.calls("norm_forward")} == {members}
+    assert all(argument(call, "weight") is not None for call in backend.calls("norm_forward"))

@@ -36,6 +36,9 @@ SUITES = {
     "cpu": Suite("ms a layer", "processors:cpu", Needs()),
     "networks": Suite("graph networks of the field", "networks.suite:steps", _GRAPH_LIBRARIES),
     "compile": Suite("cold compiles of `networks`", "networks.suite:compiles", _GRAPH_LIBRARIES),
+    "masks": Suite(
+        "attention under a mask", "masks:cases", Needs(True, ("scipy", "xarray"), "graphcast")
+    ),
     "norm": Suite("LayerNorm, forward and backward", "norm:cases"),
     "affine": Suite("a linear and its activation, float16", "products:affine"),
     "matmul": Suite("products with permutations and scales", "products:matmul"),
