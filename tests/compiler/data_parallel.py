@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from torch._dynamo.utils import counters
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -20,10 +21,8 @@ RANKS = 2
 def train(rank, rendezvous):
     dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=RANKS)
     torch.manual_seed(0)
-    network, meshes = (
-        Network(2, width=256, hidden=256),
-        [graph(width=256, grad=False) for _ in range(RANKS)],
-    )
+    network = Network(width=256, hidden=256)
+    meshes = [graph(4, 9, 256, grad=False) for _ in range(RANKS)]
 
     def loss(fn, mesh):
         return sum(output.sin().sum() for output in fn(*mesh))
@@ -33,6 +32,9 @@ def train(rank, rendezvous):
     # Small buckets, so that Dynamo cuts the graph in several.
     parallel = torch.nn.parallel.DistributedDataParallel(network, bucket_cap_mb=1)
     loss(compile_for_real(parallel), meshes[rank]).backward()
+    assert (
+        counters["inductor"]["fxgraph_cache_miss"] + counters["inductor"]["fxgraph_cache_hit"] > 2
+    )
     actual = tuple(parameter.grad for parameter in network.parameters())
     torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
     assert "meshfuse.kernels.norm.forward" in sys.modules

@@ -19,6 +19,7 @@ from support import (
     index,
     rand,
     run_python,
+    slow,
 )
 from support.networks import Network
 from torch._dynamo.exc import BackendCompilerFailed
@@ -55,8 +56,16 @@ def test_one_word_on_a_plain_cpu(plain_cpu, caplog):
     assert "projected 2 of 3 inputs" in caplog.text
 
 
-@pytest.mark.parametrize("dynamic", [None, True])
-@pytest.mark.parametrize("style", [{"sum": "mean"}, {"checkpoint": True}], ids=str)
+@pytest.mark.parametrize(
+    ("dynamic", "style"),
+    [
+        (None, {"sum": "mean"}),
+        (True, {"checkpoint": True}),
+        pytest.param(True, {"sum": "mean"}, marks=slow),
+        pytest.param(None, {"checkpoint": True}, marks=slow),
+    ],
+    ids=str,
+)
 def test_a_new_mesh_size_does_not_recompile(dynamic, style):
     network = Network(**style)
     compiled = compile_for_real(network, dynamic=dynamic)
@@ -72,8 +81,15 @@ def test_a_new_mesh_size_does_not_recompile(dynamic, style):
         torch.testing.assert_close((ours, grads[0]), (eager, grads[1]), rtol=1e-3, atol=1e-3)
 
 
-@pytest.mark.parametrize("kernels", [True, False], ids=["kernels", "plain"])
-@pytest.mark.parametrize("inside", [True, False], ids=["in the graph", "by the caller"])
+@pytest.mark.parametrize(
+    ("kernels", "inside"),
+    [
+        pytest.param(True, True, id="kernels, in the graph"),
+        pytest.param(False, False, id="plain, by the caller"),
+        pytest.param(True, False, id="kernels, by the caller", marks=slow),
+        pytest.param(False, True, id="plain, in the graph", marks=slow),
+    ],
+)
 def test_inputs_may_be_overwritten_before_backward(kernels, inside, monkeypatch):
     """Eager keeps only concatenations of them. Inductor matters here: it removes clones."""
     if not kernels:

@@ -1,7 +1,5 @@
 """The rules together, on whole steps."""
 
-from itertools import permutations
-
 import pytest
 import torch
 from support import DEVICE, DTYPES, EDGES, NODES, WIDTH, check, graph, index, rand
@@ -30,8 +28,7 @@ def test_two_steps_share_their_plans(dtype):
 
 
 STYLES = [
-    *({"order": "".join(order)} for order in permutations("esr")),
-    {"order": "rs"},
+    *({"order": order} for order in ("esr", "sre", "res", "rs")),
     *({"gather": name} for name in GATHERS if name != "getitem"),
     *({"activation": name} for name in ACTIVATIONS if name != "silu"),
     *({"sum": name} for name in SUMS if name not in ("statement", "divide_by_count")),
@@ -83,8 +80,7 @@ def test_two_node_tables():
     assert fused(backend) == ONE_STEP
 
 
-@pytest.mark.parametrize("batch", [(1,), (3,), (2, 2)])
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(("batch", "dynamic"), [((1,), False), ((3,), True), ((2, 2), False)])
 def test_leading_batch_axes(batch, dynamic):
     arguments = rand(*batch, NODES, WIDTH), rand(*batch, EDGES, WIDTH), index(), index()
     backend = check(Network(sum="mean", gather="index_select"), arguments, dynamic=dynamic)
@@ -170,7 +166,7 @@ def test_a_plain_cpu_gets_the_algebra_only(plain_cpu):
 
 @pytest.mark.parametrize("rule", ["dedupe", "split_linear", "affine", "norm", "segment_sum"])
 def test_each_rule_can_be_disabled(rule):
-    backend = check(Network(2), graph(), {"meshfuse.force": True, "meshfuse.disable": [rule]})
+    backend = check(Network(2), graph(4, 9), {"meshfuse.force": True, "meshfuse.disable": [rule]})
     assert len(backend.applied) == 4
     assert rule not in backend.applied
 

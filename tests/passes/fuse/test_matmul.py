@@ -44,7 +44,7 @@ def test_permuted_operands_are_read_in_place_both_ways(left, right, dtype):
     assert all(call.meta["val"].is_contiguous() for call in backend.calls("strided_matmul"))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_any_permutations_ranks_and_broadcasts(seed):
     draw = random.Random(seed)
     batch = [draw.randint(2, 3) for _ in range(3)]

@@ -12,12 +12,12 @@ from torch.utils.checkpoint import (
 )
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-def test_backward_recomputes_one_region_at_a_time(dynamic):
-    backend = check(Network(3, checkpoint=True), graph(), dynamic=dynamic)
+@pytest.mark.parametrize(("steps", "dynamic"), [(3, False), (2, True)])
+def test_backward_recomputes_one_region_at_a_time(steps, dynamic):
+    backend = check(Network(steps, checkpoint=True), graph(), dynamic=dynamic)
     names = [str(node.target) for node in backend.graphs[1].graph.nodes]
     order = "".join(name.split("norm_")[1][0] for name in names if "meshfuse.norm_" in name)
-    assert order == "ffbb" * 3
+    assert order == "ffbb" * steps
     assert not backend.calls("region_mark")
 
 
