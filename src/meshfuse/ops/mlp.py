@@ -171,9 +171,8 @@ def mlp(
     inputs = [as_rows(x.to(dtype)) for x in inputs]
     weights = [weight.to(dtype) for weight in weights]
     biases = [None if bias is None else bias.to(dtype) for bias in biases]
-    widths = [weight.shape[0] for weight in weights] or shape[-1:]
-    count, width = len(inputs), widths[-1]
-    first = judged_width(widths[0], dtype, count == 1 and not addends)
+    count, width = len(inputs), weights[-1].shape[0]
+    first = judged_width(weights[0].shape[0], dtype, count == 1 and not addends)
     if inputs and kernel_wins([aligned(x.shape[1]) for x in inputs], first, dtype):
         inputs, weights[:count] = [*map(padded, inputs)], map(padded, weights[:count])
     if len(names) > 1 and dtype != torch.float32:
