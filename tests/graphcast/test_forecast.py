@@ -1,7 +1,5 @@
 import os
 import signal
-import subprocess
-import sys
 import time
 import weakref
 from dataclasses import replace
@@ -9,6 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import xarray as xr
+from support.distributed.ranks import Job
+from support.graphcast.series import interruptible
 from support.graphcast.variants import variant_input
 from support.graphcast.weather import (
     CHECKPOINT,
@@ -169,18 +169,13 @@ def test_a_diverged_run_leaves_the_old_file(name, monkeypatch, tmp_path):
 def test_an_interrupted_run_leaves_nothing_that_looks_complete(number, tmp_path):
     folder = tmp_path / "out"
     folder.mkdir()
-    arguments = map(str, forecast_arguments(folder / "out.nc", steps=3000))
-    with subprocess.Popen(
-        [sys.executable, "-m", "meshfuse", "graphcast", *arguments],
-        preexec_fn=lambda: [
-            signal.signal(n, signal.SIG_DFL) for n in (signal.SIGINT, signal.SIGHUP)
-        ],
-    ) as process:
-        while process.poll() is None and not any(folder.iterdir()):
-            time.sleep(0.05)
-        time.sleep(0.3)
-        process.send_signal(number)
-    assert process.returncode in (-number, 128 + number)
+    job = Job(1, interruptible, *forecast_arguments(folder / "out.nc", steps=3000))
+    while job.ranks[0].is_alive() and not any(folder.iterdir()):
+        time.sleep(0.05)
+    time.sleep(0.3)
+    os.kill(job.ranks[0].pid, number)
+    [status], output = job.finish()
+    assert status in (-number, 128 + number), output
     left = [path.suffix for path in folder.iterdir()]
     assert left == ([".partial"] if number == signal.SIGKILL else [])
 

@@ -1,9 +1,11 @@
 """The same numbers as DeepMind's implementation."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
-from support import DEVICE, Traced
+from support import DEVICE, Traced, slow
 from support.graphcast.variants import variant_input
 from support.graphcast.weather import (
     GOLDEN,
@@ -15,8 +17,9 @@ from support.graphcast.weather import (
     gradient_errors,
 )
 
-from meshfuse.graphcast import Checkpoint, Data, GraphCast, Schedule
+from meshfuse.graphcast import Architecture, Checkpoint, Data, GraphCast, Schedule, Task
 from meshfuse.graphcast.training.samples import Samples
+from meshfuse.graphcast.variables import SOLAR
 
 EXPECTED = dict(np.load(GOLDEN / "loss_and_grads.npz"))
 SCHEDULES = [
@@ -50,11 +53,27 @@ def test_eager(schedule):
     assert_training(model, history, time, truth, "_3step")
 
 
+@slow
 def test_compiled(plain_cpu):
     model, history, time, truth = build()
     model.compile(backend="meshfuse", fullgraph=True, options={"meshfuse.force": True})
     assert_forecast(model, history, time, truth)
     assert_training(model, history, time, truth[:1])
+
+
+def test_a_small_model_built_by_inductor_forecasts_as_eager(plain_cpu):
+    task = Task(inputs=("temperature", SOLAR), targets=("temperature",), forcings=(), levels=(500,))
+    blank = Checkpoint(Architecture(mesh_level=1, width=16, depth=1), task)
+    model, history, time, truth = build(checkpoint=blank)
+
+    @torch.no_grad()
+    def change():
+        [frame] = model.rollout(history, time, 1, truth)
+        return frame["temperature"].cpu() - history[-1]["temperature"]
+
+    expected = change()
+    model.compile(backend="meshfuse", fullgraph=True, options={"meshfuse.force": True})
+    assert (change() - expected).norm() < TOLERANCE * expected.norm()
 
 
 def test_compiled_in_chunks_with_three_steps(plain_cpu):
@@ -78,7 +97,8 @@ def test_a_rollout_compiles_once(plain_cpu):
     model, history, time, truth = build()
     model.compile(backend=(backend := Traced()), fullgraph=True)
     with torch.no_grad():
-        list(model.rollout(history, time, 5, truth))  # the sun is stored for three steps only
+        frames = list(model.rollout(history, time, 5, truth))  # the sun is stored for three steps
+    assert deviation(as_dataset(frames[:3])) < TOLERANCE
     assert len(backend.rewritten) == 1
 
 
@@ -111,8 +131,14 @@ def with_neutral(statistics, *names):
     return type(statistics)(*neutral)
 
 
-@pytest.mark.parametrize("how", ["whole", "in chunks", "compiled"])
-@pytest.mark.parametrize("name", ["operational", "custom", "one_frame"])
+@pytest.mark.parametrize(
+    ("name", "how"),
+    [
+        *product(["operational", "custom", "one_frame"], ["whole", "in chunks"]),
+        *product(["operational", "custom"], ["compiled"]),
+        pytest.param("one_frame", "compiled", marks=slow),
+    ],
+)
 def test_other_configurations(name, how, golden, plain_cpu):
     path = GOLDEN / "variants" / f"{name}.npz"
     checkpoint, expected = Checkpoint.load(path), dict(np.load(path))

@@ -1,13 +1,18 @@
 import shutil
-import subprocess
-import sys
-import time
+import signal
 
 import numpy as np
 import pytest
 import torch
 import xarray as xr
-from support.graphcast.runs import FINE_TUNING, FROM_SCRATCH, train, write_settings
+from support.distributed.ranks import Job
+from support.graphcast.runs import (
+    FINE_TUNING,
+    FROM_SCRATCH,
+    die_in_fifth_step,
+    train,
+    write_settings,
+)
 from support.graphcast.weather import ERA5, GOLDEN, TASK, build, command, forecast, needs_era5
 
 from meshfuse.graphcast import Checkpoint, Data, InputError, Statistics
@@ -106,17 +111,12 @@ def test_statistics_from_the_data(golden, tmp_path):
 
 
 def test_a_killed_run_resumes_to_the_same_weights(tmp_path):
-    training = {"steps": 40, "save_every": 3, "warmup_steps": 5, "accumulate": 2, "rollout": 2}
+    training = {"steps": 7, "save_every": 3, "warmup_steps": 5, "accumulate": 2, "rollout": 2}
     unbroken = train(tmp_path / "whole", FROM_SCRATCH, **training)
     settings = write_settings(tmp_path / "killed", FROM_SCRATCH, **training)
-    state = tmp_path / "killed/run/state.npz"
-    code = "import sys, torch; torch.set_num_threads(int(sys.argv.pop())); import meshfuse.__main__"
-    arguments = ["graphcast", "train", settings, str(torch.get_num_threads())]
-    with subprocess.Popen([sys.executable, "-c", code, *arguments]) as process:
-        while process.poll() is None and not state.exists():
-            time.sleep(0.01)
-        process.kill()
-    assert 0 < State.load(state).step < 40
+    statuses, output = Job(1, die_in_fifth_step, settings, torch.get_num_threads()).finish()
+    assert statuses == [-signal.SIGKILL], output
+    assert State.load(tmp_path / "killed/run/state.npz").step == 3
     assert train(tmp_path / "killed", FROM_SCRATCH, **training) == unbroken
     np.testing.assert_array_equal(weights(tmp_path / "killed"), weights(tmp_path / "whole"))
 

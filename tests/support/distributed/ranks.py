@@ -1,5 +1,6 @@
 """Real ranks on loopback, forked from one process that has done the imports."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -9,8 +10,13 @@ import time
 from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
+# The later ones are imported only as a command runs, which would take each rank a second.
 _CONTEXT.set_forkserver_preload(
-    ["torch._dynamo", "meshfuse.cli.app", "meshfuse.dg", "meshfuse.graphcast.forecast"]
+    [
+        *("pytest", "torch._dynamo", "meshfuse.cli.app", "meshfuse.dg.flows", "meshfuse.dg.series"),
+        *("meshfuse.graphcast.forecast", "meshfuse.graphcast.training.run", "functorch.compile"),
+        *("networkx", "pymbolic", "pymetis", "netCDF4", "cfgrib.xarray_plugin"),
+    ]
 )
 
 
@@ -20,6 +26,7 @@ def free_port():
 
 
 def _enter(environment, log, function, arguments):
+    gc.freeze()  # or the first collection would touch, and so copy, all that was imported
     os.environ.clear()
     os.environ.update(environment)
     for stream in (1, 2):

@@ -1,7 +1,12 @@
 """Settings for small training runs."""
 
 import json
+import os
+import signal
 
+import torch
+
+from meshfuse.graphcast.training import run
 from support.graphcast.weather import GOLDEN, command
 
 FINE_TUNING = {
@@ -25,6 +30,20 @@ def write_settings(folder, base, extra=None, **training):
     lines = (f"{k} = {json.dumps(v)}\n" for k, v in (keys | (extra or {})).items() if v is not None)
     (folder / "run.toml").write_text("".join(lines))
     return folder / "run.toml"
+
+
+def die_in_fifth_step(settings, threads):
+    """For a child process. The bits of a sum depend on the number of threads."""
+    torch.set_num_threads(threads)
+    rate = run.learning_rate
+
+    def rate_or_death(step, training):
+        if step == 4:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return rate(step, training)
+
+    run.learning_rate = rate_or_death
+    command("train", settings)
 
 
 def train(folder, base, extra=None, **training):

@@ -13,6 +13,7 @@ import pandas as pd
 import xarray as xr
 
 from meshfuse.graphcast.writing.draft import Draft
+from support.distributed import ranks
 from support.graphcast.weather import GOLDEN, command
 
 
@@ -59,6 +60,13 @@ def die_after_two_starts(arguments):
 
     Draft.write, Draft.record = write_wrongly, record_and_die
     command(*arguments)
+
+
+def interruptible(*arguments):
+    """For a child process: the command, even if the tests were started to ignore these signals."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    ranks.command("graphcast", *arguments)
 
 
 @contextmanager
