@@ -11,7 +11,7 @@ from meshfuse.bench.job import Job
 from meshfuse.bench.timing import copy_bandwidth
 
 
-def test_a_shape_is_measured_checked_summed_up_and_drawn(tmp_path, monkeypatch):
+def test_a_shape_is_measured_checked_summed_up_and_drawn(tmp_path, monkeypatch, no_code_to_build):
     monkeypatch.setattr(norm, "copy_bandwidth", partial(copy_bandwidth, size=1 << 20))
     device = torch.device(DEVICE)
     result = norm.measure((8, 32), torch.float32, device, Job())

@@ -7,16 +7,7 @@ from support import DEVICE
 from meshfuse.bench import contest, products, transformer
 from meshfuse.bench.job import Job
 
-
-@pytest.fixture(autouse=True)
-def no_code_to_build(monkeypatch):
-    compile_with = torch.compile
-
-    def quickly(function, backend, options=None, **settings):
-        backend = "aot_eager" if isinstance(backend, str) else backend
-        return compile_with(function, backend=backend, **settings)
-
-    monkeypatch.setattr(torch, "compile", quickly)
+pytestmark = pytest.mark.usefixtures("no_code_to_build")
 
 
 @pytest.mark.parametrize("training", [False, True])

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support import run_python
+from support import Traced, run_python
 from typer.testing import CliRunner
 
 from meshfuse.bench import demo
@@ -13,10 +13,10 @@ def run(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)), env={"COLUMNS": "400"})
 
 
-def test_doctor():
-    finished = run_python("-m", "meshfuse", "doctor")
-    assert finished.returncode == 0, finished.stderr
-    assert all(word in finished.stdout for word in (torch.__version__, "Triton", "GPU", "Ready"))
+def test_doctor(plain_cpu):
+    result = run("doctor")
+    assert result.exit_code == 0, result.output
+    assert all(word in result.output for word in (torch.__version__, "Triton", "GPU", "Ready"))
 
 
 def test_doctor_says_that_the_compiler_is_missing():
@@ -31,6 +31,14 @@ def test_doctor_says_that_triton_is_missing(monkeypatch):
 
 
 def test_the_demo_trains(plain_cpu, monkeypatch):
+    """With no code to build. `test_release.py` runs it as it is."""
+
+    def compile_quickly(function, backend="inductor", options=None, **rest):
+        quick = {"meshfuse": Traced({}), "inductor": "aot_eager"}
+        return real(function, backend=quick.get(backend, backend), **rest)
+
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", compile_quickly)
     small = demo.Demo.build(3, 64, 1, "cpu", torch.float32)
     monkeypatch.setattr(demo.Demo, "sized_to_device", lambda: small)
     result = run("demo")

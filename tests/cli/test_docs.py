@@ -193,10 +193,16 @@ def test_the_code_for_many_ranks(quick, plain_cpu):
 def test_the_code_for_graphcast(quick, plain_cpu, monkeypatch, tmp_path, capsys):
     graphcast = pytest.importorskip("meshfuse.graphcast")
     golden = ROOT / "tests/graphcast/golden"
-    for name, target in {"small.npz": "checkpoint.npz", "era5.nc": "input.nc", "stats": ""}.items():
+    for name, target in {"era5.nc": "input.nc", "stats": ""}.items():
         (tmp_path / name).symlink_to(golden / target)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MESHFUSE_CACHE", str(tmp_path))
+    names = ("2m_temperature",)
+    task = graphcast.Task(inputs=names, targets=names, forcings=(), levels=())
+    blank = graphcast.Checkpoint(graphcast.Architecture(mesh_level=1, width=8, depth=1), task)
+    domain = graphcast.Domain(graphcast.Grid.regular(10))
+    model = graphcast.GraphCast(blank, graphcast.Statistics.load(golden), domain)
+    model.checkpoint().save("small.npz")
     scope = run_blocks("docs/graphcast.md")
     assert len(re.findall(r"tensor\(\d{3}\.", capsys.readouterr().out)) == 4  # kelvins
     assert any(p.grad is not None and p.grad.any() for p in scope["model"].parameters())
