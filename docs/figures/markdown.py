@@ -61,13 +61,18 @@ def _origins(entries: Sequence[Entry]) -> str:
     return f"Measured on {usual}.{''.join(exceptions)}"
 
 
-def grid(headings: Sequence[str], rows: Sequence[Sequence[str]], entries: Sequence[Entry]) -> str:
-    """A table and where its `entries` were measured. Columns without a figure are left out."""
+def grid(
+    headings: Sequence[str], rows: Sequence[Sequence[str]], entries: Sequence[Entry], words: int = 1
+) -> str:
+    """A table and where its `entries` were measured. Columns without a figure are left out.
+
+    The first `words` columns are text, and are aligned to the left.
+    """
     if not entries:
         return "\n\nNo results have been published yet.\n\n"
     kept = [at for at in range(len(headings)) if any(row[at] for row in rows)]
     lines = [f"| {' | '.join(row[at] for at in kept)} |" for row in (headings, *rows)]
-    lines.insert(1, "|" + "".join("--:|" if at else "---|" for at in kept))
+    lines.insert(1, "|" + "".join("--:|" if at >= words else "---|" for at in kept))
     return "\n\n" + "\n".join(lines) + f"\n\n{_origins(entries)}\n\n"
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 
+from figures.libraries import libraries
 from figures.markdown import TIMES, Cell, Writer, figure, flagged, grid, number, ratio
 from figures.results import Entry, Results
 from meshfuse.bench import products, transformer
@@ -114,13 +115,6 @@ RANKS = {
     "Stock ms": number("stock.milliseconds", ".2f"),
     "meshfuse ms": number("ours.milliseconds", ".2f"),
 }
-LIBRARIES = {
-    "Stock ms": number("milliseconds.stock", ".1f"),
-    "meshfuse ms": number("milliseconds.ours", ".1f"),
-    "Speed": SPEED,
-    "Stock GiB": number("extra_bytes.stock", ".1f", GIB),
-    "meshfuse GiB": number("extra_bytes.ours", ".1f", GIB),
-}
 MINILM = {
     "Eager ms": number("milliseconds.eager"),
     "Stock ms": number("milliseconds.stock"),
@@ -179,7 +173,7 @@ WRITERS: dict[str, Writer] = {
     "boundaries, cold": table("dg", {"s": number("seconds", ".1f")}, ["cold compile*"]),
     "solver": table("dg", SOLVER, ["Euler*"]),
     "scaling": table("scaling", RANKS),
-    "libraries": table("libraries", LIBRARIES, heading="Model"),
+    "libraries": libraries,
     "copy TB/s": single("norm", "copy", number("bytes_a_second", ".1f", 1e-12)),
     "uncompiled norm": single(*_UNCOMPILED, number("milliseconds.ours", ".1f", 1e3)),
     "PyTorch's norm": single(*_UNCOMPILED, number("milliseconds.eager", ".1f", 1e3)),

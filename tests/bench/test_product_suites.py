@@ -15,7 +15,9 @@ def test_cases_are_measured_checked_and_summed_up(training):
     results = [
         products.layer((8, 30, 13), "silu", training, DEVICE, Job()),
         products.scores((2, 16, 3, 16), products.PERMUTES[1], training, DEVICE, Job()),
-        products.mixture((4, 5, 6), DEVICE, Job()),
+        products.mixture((4, 5, 6), DEVICE, Job())
+        if training
+        else products.slices(1, 40, DEVICE, Job()),
     ]
     assert all(result.accurate for result in results)
     assert results[0].figures["fused"]

@@ -8,6 +8,7 @@ from collections import Counter
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ import typer
 from support import (
     DEVICE,
     EDGES,
+    FORCE,
     NODES,
     WIDTH,
     Traced,
@@ -245,6 +247,27 @@ def test_the_code_for_onnx(quick, plain_cpu, monkeypatch, tmp_path):
     assert quick.graphs
 
 
+def test_the_code_for_deployment(quick, plain_cpu, monkeypatch, tmp_path):
+    """The file holds no operator of ours, and gets the model's rules once it is loaded."""
+    monkeypatch.chdir(tmp_path)
+    model, arguments = Network(sum="index_add"), graph(grad=False)
+    model.compile(backend="meshfuse")
+    names = dict(zip(("x", "e", "senders", "receivers"), arguments, strict=True))
+    scope = run_blocks("docs/deployment.md", torch=torch, model=model, **names)
+    assert "meshfuse" not in scope["program"].graph_module.code
+    assert quick.graphs
+    with torch.no_grad():
+        other = graph(NODES + 3, EDGES + 5, grad=False)
+        torch.testing.assert_close(scope["loaded"](*other), model.forward(*other))
+        monkeypatch.setenv("TRITON_INTERPRET", str(int(DEVICE == "cpu")))
+        shipped, own = (
+            meshfuse.explain(each, arguments, options=FORCE).applied | {"dedupe": 0}
+            for each in (scope["loaded"], model)
+        )
+    assert shipped == own
+    assert own["affine"] == own["norm"] == 2
+
+
 def test_a_foreign_norm_is_swapped_and_keeps_its_weights():
     theirs, other = (
         type("FusedLayerNorm", (torch.nn.LayerNorm,), {"__module__": package})
@@ -252,7 +275,7 @@ def test_a_foreign_norm_is_swapped_and_keeps_its_weights():
     )
     model = torch.nn.Sequential(theirs(4, 1e-3), other(4), theirs(4, elementwise_affine=False))
     weight = model[0].weight
-    run_blocks("docs/libraries.md", torch=torch, model=model)
+    run_blocks("docs/libraries.md", torch=torch, model=model, neuralop=Mock())
     assert (type(model[0]), model[0].eps) == (torch.nn.LayerNorm, 1e-3)
     assert model[0].weight is weight
     assert type(model[1]) is other

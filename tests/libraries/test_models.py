@@ -6,6 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 from support import DEVICE, Traced, check
+from support.pages import blocks
 
 import meshfuse
 from meshfuse.bench import libraries, library_suite
@@ -96,6 +97,26 @@ def test_anemois_graph_transformer_learns_in_bfloat16_as_in_float32():
     torch.testing.assert_close(ours, exact, rtol=0.05, atol=0)
 
 
+@needs("neuralop")
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_neuraloperators_block_with_the_docs_function(reduction, monkeypatch):
+    import neuralop.layers.gno_block
+
+    sizes = {"channel_mlp_layers": [32, 32], "use_open3d_neighbor_search": False}
+    block = neuralop.layers.gno_block.GNOBlock(32, 32, 3, 0.4, reduction=reduction, **sizes)
+    sources, targets = torch.rand(30, 3, device=DEVICE), torch.rand(8, 3, device=DEVICE)
+    targets[0] = 9  # with no neighbour
+    arguments = sources, targets, torch.randn(30, 32, device=DEVICE)
+    unchanged, home = block.to(DEVICE)(*arguments), neuralop.layers.integral_transform
+    monkeypatch.setattr(home, "segment_csr", home.segment_csr)  # puts it back afterwards
+    exec(
+        blocks("docs/libraries.md", "python")[0],
+        {"torch": torch, "neuralop": neuralop, "__name__": __name__},
+    )
+    torch.testing.assert_close(block(*arguments), unchanged)
+    assert {"messages", "affine"} <= check(block, arguments, eps=2e-6).applied.keys()
+
+
 @needs("torch_geometric")
 def test_message_passing():
     assert_fused(run(libraries.message_passing(16)), 1)
@@ -105,6 +126,11 @@ def test_message_passing():
 @pytest.mark.parametrize("layer", [libraries.edge_conv, libraries.gine_conv])
 def test_geometrics_own_layers(layer):
     assert run(layer(16)).applied["affine"]
+
+
+@needs("torch_geometric")
+def test_the_suites_convolution():
+    assert run(libraries.convolution("GCNConv", 16, 16), size=12).applied["messages"]
 
 
 @needs("transformers")

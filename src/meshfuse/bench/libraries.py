@@ -138,6 +138,12 @@ def gine_conv(width: int) -> Model:
     return Model(layer, _graph(width, width))
 
 
+def convolution(name: str, *settings: int) -> Model:
+    """One of PyTorch Geometric's layers that take no edge features, as it is by default."""
+    layer = getattr(import_module("torch_geometric.nn"), name)(*settings)
+    return Model(layer, lambda nodes: _graph(settings[0], 0)(nodes)[:2])
+
+
 def transformer(head: str, length: int, **settings: Any) -> Model:
     """`head` names a class of transformers. It returns the logits, and draws no dropout."""
     kind = getattr(import_module("transformers"), head)

@@ -34,6 +34,9 @@ class Workload(NamedTuple):
 
 SECONDS = 1.0  # a round of timing
 _words = partial(libraries.transformer, length=128)
+_CONVOLUTIONS = {"GCNConv": (256, 256)} | dict.fromkeys(
+    ("GATConv", "GATv2Conv", "TransformerConv"), (256, 64, 4)
+)
 WORKLOADS = [
     Workload(
         "MeshGraphNet",
@@ -44,10 +47,20 @@ WORKLOADS = [
     Workload("GraphCastNet", "physicsnemo", partial(libraries.graphcastnet, 512, 16, 5, 181), (1,)),
     Workload("GNNProcessor", "anemoi", partial(libraries.anemoi_processor, 512, 8), (40_962,)),
     Workload(
+        "GraphTransformerProcessor",
+        "anemoi",
+        partial(libraries.anemoi_transformer, 512, 8, 8),
+        (40_962,),
+    ),
+    Workload(
         "MessagePassing", "torch_geometric", partial(libraries.message_passing, 256), (200_000,)
     ),
     Workload("EdgeConv", "torch_geometric", partial(libraries.edge_conv, 256), (200_000,)),
     Workload("GINEConv", "torch_geometric", partial(libraries.gine_conv, 256), (200_000,)),
+    *(
+        Workload(name, "torch_geometric", partial(libraries.convolution, name, *sizes), (200_000,))
+        for name, sizes in _CONVOLUTIONS.items()
+    ),
     Workload("Marian", "transformers", partial(_words, "MarianMTModel", **MARIAN), (8192,)),
     Workload("BERT", "transformers", partial(_words, "BertForMaskedLM"), (8192,)),
     Workload("T5", "transformers", partial(_words, "T5ForConditionalGeneration"), (8192,)),

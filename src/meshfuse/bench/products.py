@@ -29,6 +29,7 @@ PERMUTES = [
     ((0, 2, 1, 3), (0, 2, 3, 1)),
     ((2, 0, 1, 3), (2, 0, 3, 1)),
 ]
+SLICES = [(1, 100_000), (4, 25_000)]  # meshes and their nodes, for 8 heads of 32 and 64 slices
 MIXTURE = (16, 7840, 2048)
 
 
@@ -84,6 +85,19 @@ def mixture(shape: tuple[int, int, int], device: str, job: Job) -> Result:
     return contest(job, loss, [*trained, target])
 
 
+def slices(meshes: int, nodes: int, device: str, job: Job) -> Result:
+    """Transolver's pooling of all nodes into slices, and its way back."""
+
+    def function(features: Tensor, shares: Tensor) -> Tensor:
+        pooled = torch.einsum("bhnc,bhng->bhgc", features.transpose(1, 2).contiguous(), shares)
+        return torch.einsum("bhgc,bhng->bhnc", pooled, shares).transpose(1, 2).flatten(2)
+
+    torch.manual_seed(0)
+    features = torch.randn(meshes, nodes, 8, 32, device=device, dtype=torch.half)
+    shares = torch.randn(meshes, 8, nodes, 64, device=device, dtype=torch.half).softmax(-1)
+    return contest(job, function, [features.requires_grad_(), shares.requires_grad_()])
+
+
 def matmul() -> list[Case]:
     permuted = [
         Case(
@@ -93,4 +107,10 @@ def matmul() -> list[Case]:
         for training in (False, True)
         for orders in PERMUTES
     ]
-    return [*permuted, Case("a short einsum, training", partial(mixture, MIXTURE, "cuda"))]
+    pooled = [
+        Case(
+            f"slices of {meshes} x {nodes} nodes, training", partial(slices, meshes, nodes, "cuda")
+        )
+        for meshes, nodes in SLICES
+    ]
+    return [*permuted, *pooled, Case("a short einsum, training", partial(mixture, MIXTURE, "cuda"))]
