@@ -21,13 +21,16 @@ def pytest_configure():
 
 
 def pytest_collection_finish(session):
-    """Compiling makes many objects, and each full garbage collection walks all of PyTorch's.
+    """Makes compiling quicker, except for the tests with a limit in seconds, which run alone."""
+    if all(item.get_closest_marker("timed") for item in session.items):
+        return
+    from torch._dynamo import guards
 
-    The tests with a limit in seconds, which run alone, keep the collector that users have.
-    """
-    if not all(item.get_closest_marker("timed") for item in session.items):
-        gc.freeze()
-        gc.set_threshold(50_000)
+    # Dynamo flushes the processor's caches after each compilation, only to log its guards' time.
+    guards.profile_guard_manager = lambda *_: 0.0
+    # Compiling makes many objects, and each full garbage collection would walk all of PyTorch's.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):
