@@ -28,9 +28,13 @@ def test_it_names_the_rule_the_line_and_the_reason():
 def test_it_generates_no_code_and_can_be_repeated(monkeypatch):
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", None)
     monkeypatch.setattr("meshfuse.kernels.matmul.epilogue.launch", None)
-    network, arguments = Network(checkpoint=True), graph()
+    assert meshfuse.explain(Network(checkpoint=True), graph(), options=FORCE).applied["affine"] == 2
+
+    def fn(x):
+        return x.sin() + x.sin()
+
     for _ in range(10):  # more than Dynamo's limit on recompiles
-        assert meshfuse.explain(network, arguments, options=FORCE).applied["affine"] == 2
+        assert meshfuse.explain(fn, (rand(3),)).applied == {"dedupe": 1}
 
 
 def test_it_sees_through_an_earlier_compile():

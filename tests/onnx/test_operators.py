@@ -96,16 +96,22 @@ def test_an_absent_bound_of_clip_is_the_largest_float(tmp_path, opset, kind, dty
     torch.testing.assert_close(y, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("backend", [None, "meshfuse"])
-@pytest.mark.parametrize(("kind", "dtype"), [("int32", torch.int32), ("int64", torch.int64)])
-def test_integers_to_negative_powers(tmp_path, plain_cpu, backend, kind, dtype):
-    body = "a = Pow(x, odd) b = Pow(x, even) c = Pow(x, e)"
-    text = f"({kind}[6, 1] x, int64[6] e) => ({kind}[] a, {kind}[] b, {kind}[] c) {{ {body} }}"
-    path = save(tmp_path, parse(text, odd=np.array(-1), even=np.array(-2)))
-    x, e = torch.tensor([-3, -2, -1, 1, 2, 3], dtype=dtype), torch.tensor([-99, -2, -1, 0, 2, 3])
-    model = torch.compile(load(path), backend=backend) if backend else load(path)
-    assert_matches(model, path, [x[:, None], e])
-    assert not model(x[:, None] * 0, e)[0].any()  # ONNX Runtime's result is undefined
+def test_integers_to_negative_powers(tmp_path, plain_cpu):
+    """Both widths are in one model, so that Inductor builds once."""
+    given = "int32[6, 1] x, int64[6, 1] w, int64[6] e"
+    results = "int32[] a, int32[] b, int32[] c, int64[] p, int64[] q, int64[] r"
+    body = """a = Pow(x, odd) b = Pow(x, even) c = Pow(x, e)
+        p = Pow(w, odd) q = Pow(w, even) r = Pow(w, e)"""
+    path = save(
+        tmp_path,
+        parse(f"({given}) => ({results}) {{ {body} }}", odd=np.array(-1), even=np.array(-2)),
+    )
+    x, e = torch.tensor([[-3], [-2], [-1], [1], [2], [3]]), torch.tensor([-99, -2, -1, 0, 2, 3])
+    for model in (load(path), torch.compile(load(path), backend="meshfuse")):
+        with torch.no_grad():  # as `assert_matches` calls it, so that the graph is the same
+            of_zero = model(x.int() * 0, x * 0, e)  # ONNX Runtime's result is undefined
+        assert not of_zero[0].any() | of_zero[3].any()
+        assert_matches(model, path, [x.int(), x, e])
 
 
 def test_sizes_to_negative_powers(tmp_path):

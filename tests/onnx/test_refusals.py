@@ -89,14 +89,18 @@ def test_damaged_bytes_load_or_are_refused(tmp_path):
         t = Concat<axis=0>(d, s)  e = Expand(x, t)  f = Cast<to=1>(e)
         g = Gelu<approximate="tanh">(f)  y = Gemm<alpha=2.0>(g, w)"""
     whole, choices = graph(body, 20, w=floats(4, 1)).SerializeToString(), random.Random(0)
+    damages = {
+        (choices.randrange(len(whole)), choices.choice([0, 1, 2, choices.randrange(256)]))
+        for _ in range(2000)
+    }
     loaded = 0
-    for _ in range(2000):
+    for position, byte in sorted(each for each in damages if whole[each[0]] != each[1]):
         data = bytearray(whole)
-        data[choices.randrange(len(data))] = choices.choice([0, 1, 2, choices.randrange(256)])
-        (tmp_path / "damaged.onnx").write_bytes(data)
+        data[position] = byte
+        (path := tmp_path / f"{position}-{byte}.onnx").write_bytes(data)
         with contextlib.suppress(ModelError):
-            loaded += bool(load(tmp_path / "damaged.onnx"))
-    assert 0 < loaded < 1000
+            loaded += bool(load(path))
+    assert 0 < loaded < len(damages) / 2
 
 
 def test_what_is_not_a_file(tmp_path):

@@ -1,6 +1,6 @@
 """The `mode` and `options` of `torch.compile`, divided between meshfuse and Inductor."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from meshfuse import internals
@@ -25,7 +25,7 @@ def read_options(
     if unknown := sorted(ours.keys() - {DISABLE, FORCE}):
         raise ValueError(f"unknown option {unknown[0]!r}; ours are {DISABLE!r} and {FORCE!r}")
     disabled, force = ours.get(DISABLE, ()), ours.get(FORCE, False)
-    if not isinstance(disabled, list | tuple | set | frozenset):
+    if isinstance(disabled, str) or not isinstance(disabled, Sequence | Set):  # Hydra's lists too
         raise TypeError(f"{DISABLE!r} takes a list of rule names, got {disabled!r}")
     names = list(dict.fromkeys(each.name for each in PASSES if not each.required))
     for name in disabled:

@@ -24,6 +24,7 @@ def parse(text, opset=17, **weights):
 
 def save(folder, model):
     path = folder / "model.onnx"
+    path.unlink(missing_ok=True)  # overwriting makes some file systems wait for the disk
     path.write_bytes(model.SerializeToString())
     return path
 
