@@ -40,7 +40,11 @@ def check_cpu_indices(context: Context) -> None:
             [size] = editor.emit_sizes(node, [editor.locate(indexed.shape[use.dim])])
             checked = editor.emit(node, checked_index, use.index, size, use.wrap)
             [operand] = (n for n in node.all_input_nodes if is_tensor(n) and is_integer(n))
-            if operand is not use.index:
+            if operand is not use.index and use.wrap:  # `operand` is where(i < 0, i + size, i)
+                checked = editor.emit(node, "remainder", checked, size)
+            if operand is not use.index and tensor(operand).ndim == 1:
+                checked = editor.emit(node, "flatten", checked)
+            elif operand is not use.index:
                 line = [-1 if axis == use.dim else 1 for axis in range(indexed.ndim)]
                 checked = editor.emit(node, "view", checked, line)
                 checked = editor.emit(node, "expand_as", checked, operand)

@@ -59,6 +59,22 @@ def test_an_index_is_known_again(again, lowest, plans):
     assert len(check(fn, [rand(NODES, 16), index() + lowest]).calls("sort_index")) == plans
 
 
+@pytest.mark.parametrize(
+    "scatter",
+    [
+        lambda x, i, m: x.index_add(0, i, m),
+        lambda x, i, m: x.scatter_add(0, i[:, None].expand_as(m), m),
+    ],
+)
+def test_a_wrapped_index_is_checked_on_a_plain_cpu(scatter, plain_cpu):
+    def fn(x, i, m):
+        return scatter(x, torch.where(i < 0, i + NODES, i), m)
+
+    x, m = (rand(rows, 4, device="cpu") for rows in (NODES, EDGES))
+    backend = check(fn, [x, index(device="cpu") - 5, m])
+    assert backend.calls("checked_index")
+
+
 def test_two_inputs_that_share_memory_in_one_call_stay_two():
     def fn(x, i, j):
         return x[i[:, None][:, 0]] - x[j[:, None][:, 0]]
