@@ -133,8 +133,8 @@ def cases() -> list[Case | Summary]:
         rows.append(Summary(f"over {flex.name}", [name, flex.name], _over_flex))
     masks = {
         "radius": (within_radius, POINTS),
-        "dense": (at_random, 4096),
-        "causal": (causal, 4096),
+        "dense": (at_random, 8192),
+        "causal": (causal, 8192),
     }
     for name, (masking, count) in masks.items():
         for dtype in (torch.bfloat16, torch.float32):

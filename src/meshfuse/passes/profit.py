@@ -57,12 +57,15 @@ DIFFERENCE_MIN_DEGREE = 4
 # attention, under a mask that may be sparse
 
 # The multiplies a second of PyTorch's kernels with a mask, in float32 and in half precision.
-ATTENTION_RATE = 18e12
-HALF_ATTENTION_RATE = 200e12
-MASK_PLAN_MIN_SECONDS = 2e-3  # of all layers that share a mask
-MASKED_ATTENTION_MIN_SECONDS = 1e-4  # of one layer
+ATTENTION_RATE = 15e12
+HALF_ATTENTION_RATE = 140e12
+# Of all layers that share a mask. If it turns out dense, the plan and the wait for it are lost.
+MASK_PLAN_MIN_SECONDS = 4e-3
+MASKED_ATTENTION_MIN_SECONDS = 1e-4  # of one layer, which should take longer than its launch
+# The share of the keys that the tiles may list. With all of them, our forward kernel takes 0.8 of
+# PyTorch's time in float32, and 0.8 to 2.0 times its time in half precision.
 MAX_LISTED_SHARE = 0.6
-HALF_MAX_LISTED_SHARE = 0.5
+HALF_MAX_LISTED_SHARE = 0.45
 
 # affine, for linears of one input. At BERT's size the merged launch takes the GPU a sixth longer
 # than cuBLAS's three, and takes the host half as long.

@@ -12,10 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from meshfuse.kernels.runtime.launch import is_hopper, power_of_two
-from meshfuse.kernels.runtime.limits import MASK_TILE
+from meshfuse.kernels.runtime.limits import MASK_TILE, interpreting
 
 TILE = tl.constexpr(MASK_TILE)
-PRECISE = tl.constexpr("tf32x3")  # three products on the tensor cores, as accurate as float32
+# Six products of bfloat16 parts are as accurate as float32. Three of TF32 parts are slower, and
+# with eight warps Triton 3.6 makes them read out of bounds.
+PRECISE = tl.constexpr("ieee" if interpreting() else "bf16x6")
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 
@@ -26,13 +28,12 @@ class Tuning(NamedTuple):
 
 
 def choose_tuning(kernel: str, size: int, parts: int) -> Tuning:
-    """The list is read a stage ahead of the rows that it names, so three stages buffer twice."""
+    """The list is read a stage ahead of the rows that it names, so five stages buffer thrice."""
     is_wide = size > 64
-    if parts == 0:  # float32 rows, each split in two for the tensor cores
-        return Tuning(16 if is_wide and kernel != "forward" else 32, 8 if is_wide else 4, 1)
-    if kernel == "keys" and is_wide:  # holds two gradients in registers
-        return Tuning(32, 4 if is_hopper() else 8, 3)
-    return Tuning(64 if is_hopper() or not is_wide else 32, 4, 3)
+    if parts == 0:  # float32 rows, each split in three for the tensor cores
+        return Tuning(16 if is_wide and kernel != "forward" else 32, 4, 1)
+    # The keys' kernel holds two gradients in registers.
+    return Tuning(32, 8 if kernel == "keys" and is_wide and not is_hopper() else 4, 5)
 
 
 def padded_size(rows: Tensor) -> int:

@@ -34,11 +34,11 @@ def partial_count(rows: int) -> int:
 
 
 def fits_float32_attention(device: torch.device, head_size: int) -> bool:
-    """Backward splits its float32 tiles in two. For wide heads, those take 144 KiB."""
+    """Backward splits its float32 tiles in three. For wide heads, those take 112 KiB."""
     if head_size <= 64 or device.type != "cuda":
         return True
     card: Any = torch.cuda.get_device_properties(device)
-    return bool(card.shared_memory_per_block_optin >= 144 << 10)
+    return bool(card.shared_memory_per_block_optin >= 112 << 10)
 
 
 def interpreting() -> bool:
