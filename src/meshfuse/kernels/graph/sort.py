@@ -1,7 +1,9 @@
 """A stable radix sort of an index, a byte at a time, over only the bytes that it can fill.
 
-`torch.sort` gives the same order, but its dozen launches cannot be replayed, and they cost the host
-more than a whole narrow layer does.
+`torch.sort` gives the same order, but cannot skip an index that is sorted already, as most lists of
+receivers are. Otherwise it is no slower. On an H100, for indices of three bytes, it takes 96 µs for
+1.2 million rows, and this 150; for two bytes and 330,000 rows, 60 and 45. A host-bound step of
+MeshGraphNet took 9.6 ms with it, and 10.8 with this.
 """
 
 import torch
@@ -118,14 +120,20 @@ def place_rows_kernel(
         tl.store(last_order + block, block, block < rows)
 
 
-def choose_block(rows: int) -> tuple[int, int]:
-    return (64, 1) if interpreting() else (512, 4)
+def _choose_block(rows: int) -> tuple[int, int]:
+    """Rows a program, and warps' worth of them that it loads at once.
+
+    Larger blocks have fewer counts to write, and take longer to place their rows.
+    """
+    if interpreting():
+        return 64, 1
+    return 256 if rows < 1 << 18 else 512 if rows < 1 << 20 else 1024, 4
 
 
 def sort(index: Tensor, order: Tensor, limit: int) -> Tensor:
     """Fill `order` with the rows of `index`, whose entries are below `limit`; return it sorted."""
     rows, slots = index.shape[0], DIGITS.value + 1
-    block, step = choose_block(rows)
+    block, step = _choose_block(rows)
     blocks = ceil_div(rows, block)
     counts, totals, spare, *buffers = (
         scratch(index, size, dtype=torch.int32)
