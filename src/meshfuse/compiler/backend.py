@@ -11,6 +11,7 @@ from meshfuse.compiler.caches import keyed_by_our_source
 from meshfuse.compiler.log import log_after_autograd, log_before_autograd, logger
 from meshfuse.compiler.options import read_options
 from meshfuse.compiler.pipeline import after_autograd, rewrite, split_off_prologue
+from meshfuse.compiler.precompile import precompile
 from meshfuse.graph.decisions import Record
 from meshfuse.ops.concat_split import cat_in_place
 from meshfuse.ops.registration import KERNEL_OPERATORS
@@ -72,6 +73,7 @@ def compile_graph(
             graph, kind, settings, has_wrappers=has_wrappers, is_rewritten=is_rewritten
         )
         log_after_autograd(done, kind)
+        precompile(graph)
         with operators_named_briefly(), writes_stay_ordered():
             yield
 

@@ -96,6 +96,13 @@ def remove_no_ops(module: fx.GraphModule) -> None:
     remove_noop_ops(module.graph)
 
 
+def compile_threads() -> int:
+    """How many kernels Inductor compiles at once."""
+    from torch._inductor.async_compile import get_compile_threads
+
+    return get_compile_threads()
+
+
 def call_directly(implementations: Mapping[Any, Callable[..., Any]], home: str) -> None:
     """Have Inductor's generated code call these operators' functions, skipping the dispatcher.
 

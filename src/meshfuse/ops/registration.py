@@ -21,6 +21,8 @@ Operator: TypeAlias = Callable[..., Any]
 
 # Each kernel operator, and the Python function that the dispatcher would end up calling.
 KERNEL_OPERATORS: dict[Operator, Operator] = {}
+# Those that only allocate and launch, and the function that does so without a replay.
+LAUNCHERS: dict[Operator, Operator] = {}
 _library = torch.library.Library("meshfuse", "DEF")
 
 
@@ -70,7 +72,10 @@ def kernel_operator(
                 replayed(device, arguments) if replayed and device >= 0 else as_written(*arguments)
             )
 
-        return _define_opaque(fill.__name__, schema, run, allocate, *tags)
+        operator = _define_opaque(fill.__name__, schema, run, allocate, *tags)
+        if only_launches:
+            LAUNCHERS[operator] = as_written
+        return operator
 
     return register
 

@@ -1,6 +1,9 @@
 """The one place where kernels are launched, and the arithmetic that launch code shares."""
 
 import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -23,6 +26,8 @@ def power_of_two(size: int) -> int:
 
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
+    if device.type == "meta" and torch.cuda.is_initialized():  # in a rehearsal
+        device = torch.device("cuda", torch.cuda.current_device())
     if device.type != "cuda":
         return 1
     return torch.cuda.get_device_properties(device).multi_processor_count
@@ -48,6 +53,25 @@ def describe(matrix: torch.Tensor, *block: int) -> TensorDescriptor:
     return TensorDescriptor(matrix, list(matrix.shape), list(matrix.stride()), list(block))
 
 
+_rehearsal: ContextVar[dict[str, Callable[[], Any]] | None] = ContextVar("rehearsal", default=None)
+
+
+@contextmanager
+def rehearsing() -> Iterator[dict[str, Callable[[], Any]]]:
+    """Meanwhile nothing is launched. Each distinct launch leaves a function that compiles it."""
+    token = _rehearsal.set(launches := dict[str, Callable[[], Any]]())
+    try:
+        yield launches
+    finally:
+        _rehearsal.reset(token)
+
+
+def _types(operand: Any) -> Any:
+    return (
+        [*map(_types, operand)] if isinstance(operand, tuple) else getattr(operand, "dtype", None)
+    )
+
+
 def launch(
     kernel: Any,
     programs: int,
@@ -71,5 +95,10 @@ def launch(
             replay.bind_context()
         # The kernels are written for fused multiply-adds, which Triton 3.10 turns off by default.
         options.setdefault("enable_fp_fusion", True)
+        if (launches := _rehearsal.get()) is not None:
+            given = *tensors, *counts, *constants
+            key = repr((kernel, _types(tensors), constants, options))
+            launches[key] = lambda: kernel.warmup(*given, grid=(1,), **options).run  # that loads it
+            return
         compiled = kernel[(programs,)](*tensors, *counts, *constants, **options)
         replay.note(replay.Launch(compiled, programs, tensors, (*counts, *constants)))
