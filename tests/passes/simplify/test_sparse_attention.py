@@ -17,6 +17,7 @@ from support import (
 from torch.utils.checkpoint import checkpoint
 
 from meshfuse.ops.mask_plan import MaskPlan, mask_plan
+from meshfuse.passes import profit
 
 QUERIES, KEYS, SIZE = 70, 150, 16
 
@@ -82,7 +83,11 @@ def biased(q, k, v, mask):
     return sdpa(q, k, v, attn_mask=torch.where(mask, 0.0, -math.inf).to(q.dtype), scale=0.1)
 
 
-SPELLINGS = [filled, chosen, added, zeroed, biased]
+def cleared(q, k, v, mask):
+    return sdpa(q, k, v, q.new_full(mask.shape, -math.inf).masked_fill(mask, 0))
+
+
+SPELLINGS = [filled, chosen, added, zeroed, biased, cleared]
 
 
 @pytest.mark.parametrize("fn", SPELLINGS)
@@ -178,6 +183,21 @@ def test_layers_share_a_plan(checkpointed):
 
     backend = check(fn, [*operands(), sparse_mask()])
     assert len(backend.calls("list_mask")) == 2  # by query, and by key for backward
+
+
+def test_layers_that_each_make_their_bias_repay_a_plan_together(monkeypatch):
+    def fn(q, k, v, hidden, layers):
+        for _ in range(layers):
+            bias = torch.zeros_like(hidden, dtype=q.dtype).masked_fill_(hidden, -math.inf)
+            q = F.scaled_dot_product_attention(q, k, v, bias)
+        return q.flatten()
+
+    seconds = 2 * QUERIES * KEYS * SIZE / profit.ATTENTION_RATE
+    monkeypatch.setattr(profit, "MASKED_ATTENTION_MIN_SECONDS", 0)
+    monkeypatch.setattr(profit, "MASK_PLAN_MIN_SECONDS", 1.5 * seconds)
+    given = [*operands(1, 1, grad=False), ~sparse_mask()]
+    assert "too small" in check(fn, [*given, 1], {}).reasons("attention")
+    assert check(fn, [*given, 2], {}).applied["attention"] == 2
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])

@@ -35,16 +35,16 @@ def as_masking(node: Node, effects: Effects) -> tuple[Any, Mask, float] | None:
     call = functional(node, effects, "masked_fill", "where")
     if call is None or not is_float(node):
         return None
-    choices: list[tuple[Any, Any, Any, Literal["keep", "drop"]]]
     if call.name == "masked_fill":
-        choices = [(call.first, call.argument(1, "mask"), call.argument(2, "value"), "drop")]
+        test, chosen, other = call.argument(1, "mask"), call.argument(2, "value"), call.first
     else:
         test, chosen = call.argument(0, "condition"), call.argument(1, "input", "self")
         if node.op == "call_method":
             test, chosen = call.argument(1, "condition"), call.first
         other = call.argument(2, "other")
-        choices = [(chosen, test, other, "keep"), (other, test, chosen, "drop")]
-    for value, test, filler, kind in choices:
+    choices: list[tuple[Any, Any, Literal["keep", "drop"]]]
+    choices = [(other, chosen, "drop"), (chosen, other, "keep")]
+    for value, filler, kind in choices:
         number = _number(filler, node, effects)
         if number is not None and number < 0 and is_tensor(test):
             return value, Mask(test, kind), number
@@ -65,7 +65,9 @@ def as_flags(bias: Node, effects: Effects) -> tuple[Mask, list[Node]] | None:
 
 
 def origin(mask: Node, effects: Effects) -> Node:
-    """What `mask` is a view or a cast of."""
+    """What `mask` is a view or a cast of, or the Boolean mask that it is made from."""
+    if flags := as_flags(mask, effects):
+        return origin(flags[0].node, effects)
     sources = [node for node in mask.all_input_nodes if is_tensor(node)]
     is_same = sources and (uncast(mask, effects) or is_view(mask))
     is_same = is_same and tensor(sources[0]).is_floating_point() == tensor(mask).is_floating_point()
