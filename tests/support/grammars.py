@@ -261,6 +261,7 @@ def program(u, w, *boundaries):
 )
 
 # Tokens {t} [2, NODES, WIDTH], heads {h} [2, 2, NODES, 4] and scores {s} [2, 2, NODES, NODES].
+# A mask {m} lets so few keys through that its plan is sparse.
 NEW_TOKENS = [
     "F.linear({t}, w1, b)",
     "F.linear({t}, w2, b)",
@@ -272,6 +273,10 @@ NEW_TOKENS = [
     "{h}.transpose(1, 2).reshape(2, NODES, WIDTH)",
     "({s}.softmax(-1) @ {h}).transpose(1, 2).contiguous().view(2, NODES, WIDTH)",
     "{t}.transpose(0, 1).contiguous().transpose(0, 1)",
+    "F.scaled_dot_product_attention({t}, {t}, {t}, {m})",
+    "F.scaled_dot_product_attention(*[{t}[:, None]] * 3, torch.where({m}, 0, -torch.inf))[:, 0]",
+    "({t} @ {t}.mT / 4).masked_fill_(~{m}, -torch.inf).softmax(-1) @ {t}",
+    "({t} / 4 @ {t}.mT + {m}.float().log()).softmax(-1).nan_to_num() @ {t}",
 ]
 NEW_HEADS = [
     "F.linear({t}, w1, b).view(2, NODES, 2, 4).transpose(1, 2)",
@@ -304,16 +309,19 @@ TRANSFORMER_WRITES = [
     "{t}.add_(b)",
     "F.relu({t}, inplace=True)",
     "mask.neg_()",
+    "{m}.copy_({m}.flip(0))",
+    "{m}[1:] = True",
 ]
 TRANSFORMER = Grammar(
     """
-def program(t, w1, w2, b, mask):
+def program(t, w1, w2, b, mask, near):
+    nearer = near & near[0]
     h = (t * 1.5).view(2, NODES, 2, 4).transpose(1, 2)
     s = h @ h.mT
     {lines}
     return {results}
 """,
-    {"t": ["t"], "h": ["h"], "s": ["s"]},
+    {"t": ["t"], "h": ["h"], "s": ["s"], "m": ["nearer", "near"]},
     {"t": NEW_TOKENS, "h": NEW_HEADS, "s": NEW_SCORES, WRITE: TRANSFORMER_WRITES},
     "tthhhssw",
     lambda grad: [
@@ -321,6 +329,7 @@ def program(t, w1, w2, b, mask):
         *(weight(WIDTH, WIDTH, grad=grad) for _ in range(2)),
         rand(WIDTH, grad=grad),
         rand(2, 1, 1, NODES, grad=False),
+        torch.arange(NODES, device=DEVICE) <= torch.arange(NODES, device=DEVICE)[:, None] % 3,
     ],
 )
 
