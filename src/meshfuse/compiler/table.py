@@ -18,6 +18,7 @@ from meshfuse.passes.fuse.shared_input_linears import merge_shared_input_linears
 from meshfuse.passes.lower.plans import hoist_plans, share_plans
 from meshfuse.passes.lower.prologue import split_off_joins
 from meshfuse.passes.lower.regions import mark_results, remove_marks
+from meshfuse.passes.simplify.attention.modules import open_module
 from meshfuse.passes.simplify.attention.rule import fuse_attention
 from meshfuse.passes.simplify.batch.join import batch
 from meshfuse.passes.simplify.batch.scatters import merge_scatters
@@ -63,6 +64,7 @@ class Pass(NamedTuple):
 
 PASSES = [
     Pass("edge_index", SIMPLIFY, unwrap_indices),  # no other rule sees a call on a subclass
+    Pass("attention", SIMPLIFY, each_call(open_module)),  # early, for all rules to see inside
     Pass("dedupe", SIMPLIFY, merge_constants),
     Pass("dedupe", SIMPLIFY, merge_index_views),
     Pass("dedupe", SIMPLIFY, merge_repeats),  # first: other rules know shared work by its node

@@ -46,6 +46,7 @@ _READ_ONLY = frozenset(
     for name in """
         binary_cross_entropy binary_cross_entropy_with_logits cross_entropy huber_loss kl_div
         l1_loss mse_loss nll_loss smooth_l1_loss interpolate max_pool1d max_pool2d max_pool3d
+        multi_head_attention_forward
     """.split()
 )
 # After these, the examples no longer tell how tensors alias or what their gradients are.

@@ -31,6 +31,8 @@ from meshfuse.passes.checks import require_kernels
 from meshfuse.passes.context import Context
 from meshfuse.passes.simplify.attention.dense import emit_zeroed_nan
 
+TOO_SMALL = "it is too small to repay a plan of its mask"
+
 
 def _shape(operand: Operand) -> list[Size]:
     sizes = (tensor(operand.node).shape[axis] for axis in operand.order)
@@ -43,12 +45,15 @@ def _dtype(found: Attention) -> torch.dtype:
     return torch.promote_types(tensor(found.scores or result).dtype, tensor(result).dtype)
 
 
+def seconds_for(multiplies: int, dtype: torch.dtype, with_backward: bool) -> float:
+    """About how long PyTorch's kernels take for attention whose forward has so many multiplies."""
+    rate = profit.HALF_ATTENTION_RATE if dtype.itemsize == 2 else profit.ATTENTION_RATE
+    return multiplies * (3.5 if with_backward else 1) / rate
+
+
 def dense_seconds(found: Attention) -> float:
-    """About how long PyTorch's kernels take, with backward if there is one."""
     multiplies = 2 * (elements([*_shape(found.result), _shape(found.operands[1])[2]]) or 0)
-    passes = 3.5 if tensor(found.result.node).requires_grad else 1
-    is_half = _dtype(found).itemsize == 2
-    return multiplies * passes / (profit.HALF_ATTENTION_RATE if is_half else profit.ATTENTION_RATE)
+    return seconds_for(multiplies, _dtype(found), tensor(found.result.node).requires_grad)
 
 
 def _is_stable(source: Node, calls: list[Node], anchor: Node, effects: Effects) -> bool:
@@ -139,6 +144,11 @@ def _bands(operands: list[Operand], anchor: Node, effects: Effects) -> list[Band
     return [keys, values] if is_stable and is_alike else []
 
 
+def check_head_size(size: int) -> None:
+    if size % 8 or size > MAX_HEAD_SIZE:
+        raise Decline(f"a head's size is not a multiple of 8 up to {MAX_HEAD_SIZE}")
+
+
 def _check_operands(found: Attention) -> None:
     q, k, v = map(_shape, found.operands)
     require_kernels(*(operand.node for operand in found.operands), found.result.node)
@@ -146,8 +156,7 @@ def _check_operands(found: Attention) -> None:
         raise Decline("it is empty, or a size depends on the data")
     if not same_shape(k, v) or not same_size(q[0], k[0]) or int(q[1]) % int(k[1]):
         raise Decline("its keys and values differ in shape, or are shared by the batch")
-    if int(q[3]) % 8 or int(q[3]) > MAX_HEAD_SIZE:
-        raise Decline(f"a head's size is not a multiple of 8 up to {MAX_HEAD_SIZE}")
+    check_head_size(int(q[3]))
 
 
 def _read_mask(found: Attention, effects: Effects) -> tuple[Mask, list[Node]]:
@@ -239,7 +248,7 @@ def rewrite(found: Attention, shared_seconds: float, context: Context) -> str:
     context.require_gain(
         shared_seconds >= profit.MASK_PLAN_MIN_SECONDS
         and dense_seconds(found) >= profit.MASKED_ATTENTION_MIN_SECONDS,
-        "it is too small to repay a plan of its mask",
+        TOO_SMALL,
     )
     reading = _reading(found, editor)
     fits = fits_float32_attention(tensor(anchor).device, int(_shape(found.result)[3]))
