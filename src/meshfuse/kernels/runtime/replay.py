@@ -5,6 +5,11 @@ kernels run. But all of it follows from the *signature* of a call: each tensor's
 dtype and alignment, and the other arguments. The first call with a signature runs as written and is
 taped. Later ones allocate the same buffers and start the same kernels on new pointers. A tape holds
 no tensor and no data, so it cannot go stale.
+
+On an H100's host, a launch with six tensors takes 33 µs as written and 19 µs replayed, and a
+host-bound step of MeshGraphNet 16.4 and 10.8 ms. The same launch takes 13 µs through `triton_op`
+and Inductor's static launcher. But that cannot trace a tuple of tensors, which the matmuls and the
+row programs take, and it would fix each tile when the graph is compiled.
 """
 
 import functools
