@@ -107,6 +107,12 @@ def test_the_code_of_the_interface(quick):
     assert scope["report"].applied == {"affine": 1}
 
 
+def test_the_code_for_less_memory(quick):
+    model, arguments = Network().to(DEVICE), graph()
+    scope = run_blocks("docs/memory.md", torch=torch, model=model, arguments=arguments)
+    torch.testing.assert_close(scope["results"], model(*arguments))
+
+
 def test_the_small_graph_of_the_architecture():
     step = run_blocks("docs/architecture.md", torch=torch, F=F, __name__=__name__)["step"]
     backend = check(step, (*graph(), weight(WIDTH, 3 * WIDTH), weight(WIDTH, WIDTH)))

@@ -69,7 +69,9 @@ class Traced:
         from torch._dynamo.backends.common import aot_autograd
         from torch._inductor.decomposition import select_decomp_table
 
+        from meshfuse import internals
         from meshfuse.compiler.pipeline import after_autograd, rewrite
+        from meshfuse.passes.budget.choice import choose_saved
 
         def keep(graph, _inputs, kind):
             self.noted += after_autograd(graph, kind, self.settings).noted
@@ -81,14 +83,16 @@ class Traced:
         if self.rules:
             rewrite(module, self.settings, record)
         self.rewritten.append(module)
-        compiled = aot_autograd(
+        compiler = aot_autograd(
             fw_compiler=partial(keep, kind="forward"),
             bw_compiler=partial(keep, kind="backward"),
             inference_compiler=partial(keep, kind="inference"),
             decompositions=select_decomp_table(),
             partition_fn=min_cut_rematerialization_partition,
             keep_inference_input_mutations=True,
-        )(module, inputs)
+        )
+        with internals.choosing_saved_values(choose_saved):
+            compiled = compiler(module, inputs)
         self.record = record  # only now: AOTAutograd may have Dynamo start again
         return compiled
 

@@ -39,6 +39,7 @@ class Workload:
     training: bool = True
     edges: Literal["sorted", "shuffled", "hub"] = "sorted"
     cuda_graphs: bool = False
+    budget: float = 1  # the `activation_memory_budget` of ours; stock keeps its default
     cold_compile: bool = False  # whether to time a first compilation too, in a process of its own
 
     def build(self) -> tuple[nn.Module, tuple[Tensor, ...]]:
@@ -69,7 +70,9 @@ class Workload:
         model, arguments = self.build()
         options = CUDA_GRAPHS if self.cuda_graphs else {}
         with self.modes():
-            return beside_stock(job, model, arguments, options=options, layers=self.layers)
+            return beside_stock(
+                job, model, arguments, options=options, layers=self.layers, budget=self.budget
+            )
 
 
 def _with_inference(workload: Workload) -> list[Workload]:
@@ -86,6 +89,7 @@ def processor() -> list[Case]:
     return _cases(
         *_with_inference(Workload("bfloat16", cold_compile=True)),
         *_with_inference(Workload("autocast", dtype=torch.float32, autocast=True)),
+        Workload("budget of 0.2, training", budget=0.2),
         Workload("shuffled edges, training", edges="shuffled"),
         Workload("width 128, training", width=128),
         Workload("width 128, CUDA graphs", width=128, cuda_graphs=True),

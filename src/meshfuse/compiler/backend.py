@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from torch.fx import GraphModule
@@ -15,6 +16,7 @@ from meshfuse.compiler.precompile import precompile
 from meshfuse.graph.decisions import Record
 from meshfuse.ops.concat_split import cat_in_place
 from meshfuse.ops.registration import KERNEL_OPERATORS
+from meshfuse.passes.budget.choice import choose_saved
 from meshfuse.workarounds.cached_floats import without_stale_floats
 from meshfuse.workarounds.loop_order import writes_stay_ordered
 from meshfuse.workarounds.negative_bit import (
@@ -67,6 +69,9 @@ def compile_graph(
     has_wrappers = any(map(internals.is_wrapper, inputs))
     is_rewritten = calls_ours or bool(record.applied)
 
+    is_part = any(getattr(value, "grad_fn", None) for value in inputs)
+    choose = partial(choose_saved, is_part=is_part)
+
     @contextmanager
     def edited(graph: GraphModule, kind: internals.GraphKind) -> Iterator[None]:
         done = after_autograd(
@@ -77,6 +82,10 @@ def compile_graph(
         with operators_named_briefly(), writes_stay_ordered():
             yield
 
-    with keyed_by_our_source(), without_stale_floats(module):
+    with (
+        keyed_by_our_source(),
+        without_stale_floats(module),
+        internals.choosing_saved_values(choose),
+    ):
         compiled = internals.compile_with_inductor(module, inputs, config, edited)
     return prologue.before(keep_saved_strides(module, resolve_gradients(module, compiled)))

@@ -18,5 +18,6 @@ from meshfuse.internals.graph_breaks import *
 from meshfuse.internals.inductor import *
 from meshfuse.internals.meta_tracing import *
 from meshfuse.internals.operators import *
+from meshfuse.internals.partitioner import *
 from meshfuse.internals.pytrees import *
 from meshfuse.internals.shapes import *

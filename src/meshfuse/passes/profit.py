@@ -104,3 +104,10 @@ MATMUL_MIN_SAVING = 4 << 20  # in bytes moved; less is within the error of `ops/
 CASTS_MIN_COUNT = 8  # in one launch
 CASTS_MAX_ELEMENTS = 1 << 22  # of one tensor: it takes the GPU as long as a launch takes the host
 CASTS_MAX_ELEMENTS_TOGETHER = 1 << 24  # bounds the memory of copies that are made early, or late
+
+# The memory budget. Only the ratios of these rates matter: they order what is computed again.
+
+BYTES_A_SECOND = 3e12
+HALF_MULTIPLIES_A_SECOND = 300e12
+MULTIPLIES_A_SECOND = 30e12
+BUDGET_MIN_SHARE = 1e-3  # of the saved bytes; each smaller tensor would cost a launch for nothing
