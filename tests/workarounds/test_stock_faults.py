@@ -97,6 +97,12 @@ def donated_buffers():
     return raises(lambda: compiled(x).sum().backward(retain_graph=True), RuntimeError, "donated")
 
 
+def integer_scales():
+    compiled = torch.compile(lambda q, k, v: (q @ k.mT / 4).softmax(-1) @ v)
+    given = [rand(2, 2, 20, 16, grad=True) for _ in "qkv"]
+    return raises(lambda: compiled(*given), Exception, "list index out of range")
+
+
 def loop_order():
     def fn(u, v, w, i):
         return w + v[0], w + u.index_add(0, i, v)

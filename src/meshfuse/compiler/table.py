@@ -34,6 +34,7 @@ from meshfuse.passes.simplify.terms import cut_terms, join_terms
 from meshfuse.workarounds.aliased_operands import separate_operands
 from meshfuse.workarounds.cpu_bounds import check_cpu_indices
 from meshfuse.workarounds.donated_buffers import keep_saved_tensors
+from meshfuse.workarounds.integer_scales import divide_by_floats
 from meshfuse.workarounds.merged_results import separate_results
 from meshfuse.workarounds.overwritten_inputs import keep_overwritten
 from meshfuse.workarounds.returned_inputs import separate_from_inputs
@@ -90,6 +91,7 @@ PASSES = [
     Pass("matmul", FUSE, each_call(fold_into_matmul)),
     #
     Pass("cpu_bounds", LOWER, check_cpu_indices, required=True),
+    Pass("integer_scales", LOWER, divide_by_floats, required=True),
     Pass("plans", LOWER, hoist_plans),
     Pass("plans", LOWER, share_plans),  # also merges the checks of `cpu_bounds`
     Pass("regions", LOWER, mark_results),
