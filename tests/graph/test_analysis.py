@@ -182,13 +182,6 @@ def test_other_kinds_of_checkpointing(kind):
     assert backend.applied["affine"] == 1
 
 
-def test_a_gradient_of_a_gradient_is_an_error_not_a_dropped_term():
-    x, i, w = arguments()
-    out = torch.compile(layer, backend=Traced())(x, i, w)
-    with pytest.raises(RuntimeError, match=r"double backward|create_graph"):
-        torch.autograd.grad(out.square().sum(), x, create_graph=True)[0].square().sum().backward()
-
-
 def test_an_inactive_dropout_that_is_written_and_returned():
     def fn(x):
         out = F.dropout(x * 2, 0.3, training=False)

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from support import run_python
 from torch.autograd.graph import saved_tensors_hooks
 
-from meshfuse import workarounds
+from meshfuse import internals, workarounds
 from meshfuse.versions import is_tested
 from meshfuse.workarounds import loop_order as loop_order_mend
 
@@ -179,6 +179,26 @@ def slow_log():
         finally:
             log.setLevel(level)
     return any(text.count("InputBuffer") >= 2**6 for text in messages)  # once for each path
+
+
+def traced_functions():
+    class Square(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            context.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        def backward(context, grad):
+            return 2 * grad * context.saved_tensors[0]
+
+    def fn(x):
+        return x * torch.autograd.grad(Square.apply(x).sum(), x, create_graph=True)[0]
+
+    x = rand(4, grad=True)
+    with internals.tracing_autograd():
+        runs = fn, torch.compile(fn, backend="aot_eager")
+        return differ(*(torch.autograd.grad(run(x).sum(), x)[0] for run in runs))
 
 
 def write_back():

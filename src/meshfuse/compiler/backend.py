@@ -13,7 +13,10 @@ from meshfuse.compiler.log import log_after_autograd, log_before_autograd, logge
 from meshfuse.compiler.options import read_options
 from meshfuse.compiler.pipeline import after_autograd, rewrite, split_off_prologue
 from meshfuse.compiler.precompile import precompile
-from meshfuse.graph.decisions import Record
+from meshfuse.compiler.second_order.diversion import twice_differentiable
+from meshfuse.compiler.second_order.masks import with_masks
+from meshfuse.compiler.second_order.replay import replay_of
+from meshfuse.graph.decisions import Record, source_line
 from meshfuse.ops.concat_split import cat_in_place
 from meshfuse.ops.registration import KERNEL_OPERATORS
 from meshfuse.passes.budget.choice import choose_saved
@@ -26,6 +29,7 @@ from meshfuse.workarounds.negative_bit import (
 )
 from meshfuse.workarounds.saved_strides import keep_saved_strides
 from meshfuse.workarounds.slow_log import operators_named_briefly
+from meshfuse.workarounds.traced_functions import gradient_through_function
 
 internals.call_directly(KERNEL_OPERATORS, home=__name__)
 internals.lower_as_concatenation(cat_in_place)
@@ -56,12 +60,18 @@ def compile_graph(
     options: Mapping[str, Any] | None = None,
 ) -> Any:
     settings, config = read_options(mode, options)
+    if gradient := gradient_through_function(module):
+        reason = f"the gradient at {source_line(gradient)} passes through an autograd.Function"
+        logger.warning("this function runs eagerly: %s", reason)
+        internals.skip_frame(reason)
     record = Record()
+    replay = replay_of(module, partial(compile_graph, mode=mode, options=options))
     rewrite(module, settings, record)
     if reader_of_negated_input(module):
         log_before_autograd(record)
         logger.warning("this graph runs eagerly: an input has the negative bit; see resolve_neg()")
         return as_eager_code(module)
+    module, masks = with_masks(module) if replay and replay.dropouts else (module, [])
     calls_ours = any(call.is_ours for call in record.after)
     config = _adjusted(config, module, calls_ours)
     prologue, module, inputs = split_off_prologue(module, inputs, settings, record)
@@ -88,4 +98,5 @@ def compile_graph(
         internals.choosing_saved_values(choose),
     ):
         compiled = internals.compile_with_inductor(module, inputs, config, edited)
-    return prologue.before(keep_saved_strides(module, resolve_gradients(module, compiled)))
+    compiled = prologue.before(keep_saved_strides(module, resolve_gradients(module, compiled)))
+    return twice_differentiable(compiled, replay, prologue, masks) if replay else compiled

@@ -14,6 +14,7 @@ from meshfuse.compiler.table import (
     LOWER,
     PASSES,
     PROLOGUE,
+    RETRACE,
     SIMPLIFY,
     Pass,
     Phase,
@@ -81,10 +82,13 @@ def rewrite(module: GraphModule, settings: Settings, record: Record) -> None:
     """Simplify, fuse and lower a captured graph in place, and add what was done to `record`."""
     record.graphs += 1
     _note_subclasses(module, record)
+    if not (reader := reader_of_negated_input(module)):
+        for each in _enabled(settings, RETRACE):
+            each.function(module, record, each.name)
     modules = _with_bodies(module)
     for graph in modules:
         sketch(graph.graph, record.before)
-    if reader := reader_of_negated_input(module):
+    if reader:
         reason = "the graph runs eagerly, because an input has the negative bit; see resolve_neg()"
         record.decline("any", reader, reason)
     elif obstacle := next(filter(None, map(why_beyond_analysis, modules)), None):

@@ -18,6 +18,7 @@ from meshfuse.passes.fuse.shared_input_linears import merge_shared_input_linears
 from meshfuse.passes.lower.plans import hoist_plans, share_plans
 from meshfuse.passes.lower.prologue import split_off_joins
 from meshfuse.passes.lower.regions import mark_results, remove_marks
+from meshfuse.passes.retrace import write_out_gradients
 from meshfuse.passes.simplify.attention.modules import open_module
 from meshfuse.passes.simplify.attention.rule import fuse_attention
 from meshfuse.passes.simplify.batch.join import batch
@@ -46,14 +47,15 @@ from meshfuse.workarounds.write_back import write_back_last
 class Phase(Enum):
     """When a pass runs, and so what its function takes."""
 
-    SIMPLIFY = auto()  # a `Context`; the passes of this phase and the next are the *rules*
+    RETRACE = auto()  # the whole graph; the passes of this phase and the next two are the *rules*
+    SIMPLIFY = auto()  # a `Context`
     FUSE = auto()  # a `Context`
     LOWER = auto()  # a `Context`
     PROLOGUE = auto()  # the whole graph and its inputs, which it replaces
     AFTER_AUTOGRAD = auto()  # a `TracedContext`
 
 
-SIMPLIFY, FUSE, LOWER, PROLOGUE, AFTER_AUTOGRAD = Phase
+RETRACE, SIMPLIFY, FUSE, LOWER, PROLOGUE, AFTER_AUTOGRAD = Phase
 
 
 class Pass(NamedTuple):
@@ -64,6 +66,8 @@ class Pass(NamedTuple):
 
 
 PASSES = [
+    Pass("gradients", RETRACE, write_out_gradients),
+    #
     Pass("edge_index", SIMPLIFY, unwrap_indices),  # no other rule sees a call on a subclass
     Pass("attention", SIMPLIFY, each_call(open_module)),  # early, for all rules to see inside
     Pass("dedupe", SIMPLIFY, merge_constants),

@@ -24,7 +24,14 @@ from torch.fx import GraphModule, Node
 from meshfuse import internals
 from meshfuse.graph.calls import Call, as_call, call_named, target_name
 from meshfuse.graph.transforms import is_bookkeeping, transformed_calls
-from meshfuse.graph.values import STALE_EXAMPLE, example, guarded_number, storages, tensors_in
+from meshfuse.graph.values import (
+    STALE_EXAMPLE,
+    example,
+    guarded_number,
+    storages,
+    tensors_in,
+    traced_number,
+)
 from meshfuse.internals import is_checkpoint
 
 _ANY_INPUT = -1  # stands for the storages of all graph inputs
@@ -52,9 +59,9 @@ _READ_ONLY = frozenset(
 # After these, the examples no longer tell how tensors alias or what their gradients are.
 _BEYOND_ANALYSIS = {
     re.compile(r"^(set_|resize_|resize_as_|_set_data|swap_tensors)$"): "swaps a tensor's memory",
-    re.compile(r"^(grad|backward)$"): "takes a gradient inside the graph",
     re.compile(r"^(register_hook|retain_grad)$"): "hooks the gradient of a tensor",
 }
+_GRADIENTS = {re.compile(r"^(grad|backward)$"): "takes a gradient inside the graph"}
 
 
 class Kind(Enum):
@@ -77,7 +84,7 @@ def _operator_kind(namespace: str, name: str) -> Kind:
 
 
 @functools.cache
-def _reshapes_in_place(name: str) -> bool:
+def reshapes_in_place(name: str) -> bool:
     overloads = internals.overloads("aten", f"{name}_")
     return any(torch.Tag.inplace_view in overload.tags for overload in overloads)
 
@@ -92,11 +99,14 @@ def subgraphs(node: Node) -> Iterator[GraphModule]:
                 yield body
 
 
-def why_beyond_analysis(module: GraphModule) -> tuple[Node, str] | None:
+def why_beyond_analysis(
+    module: GraphModule, *, gradients_are_safe: bool = False
+) -> tuple[Node, str] | None:
     """The first call, if any, that makes it unsafe to rewrite anything in `module`."""
+    obstacles = _BEYOND_ANALYSIS if gradients_are_safe else _BEYOND_ANALYSIS | _GRADIENTS
     for node in module.graph.nodes:
         if node.op in ("call_function", "call_method"):
-            for pattern, reason in _BEYOND_ANALYSIS.items():
+            for pattern, reason in obstacles.items():
                 if pattern.search(target_name(node).partition(".")[0]):
                     return node, reason
     return None
@@ -117,6 +127,28 @@ def _is_certain_attention(call: Call) -> bool:
     """The operator counts as random, but only its dropout is."""
     is_attention = call.name == "scaled_dot_product_attention"
     return is_attention and guarded_number(call.argument(4, "dropout_p", default=0)) == 0
+
+
+def draws_at_random(node: Node) -> bool:
+    """Whether a second run of this call may give another result, by its name and its settings."""
+    if node.op not in ("call_function", "call_method"):
+        return False
+    name = target_name(node).partition(".")[0].removesuffix("_")
+    call = Call(node, name, False)
+    if "dropout" in name:
+        is_training = call.argument(2, "training", "train", default=True)
+        return is_training is not False and traced_number(call.argument(1, "p", default=0.5)) != 0
+    if name == "scaled_dot_product_attention":
+        return traced_number(call.argument(4, "dropout_p", default=0)) != 0
+    if name == "multi_head_attention_forward":
+        is_training = call.argument(13, "training", default=True)
+        return is_training is not False and traced_number(call.argument(10, "dropout_p")) != 0
+    if name == "rrelu":
+        return call.argument(3, "training", default=False) is not False
+    namespace = (internals.operator_name(node.target) or ["aten"])[0]
+    overloads = (*internals.overloads(namespace, name), *internals.overloads(namespace, f"{name}_"))
+    is_seeded = any(torch.Tag.nondeterministic_seeded in each.tags for each in overloads)
+    return is_seeded or name == "gumbel_softmax" or name.startswith("fractional_max_pool")
 
 
 def _kind(node: Node, call: Call | None) -> Kind:
@@ -179,7 +211,7 @@ class Effects:
             if node.op.startswith("call"):
                 call = as_call(node)
                 self._visit(node, call)
-                if call and call.in_place and _reshapes_in_place(call.name):
+                if call and call.in_place and reshapes_in_place(call.name):
                     reshaped |= storages(node)
         if reshaped:
             for node in nodes:
@@ -228,7 +260,7 @@ class Effects:
 
     def _is_private(self, write: Call) -> bool:
         target = write.first
-        if not write.in_place or _reshapes_in_place(write.name) or len(target.users) > 1:
+        if not write.in_place or reshapes_in_place(write.name) or len(target.users) > 1:
             return False
         if target not in self._modes or not self.same_mode(target, write.node):
             return False

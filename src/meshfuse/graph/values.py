@@ -15,6 +15,8 @@ Size = int | torch.SymInt
 
 # Set on nodes whose tensor later changes shape in place, which also changes their example.
 STALE_EXAMPLE = "meshfuse_stale_example"
+# Set on the calls of a graph whose gradients have been written out.
+RETRACED = "meshfuse_retraced"
 
 
 def example(node: Node) -> Any:

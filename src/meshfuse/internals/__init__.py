@@ -20,4 +20,5 @@ from meshfuse.internals.meta_tracing import *
 from meshfuse.internals.operators import *
 from meshfuse.internals.partitioner import *
 from meshfuse.internals.pytrees import *
+from meshfuse.internals.retracing import *
 from meshfuse.internals.shapes import *

@@ -1,11 +1,12 @@
 """Dynamo: backends, compiled functions, and the graphs that it captures."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import fx
 
+from meshfuse.internals.operators import is_higher_order
 from meshfuse.internals.shapes import size_hints
 
 
@@ -78,3 +79,26 @@ def uncompiled(fn: Any) -> Any:
 
     fn = getattr(fn, "_orig_mod", fn)
     return fn._call_impl if getattr(fn, "_compiled_call_impl", None) else innermost_fn(fn)
+
+
+def is_custom_function(target: Any) -> bool:
+    """Whether `target` is how Dynamo calls a user's `autograd.Function`."""
+    return is_higher_order(target) and target.name() == "autograd_function_apply"
+
+
+def holds_a_float(node: fx.Node) -> bool:
+    """Whether `node` is an input in which Dynamo passes a Python float, as a tensor."""
+    argument: Any = node.meta.get("grapharg") if node.op == "placeholder" else None
+    is_wrapped = getattr(argument, "pass_arg_as_tensor", False)
+    return (
+        bool(is_wrapped)
+        and type(argument.source).__name__ != "NumpyTensorSource"
+        and all(user.target == "item" for user in node.users)
+    )
+
+
+def skip_frame(reason: str) -> NoReturn:
+    """From a backend, have Dynamo run the function that it captured eagerly."""
+    from torch._dynamo.exc import SkipFrame
+
+    raise SkipFrame(reason)

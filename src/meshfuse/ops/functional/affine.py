@@ -62,6 +62,7 @@ def functional_affine(
     dtype = torch.get_autocast_dtype(device) if is_cast else x.dtype
     if (
         why_no_kernels(x.device, dtype)
+        or internals.is_retracing()
         or any(t.device != x.device or (t.dtype != dtype and not is_cast) for t in operands)
         or None in map(internals.size_hint, x.shape)
         or (x.ndim < 2 or weight.ndim != 2 or x.shape[-1] != weight.shape[1])

@@ -100,6 +100,7 @@ def functional_norm(
     operands, axes = [t for t in (x, weight, bias) if t is not None], len(shape)
     if (
         any(why_no_kernels(t.device, t.dtype) or t.device != x.device for t in operands)
+        or internals.is_retracing()
         or None in map(internals.size_hint, x.shape)
         or not 0 < axes <= x.ndim
         or list(x.shape[-axes:]) != shape
