@@ -90,6 +90,12 @@ def test_the_gradient_is_a_graph_that_gets_the_rules(graphs):
     assert "meshfuse.messages.default" in calls(graphs[1])
 
 
+def test_a_checkpointed_region_is_replayed_as_it_was_before_the_rules(graphs):
+    args = [*graph(), weight(32, 32)]
+    assert_as_eager(lambda *given: checkpoint(messages, *given, use_reentrant=False), args)
+    assert "meshfuse.messages.default" in calls(graphs[1])
+
+
 def test_with_inductor():
     assert_as_eager(layer, small())
 

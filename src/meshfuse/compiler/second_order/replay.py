@@ -34,6 +34,15 @@ class Product(NamedTuple):
     wanted: tuple[int, ...]  # the inputs whose gradients are read
 
 
+def _copy(module: GraphModule) -> GraphModule:
+    """With copies of its checkpointed regions too, which the rules would edit."""
+    twin = internals.copy_captured(module)
+    for name, child in list(twin.named_children()):
+        if isinstance(child, GraphModule):
+            setattr(twin, name, _copy(child))
+    return twin
+
+
 def _is_tally(placeholder: Node) -> bool:
     """Whether the graph only updates this input, as batch norm in training does its statistics."""
 
@@ -106,7 +115,7 @@ class Replay:
     """Made while the graph is compiled, in the modes that Dynamo's guards hold every call to."""
 
     def __init__(self, module: GraphModule, backend: Callable[..., Any]) -> None:
-        self._module, self._backend = internals.copy_captured(module), backend
+        self._module, self._backend = _copy(module), backend
         graph, effects = self._module.graph, Effects(self._module)
         # A file of `aot_compile` has no wrapper to take the masks off its results.
         calls = [] if internals.is_precompiling() else dropouts(self._module)
