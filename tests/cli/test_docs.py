@@ -146,6 +146,10 @@ def squares(count):
 # For each function in rules.md: the rule that it shows, and its arguments.
 EXAMPLES = {
     "repeated": ("dedupe", lambda: (rand(NODES, WIDTH), torch.stack([index(), index()]))),
+    "volume_term": (
+        "elements",
+        lambda: [rand(2, *shape, grad=False).abs() + 1 for shape in ((260, 4), (260, 1), (4, 4))],
+    ),
     "fluxes": ("batch", lambda: ([rand(rows, 4, grad=False) for rows in (5, 7, 9)],)),
     "flux": ("fields", lambda: [rand(EDGES, grad=False).abs() + 1 for _ in range(4)]),
     "edge_input": ("split_linear", lambda: (*graph(), weight(WIDTH, 3 * WIDTH))),

@@ -12,8 +12,10 @@ import tempfile
 import torch
 import torch.nn.functional as F
 import triton
+from torch.utils._pytree import tree_map
 from triton.backends.compiler import GPUTarget
 
+from meshfuse.bench import boundaries
 from meshfuse.compiler.pipeline import rewrite
 from meshfuse.graph.decisions import Record
 from meshfuse.kernels.attention import plan as mask_plans
@@ -25,6 +27,7 @@ from meshfuse.kernels.norm import backward, forward
 from meshfuse.ops.layer import MAX_DEPTH
 from meshfuse.passes import checks
 from meshfuse.passes.context import Settings
+from meshfuse.passes.simplify.elements import rule
 
 ROWS, SEGMENTS = 256, 64
 
@@ -69,6 +72,7 @@ def print_facts(kernel, tensors, compiled):
         "instructions": sorted(
             set(re.findall(r"\b(?:wgmma|tcgen05\.mma|mma)\.|st\.global\.v4", ptx))
         ),
+        "asserts": "__assertfail" in ptx,
         "float_atomics": re.findall(r"\b(?:atom|red)\.\S*\.b?f\d+", ptx),
     }
     print(json.dumps(facts))
@@ -191,6 +195,22 @@ def launch_messages(layer, dtype, heads, size, depth):
     compiled(*tensors, torch.zeros(2, ROWS, dtype=torch.int64)).sum().backward()
 
 
+def launch_elements(dtype):
+    """Only the rule makes their programs. No kernel really runs."""
+
+    def backend(module, _):
+        rewrite(module, Settings(force=True), record := Record())
+        assert "elements" in [decision.rule for decision in record.applied], record.declined
+        return module
+
+    def narrowed(tensor):
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    arguments = tree_map(narrowed, boundaries.arguments(300, 1, "cpu"))
+    torch.compiler.reset()
+    torch.compile(boundaries.right_hand_side, backend=backend, dynamic=False)(*arguments)
+
+
 def launch_attention(dtype, size, parts):
     """By hand, since a plan would wait for its kernels' results."""
     q, k, v, grad, *grads = (torch.empty(1, 2, 70, size, dtype=dtype) for _ in range(7))
@@ -219,6 +239,8 @@ if __name__ == "__main__":
     launch_messages(attention, torch.bfloat16, 16, 64, 11)
     launch_messages(gat_v2, torch.float16, 4, 32, 4)
     launch_messages(pna, torch.float32, 1, 128, 4)
+    rule.why_no_kernels = checks.why_no_kernels
+    launch_elements(torch.float64 if sys.argv[1] == "90" else torch.float32)
     launch_attention(torch.bfloat16, 128, 2)
     launch_attention(torch.float32, 24, 0)
     launch_tma()

@@ -22,9 +22,10 @@ from meshfuse.passes.retrace import write_out_gradients
 from meshfuse.passes.simplify.attention.modules import open_module
 from meshfuse.passes.simplify.attention.rule import fuse_attention
 from meshfuse.passes.simplify.batch.join import batch
-from meshfuse.passes.simplify.batch.scatters import merge_scatters
+from meshfuse.passes.simplify.batch.scatters import merge_scatters, rejoin
 from meshfuse.passes.simplify.dedupe import merge_constants, merge_reductions, merge_repeats
 from meshfuse.passes.simplify.edge_index import unwrap_indices
+from meshfuse.passes.simplify.elements.rule import fuse_elements
 from meshfuse.passes.simplify.fields import keep_fields
 from meshfuse.passes.simplify.index_views import merge_index_views
 from meshfuse.passes.simplify.prefilled_scatter import merge_prefilled_scatter
@@ -76,8 +77,12 @@ PASSES = [
     Pass("sorted_segments", SIMPLIFY, index_sorted_segments),  # into forms that later rules know
     Pass("prefilled_scatter", SIMPLIFY, each_call(merge_prefilled_scatter)),  # likewise
     Pass("dedupe", SIMPLIFY, merge_reductions),
+    Pass(
+        "elements", SIMPLIFY, fuse_elements
+    ),  # before `batch` joins the interior to its boundaries
     Pass("batch", SIMPLIFY, batch),
     Pass("batch", SIMPLIFY, each_call(merge_scatters)),
+    Pass("batch", SIMPLIFY, each_call(rejoin)),
     Pass("fields", SIMPLIFY, each_call(keep_fields)),  # after `batch`, to widen one subgraph only
     Pass("split_linear", SIMPLIFY, each_call(move_slices)),
     Pass("split_linear", SIMPLIFY, each_call(split_linear)),

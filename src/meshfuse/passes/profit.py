@@ -35,6 +35,18 @@ BATCH_MIN_EQUAL_SAVED = 48  # also for subgraphs that are joined as wholes
 BATCH_LARGE_BYTES = 1 << 20
 BATCH_MANY = 8
 
+# elements. Its kernel has not been timed. A hand-written one of the same form computes `dg`'s
+# right-hand side in 0.163 ms instead of 0.45, and there it saves 660 MiB and moves 120.
+
+ELEMENTS_MIN_SAVED = 64 << 20  # in bytes; with less, the cache holds the products' operands anyway
+ELEMENTS_MIN_SAVED_SHARE = 1  # of the bytes that it still moves
+ELEMENTS_MIN_BLOCK = 4  # elements whose values fit the cache; fewer leave most lanes idle
+# For each byte saved, padding included. At a third of their peak rate, the float64 tensor cores
+# then take as long as those bytes did. The hand-written kernel makes 1.3.
+ELEMENTS_MAX_MULTIPLIES_A_BYTE = 4
+ELEMENTS_MAX_REPEATS = 2  # its arithmetic over the program's own, as when a table is gathered twice
+ELEMENTS_PHASE_SIZE = 400  # operations; a longer flux is cut into stages, so that it does not spill
+
 # fields
 
 FIELDS_MIN_BYTES = 1 << 20

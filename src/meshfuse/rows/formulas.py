@@ -24,7 +24,8 @@ def _dot_products(left: Tensor, right: Tensor) -> Tensor:
 def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     for bound, pick in ((min, torch.maximum), (max, torch.minimum)):
         if bound is not None:
-            x = pick(x, bound if isinstance(bound, Tensor) else torch.full((), float(bound)))
+            is_number = not isinstance(bound, Tensor)
+            x = pick(x, torch.full((), float(bound), dtype=torch.float64) if is_number else bound)
     return x
 
 

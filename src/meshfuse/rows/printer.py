@@ -36,8 +36,19 @@ class _Scope(IntEnum):
     EDGE = 3
 
 
-def _number(number: float) -> str:
+def print_number(number: float) -> str:
     return repr(number) if math.isfinite(number) else f'float("{number}")'
+
+
+def print_pointwise(op: str, names: Sequence[str], is_precise: bool) -> str:
+    if op in _INFIX:
+        return f" {_INFIX[op]} ".join(names)
+    if op in _PREFIX:
+        return _PREFIX[op] + names[0]
+    if op in LIBRARY or op == "rint":
+        return f"libdevice.{op}({', '.join(names)})"
+    arguments = [*names, *[str(is_precise)] * (op in _TAKE_PRECISION)]
+    return f"{'tl.' * (op in _TRITONS)}{op}({', '.join(arguments)})"
 
 
 def _tuple(items: Sequence[str], last: str = "0") -> str:
@@ -100,7 +111,7 @@ class _Printer:
     def _feature_reduction(self, value: Value) -> str:
         tile, shape = f"v{value.operands[0]}", self._values[value.operands[0]].shape
         if (mask := _mask(shape, axes=value.detail)) != "None":
-            tile = f"tl.where({mask}, {tile}, {_number(_NEUTRAL[value.op])})"
+            tile = f"tl.where({mask}, {tile}, {print_number(_NEUTRAL[value.op])})"
         for axis in reversed(value.detail):
             tile = f"{'tl.sum' if value.op == 'sum' else f'reduce_{value.op}'}({tile}, {1 + axis})"
         return tile
@@ -120,21 +131,14 @@ class _Printer:
         op, names = value.op, [f"v{operand}" for operand in value.operands]
         if op == "constant":
             dtype = "tl.int1" if type(value.detail) is bool else self._dtype
-            return f"tl.full((), {_number(value.detail)}, {dtype})"
+            return f"tl.full((), {print_number(value.detail)}, {dtype})"
         if op == "round":
             return f"{names[0]}.to(tl.{value.detail}).to({self._dtype})"
         if op in FEATURE_REDUCTIONS:
             return self._feature_reduction(value)
         if not value.is_pointwise:
             return self._rearranged(value)
-        if op in _INFIX:
-            return f" {_INFIX[op]} ".join(names)
-        if op in _PREFIX:
-            return _PREFIX[op] + names[0]
-        if op in LIBRARY or op == "rint":
-            return f"libdevice.{op}({', '.join(names)})"
-        names += [str(self._stage.is_precise)] * (op in _TAKE_PRECISION)
-        return f"{'tl.' * (op in _TRITONS)}{op}({', '.join(names)})"
+        return print_pointwise(op, names, self._stage.is_precise)
 
     def _loads(self, scope: _Scope) -> list[int]:
         return [at for at in self._in(scope) if self._values[at].op == "load"]
@@ -170,7 +174,7 @@ class _Printer:
     def _initial(self, kind: str, items: str) -> str:
         tiles = [
             f"tl.full([{', '.join([items, *map(str, padded(shape))])}], "
-            f"{_number(_NEUTRAL[how])}, {self._dtype})"
+            f"{print_number(_NEUTRAL[how])}, {self._dtype})"
             for how, _, shape in self._accumulators(kind)
         ]
         return _tuple(tiles, "tl.zeros((), tl.int32)")
@@ -222,7 +226,7 @@ class _Printer:
             items = f"{_spread('item', shape)}, {_spread('length', shape)}, counts"
             places = f"outputs[{slot}], partials[{number}], {_offsets(shape)}, {_mask(shape)}"
             is_neutral = value.detail == _NEUTRAL[value.op.removeprefix("segment_")]
-            how = f"{value.size}, {None if is_neutral else _number(value.detail)}, {is_mean}"
+            how = f"{value.size}, {None if is_neutral else print_number(value.detail)}, {is_mean}"
             lines.append(f"store_items(sums[{number}], {items}, {places}, {how})")
         return lines or ["pass"]
 

@@ -5,12 +5,8 @@ them is printed by `rows.printer`, as functions that the kernel is given as cons
 """
 
 import functools
-import hashlib
-import linecache
 import math
-import sys
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from meshfuse.kernels.graph import pointwise
+from meshfuse.kernels.graph.printed import load_printed
 from meshfuse.kernels.graph.segments import join_partials
 from meshfuse.kernels.runtime.launch import ceil_div, launch, multiprocessors
 from meshfuse.kernels.runtime.limits import interpreting, partial_count
@@ -167,15 +163,8 @@ def walk_kernel(
 
 @functools.lru_cache(1024)
 def _functions(text: str, strides: tuple[int, ...]) -> tuple[Any, ...]:
-    """Triton reads a function's source from its file, so the printed code gets one in memory."""
     source = print_stage(read_stage(text), strides)
-    module = ModuleType(f"meshfuse_stage_{hashlib.sha256(source.encode()).hexdigest()[:16]}")
-    path = f"<{module.__name__}>"
-    linecache.cache[path] = len(source), None, source.splitlines(keepends=True), path
-    names = {name: getattr(pointwise, name) for name in pointwise.__all__}
-    vars(module).update(names, triton=triton, tl=tl, store_items=store_items, as_vector=as_vector)
-    sys.modules[module.__name__] = module
-    exec(compile(source, path, "exec"), vars(module))
+    module = load_printed(source, store_items=store_items, as_vector=as_vector)
     return tuple(getattr(module, name) for name in FUNCTIONS)
 
 

@@ -41,6 +41,11 @@ def fits_float32_attention(device: torch.device, head_size: int) -> bool:
     return bool(card.shared_memory_per_block_optin >= 112 << 10)
 
 
+def has_float64_tensor_cores(device: torch.device) -> bool:
+    """At the rate of an H100. Most other GPUs compute in float64 at a sixty-fourth of float32's."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) == (9, 0)
+
+
 def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1" and not Assumed.h100
 

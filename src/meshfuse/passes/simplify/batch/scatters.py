@@ -93,3 +93,28 @@ def merge_scatters(node: Node, context: Context) -> str | None:
         (node, editor.emit(node, target, links[0].base, axis, index, rows, like=tensor(node)))
     )
     return f"merged {len(links)} scatters"
+
+
+def rejoin(node: Node, context: Context) -> None:
+    """`elements` joins the pieces of a chain of scatters itself. They need not be cut for that."""
+    if not internals.is_operator(node.target, join):
+        return
+    editor, pieces, axis = context.editor, list(argument(node, "pieces")), argument(node, "axis")
+    sources = (piece.all_input_nodes[0] for piece in pieces if piece.target is operator.getitem)
+    for split in dict.fromkeys(sources):
+        if not internals.is_operator(split.target, cut) or argument(split, "axis") != axis:
+            continue
+        items, whole = [(split, at) for at in range(len(example(split)))], argument(split, "whole")
+        given = [piece.args if piece.target is operator.getitem else None for piece in pieces]
+        first = given.index(items[0]) if items[0] in given else 0
+        run = slice(first, first + len(items))
+        if given[run] == items and editor.effects.never_written(whole, *pieces[run]):
+            pieces[run] = [whole]
+    if len(pieces) == len(argument(node, "pieces")):
+        return
+    is_private = editor.effects.never_written(node) and not editor.effects.escapes(node)
+    if len(pieces) > 1 or not is_private or not tensor(pieces[0]).is_contiguous():
+        editor.replace((node, editor.emit(node, join, pieces, axis, like=tensor(node))))
+    else:
+        node.replace_all_uses_with(pieces[0])
+        editor.erase_unused([node])

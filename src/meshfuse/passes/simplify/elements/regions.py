@@ -1,0 +1,171 @@
+"""Dividing a graph into regions, each of which one kernel can compute for a block of elements.
+
+A product's result exists only inside its block. So whatever reads it for another element, or by a
+call that the kernel lacks, has to wait for the next kernel: it is one *level* higher. The same goes
+for whatever waits for a collective, which leaves the levels below free to overlap the exchange.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from meshfuse import internals
+from meshfuse.graph.calls import call_named, target_name
+from meshfuse.graph.editor import Editor
+from meshfuse.graph.motion import closure
+from meshfuse.graph.values import elements, example, is_tensor, tensor, tensors_in
+from meshfuse.passes.simplify.elements.calls import (
+    Step,
+    is_plain_view,
+    is_product,
+    read_step,
+    shape_of,
+)
+
+MAX_OTHER_PIECES = 4  # each is a load for each field
+
+
+class Region(NamedTuple):
+    elements: int
+    steps: dict[Node, Step]  # what the kernel computes, in order
+    products: list[Node]
+    results: list[Node]
+
+
+def size_of(node: Node) -> int:
+    return sum(elements(part.shape) or 0 for part in tensors_in(example(node)))
+
+
+def views_behind(nodes: Iterable[Node]) -> list[Node]:
+    """These, and all that they are views of."""
+    return closure(nodes, lambda node: node.all_input_nodes[:1] if is_plain_view(node) else [])
+
+
+class Finder:
+    def __init__(self, editor: Editor, products: list[Node]) -> None:
+        self._effects, self._products = editor.effects, set(products)
+        self._step = functools.cache(self._read)
+        self._levels: dict[Node, int] = defaultdict(int)
+        # The calls that follow from a product of their own level, each with those of them it reads.
+        self._following: dict[Node, list[Node]] = {}
+        for node in editor.graph.nodes:
+            self._visit(node)
+
+    def _read(self, node: Node) -> Step | None:
+        """An item of a tuple that is in memory is an operand itself."""
+        tuples = [n for n in node.all_input_nodes if isinstance(example(n), tuple | list)]
+        return read_step(node, self._effects) if all(map(self._step, tuples)) else None
+
+    def _visit(self, node: Node) -> None:
+        sources, levels = node.all_input_nodes, self._levels
+        near = [source for source in sources if source in self._following]
+        step = self._step(node) if near or node in self._products else None
+        local = set(step.inline) - {*step.moved, *step.stored} if step else set()
+        if step and call_named(node, "cat"):  # of several sets of elements, if it makes them more
+            local = {each for each in local if max(shape_of(each)) == max(shape_of(node))}
+        if step and step.between:  # the chain's other pieces are its operands too
+            near = [source for source in (*step.inline, *step.stored) if source in self._following]
+            sources = [*step.inline, *step.stored]
+        level = max(
+            (levels[each] + (each in near and each not in local) for each in sources), default=0
+        )
+        levels[node] = level = level + target_name(node).startswith("wait_tensor")
+        near = [source for source in near if levels[source] == level]
+        if step and (near or node in self._products):
+            self._following[node] = near
+
+    def _is_needed(self, node: Node, group: set[Node]) -> bool:
+        """Whether it has to be in memory. A view that others read stays a view."""
+        return any(
+            user not in group or (is_plain_view(user) and self._is_needed(user, group))
+            for user in node.users
+        )
+
+    def _results(self, group: set[Node]) -> list[Node]:
+        return sorted(n for n in group if not is_plain_view(n) and self._is_needed(n, group))
+
+    def _trimmed(self, group: set[Node]) -> set[Node]:
+        """Without the last calls, where the kernel would write more with them than without."""
+        for node in sorted(group - self._products, reverse=True):
+            if group.isdisjoint(node.users):
+                added = [n for n in self._following[node] if not self._is_needed(n, group)]
+                is_smaller = sum(map(size_of, added)) < size_of(node)
+                if is_plain_view(node) or is_smaller or not tensor(node).is_floating_point():
+                    group.remove(node)
+        return group
+
+    def _connected(self) -> Iterator[set[Node]]:
+        def neighbours(node: Node) -> list[Node]:
+            readers = (user for user in node.users if node in self._following.get(user, ()))
+            return [*self._following[node], *readers]
+
+        seen: set[Node] = set()
+        for product in sorted(self._products & self._following.keys()):
+            if product not in seen:
+                seen |= (group := set(closure([product], neighbours)))
+                yield self._trimmed(group)
+
+    def groups(self) -> list[tuple[int, set[Node]]]:
+        """Each with its number of elements. The last level is first, so no edit outdates another.
+
+        Fields in separate arrays have separate products, which one kernel should take together.
+        """
+        groups: dict[tuple[int, int, object], set[Node]] = defaultdict(set)
+        for group in self._connected():
+            if results := self._results(group):
+                last = results[-1]
+                kind = tensor(last).dtype, tensor(last).device, self._effects.mode(last)
+                groups[self._levels[last], max(shape_of(last), default=0), kind] |= group
+        return [(key[1], groups[key]) for key in sorted(groups, key=lambda key: -key[0])]
+
+    def _base(self, node: Node) -> Node:
+        while is_plain_view(node) and (step := self._step(node)):
+            node = step.inline[0]
+        return node
+
+    def _left_in_memory(self, table: Node, reads: int) -> list[Node]:
+        """A table is computed where it is gathered only if that repeats no work.
+
+        A thread computes all pieces of a `cat`, whichever it needs. So only one of them may be
+        inline, if it is most of the table: the flux of the interior faces among the boundaries'.
+        """
+        base = self._base(table)
+        is_alone = all(len(node.users) == 1 for node in views_behind([table]) if node >= base)
+        if not is_alone or reads > 1.25 * size_of(table):
+            return [base]
+        if not call_named(base, "cat") or not (step := self._step(base)):
+            return []
+        *others, main = sorted(step.inline, key=size_of)
+        if len(others) > MAX_OTHER_PIECES or 2 * size_of(main) < size_of(base):
+            return [base]
+        return [*map(self._base, others), *self._left_in_memory(main, 0)]
+
+    def _grown(self, group: Iterable[Node], stored: set[Node], count: int) -> dict[Node, Step]:
+        steps, pending, own = {}, list(group), set(group)
+        while pending:
+            if (node := pending.pop()) in steps or node in stored:
+                continue
+            if node not in own and not is_plain_view(node):
+                is_small = bool(node.all_input_nodes) and size_of(node) < count
+                if node in self._following or is_small:
+                    continue
+            if step := self._step(node):
+                steps[node] = step
+                pending += step.inline
+        return steps
+
+    def region(self, count: int, group: set[Node]) -> Region:
+        group = {node for node in group if not internals.is_erased(node)}
+        steps = self._grown(group, set(), count)
+        tables = {
+            stored
+            for node, step in steps.items()
+            for table in (() if step.stored else step.moved)  # a scatter has chosen already
+            for stored in self._left_in_memory(table, size_of(node))
+        }
+        steps = self._grown(group, tables, count) if tables else steps
+        products = sorted(n for n in group if is_tensor(n) and is_product(n, self._effects))
+        return Region(count, dict(sorted(steps.items())), products, self._results(group))

@@ -1,0 +1,294 @@
+"""The rule `elements`. An axis of 257 is the shortest that counts elements, and fills no block."""
+
+import pytest
+import torch
+from support import DEVICE, FORCE, Traced, check, compile_for_real, error, rand, run_python
+from torch.utils._pytree import tree_leaves
+
+from meshfuse import internals
+from meshfuse.bench import boundaries
+from meshfuse.ops.elements import element_blocks
+from meshfuse.passes import profit
+from meshfuse.rows.elements.schedule import read_block, schedule
+
+COUNT, NODES = 257, 6
+
+
+def doubles(*shape, dtype=torch.float64):
+    return rand(*shape, dtype=dtype, grad=False)
+
+
+def plans(backend):
+    return [schedule(read_block(call.args[1])) for call in backend.calls("element_blocks")]
+
+
+def run(fn, *args, options=FORCE):
+    """Like `check`, for arguments in any containers."""
+    backend = Traced(options)
+    ours = torch.compile(fn, backend=backend, fullgraph=True, dynamic=False)(*args)
+    for mine, theirs in zip(tree_leaves(ours), tree_leaves(fn(*args)), strict=True):
+        assert error(mine, theirs) < 1e-13
+    return backend
+
+
+def flux(u, v):
+    speed = u / (2 + v * v)
+    return u * speed + v, v * speed
+
+
+def first(q, d):
+    return torch.stack(flux(*q)) @ d
+
+
+def state(dtype=torch.float64):
+    return doubles(2, COUNT, NODES, dtype=dtype), doubles(NODES, NODES, dtype=dtype)
+
+
+def test_a_right_hand_side_is_one_product_with_any_number_of_neighbours():
+    sizes = []
+    for neighbours in (3, 6):
+        backend = run(boundaries.right_hand_side, *boundaries.arguments(COUNT, neighbours, DEVICE))
+        [plan] = plans(backend)
+        [product] = plan.products
+        assert (product.fields, product.depth, product.width) == (5, 3 * 20 + 40, 20)
+        assert [phase.width for phase in plan.phases] == [20, 40]
+        assert not backend.calls("opaque_split")
+        sizes.append(sum(node.op == "call_function" for node in backend.graphs[0].graph.nodes))
+        torch.compiler.reset()
+    assert sizes[0] == sizes[1]
+
+
+@pytest.mark.parametrize("is_curved", [False, True], ids=["straight", "curved"])
+def test_the_solver(is_curved):
+    dg = pytest.importorskip("meshfuse.dg")
+    from meshfuse.dg.cases import vortex
+    from meshfuse.dg.mesh import mapped
+
+    gas, exact = vortex(mesh := dg.box(12, 2))
+    mesh = mapped(mesh, 2, lambda x: x + 0.02 * x[:, ::-1] ** 2) if is_curved else mesh
+    space = dg.Discretisation(mesh, 2, gas, device=DEVICE)
+    time = space.points.new_zeros(())
+    values = exact(space.points, time)
+    backend = run(space.rate, values + 0.01 * torch.rand_like(values), time)
+    # Curved faces have their own quadrature, and so their own kernel, which the lift waits for.
+    assert [len(plan.products) for plan in plans(backend)] == ([3, 2, 3] if is_curved else [2])
+
+
+def last(q, d):
+    return torch.einsum("enf,nm->emf", torch.stack(flux(*q.unbind(-1)), -1), d)
+
+
+def from_the_left(q, d):
+    return d @ torch.stack(flux(q[..., 0], q[..., 1]), -1)
+
+
+def separate(q, d):
+    u, v = flux(*q)
+    return u @ d, 2 * torch.mm(v, d.T) + q[0]
+
+
+def flattened(q, d):
+    return (torch.cat(flux(*q)) @ d).view(q.shape) + q
+
+
+def with_directions(q, d):
+    fluxes = torch.stack([torch.stack(flux(*q)), torch.stack(flux(q[1], q[0]))])
+    return torch.einsum("rfen,rnm->fem", fluxes, torch.stack([d, d.exp()]))
+
+
+def strong_form(q, d):
+    slopes = torch.stack(flux(*q)) @ torch.stack([d, d.T])[:, None]
+    return (slopes * q[:, None, :, :1]).sum(0)
+
+
+def chained(q, d):
+    samples = q @ torch.cat([d] * 6, 1)  # more columns than one tile has
+    return torch.stack(flux(*samples)) @ torch.cat([d.T] * 6) - q @ d
+
+
+def accumulated(q, d):
+    total = first(q, d)
+    total -= first(q * q, d.T)
+    return total
+
+
+def with_branches(q, d):
+    u, v = q[0].clamp(-0.1, 0.7), q[1].abs() ** 1.4
+    return torch.stack([torch.where(u > v, u, 0.3), torch.sigmoid(u).maximum(v) * (u < 0)]) @ d
+
+
+def with_many_fields(q, d):
+    return torch.stack([q[0] * at + q[1] for at in range(19)]) @ d
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        last,
+        from_the_left,
+        separate,
+        flattened,
+        with_directions,
+        strong_form,
+        chained,
+        accumulated,
+        with_branches,
+        with_many_fields,
+    ],
+)
+def test_spellings(fn):
+    q, d = state()
+    q = q.permute(1, 2, 0).contiguous() if fn in (last, from_the_left) else q
+    backend = check(fn, [q, d])
+    assert backend.applied["elements"] == 1
+    assert not backend.calls("mm") + backend.calls("bmm")
+
+
+def test_a_sum_over_directions_and_nodes_computes_each_node_once():
+    [plan] = plans(check(with_directions, state()))
+    assert [phase.width for phase in plan.phases] == [NODES]
+
+
+def test_float32_through_inductor():
+    q, d = state(torch.float32)
+    assert check(chained, [q, d]).applied["elements"] == 1
+    fields, _ = flux(*q)
+    torch.testing.assert_close(compile_for_real(separate)(q, d)[0], fields @ d)
+
+
+def lifted(q, d, own, slots, others, given):
+    inner = torch.stack(flux(*q.flatten(1)[:, own]))
+    faces = q.new_full((2, 2 * COUNT, 3), 0.5).index_copy(1, others[:9], given[:, :9])
+    faces = faces.index_copy(1, slots, inner).index_copy(1, others[9:], given[:, 9:])
+    return faces.view(q.shape) @ d
+
+
+def faces():
+    """Some slots are written twice, and some never. An index may count from the end."""
+    own = torch.randint(-COUNT * NODES, COUNT * NODES, (400, 3), device=DEVICE)
+    slots, others = (torch.randperm(2 * COUNT, device=DEVICE)[:count] for count in (400, 60))
+    return [own, slots, others, doubles(2, 60, 3)]
+
+
+def test_the_last_scatter_to_a_slot_wins():
+    backend = check(lifted, [*state(), *faces()])
+    assert len(backend.calls("slot_writers")) == 1
+    assert not backend.calls("index")
+
+
+def test_a_gather_from_joined_fluxes_computes_the_largest_piece_in_place():
+    """This is how the array context brings the fluxes of all faces together."""
+
+    def fn(q, d, own, slots, others, given):
+        inner = flux(*(field.flatten()[own] for field in q))
+        places = torch.arange(COUNT * NODES, device=q.device).view(COUNT, NODES) * 7 % 1380
+        tables = (
+            torch.cat([a.flatten(), b.flatten().sin()]) for a, b in zip(inner, given, strict=True)
+        )
+        return [table[places] @ d for table in tables]
+
+    backend = check(fn, [*state(), *faces()])
+    assert not backend.calls("index") + backend.calls("cat")
+    assert len(backend.calls("sin")) == 2
+
+
+def test_a_gather_of_a_product_waits_for_the_next_kernel():
+    def fn(q, d, own):
+        return first(first(q, d).flatten(1)[:, own], d)
+
+    own = torch.randint(COUNT * NODES, (COUNT, NODES), device=DEVICE)
+    assert check(fn, [*state(), own]).applied["elements"] == 2
+
+
+def test_work_that_waits_for_a_collective_stays_apart():
+    def fn(q, d):
+        received = internals.wait(q[:, :, :1] * 2)
+        return first(q, d) + first(q * received, d.T)
+
+    backend = run(fn, *state())
+    [wait], kernels = backend.calls("wait_tensor"), backend.calls("element_blocks")
+    assert [wait in kernel.all_input_nodes for kernel in kernels] == [False, True]
+
+
+def test_a_long_flux_is_cut_into_stages(monkeypatch):
+    monkeypatch.setattr(profit, "ELEMENTS_PHASE_SIZE", 3)
+    [plan] = plans(check(with_branches, state()))
+    assert len(plan.phases) > 2
+    assert max(phase.work for phase in plan.phases) <= 3
+
+
+def test_a_result_that_is_read_early_and_an_input_that_is_written():
+    def read_early(q, d):
+        u, v = flux(*q)
+        largest = (u @ d).amax(1)
+        return largest, v @ d
+
+    def written(q, d):
+        fields = torch.stack(flux(*q))
+        q[0] += 1
+        return fields @ d + q
+
+    assert check(read_early, state()).applied["elements"] == 1
+    assert "may be written" in check(written, state()).reasons("elements")
+
+
+def test_operands_may_have_any_strides():
+    q, d = state()
+    [call] = check(first, [q, d]).calls("element_blocks")
+    operands = [d if node.meta["val"].ndim == 2 else q for node in call.args[0]]
+    [result] = element_blocks([each.mT.contiguous().mT for each in operands], call.args[1])
+    assert error(result, first(q, d)) < 1e-13
+
+
+def test_near_misses():
+    q, d = state()
+    assert "gradient" in check(first, [q, d.clone().requires_grad_()]).reasons("elements")
+    assert "dynamic=False" in check(first, [q, d], dynamic=True).reasons("elements")
+    layers = check(lambda q, d: (q @ d).relu() @ d.T, [q, d])
+    assert "elements" not in layers.applied
+
+
+@pytest.mark.parametrize(
+    ("nodes", "count", "reason"),
+    [(20, 60_000, None), (20, 20_000, "MiB of traffic"), (200, 60_000, "its matmuls")],
+)
+def test_where_it_pays(nodes, count, reason):
+    from meshfuse import explain
+
+    def fn(q, d):
+        return first(q, d) + first(q * q, d.T)
+
+    shapes = (2, count, nodes), (nodes, nodes)
+    report = explain(fn, [torch.empty(s, dtype=torch.float64, device="meta") for s in shapes])
+    reasons = [each.reason for each in report.declined if each.rule == "elements"]
+    assert ("elements" in report.applied) == (reason is None)
+    assert reason is None or reason in reasons[0]
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="the interpreter skips assertions")
+def test_an_index_out_of_range_touches_no_other_memory():
+    own, slots, others, given = faces()
+    own[5, 1], slots[7] = 1 << 40, -(1 << 40)
+    compiled = torch.compile(lifted, backend=Traced(), dynamic=False)
+    assert compiled(*state(), own, slots, others, given).isfinite().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("field", ["own", "slots"])
+def test_an_index_out_of_range_trips_a_device_side_assertion(field):
+    program = (
+        "import torch, meshfuse; from meshfuse.bench import boundaries as b;"
+        f"given = b.arguments(300, 1, 'cuda'); given[4].{field}[5] = 1 << 32;"
+        f"print(torch.compile(b.right_hand_side, backend='meshfuse', options={FORCE})(*given))"
+    )
+    finished = run_python("-c", program)
+    assert "meshfuse: index out of range" in finished.stdout + finished.stderr
+
+
+@pytest.mark.gpu
+def test_many_blocks_give_the_same_bits_every_run():
+    given = boundaries.arguments(48_001, 2, DEVICE)
+    compiled = compile_for_real(boundaries.right_hand_side, dynamic=False)
+    results = [compiled(*given) for _ in range(5)]
+    assert error(results[0], boundaries.right_hand_side(*given)) < 1e-13
+    assert all(torch.equal(results[0], result) for result in results)
