@@ -8,9 +8,11 @@ import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, Phase, assume, event, given, note, settings
 from hypothesis import strategies as st
-from support import Traced, evaluate, grammars, shared_gradients
+from support import Traced, compile_for_real, evaluate, grammars, shared_gradients, without_inductor
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
+
+from meshfuse import internals
 
 
 @pytest.mark.parametrize("kind", ["NETWORK", "MESSAGES", "SOLVER", "TRANSFORMER"])
@@ -64,6 +66,52 @@ def test_a_random_program_matches_eager(kind, data, training, dynamic):
         raise
     for rule in backend.applied:
         event(rule)  # for --hypothesis-show-statistics
+
+
+def with_gradients(program):
+    """Its results, and the gradients of a function of them, which can be differentiated again."""
+
+    def both(*given):
+        results = [each for each in tree_leaves(program(*given)) if each.requires_grad]
+        total = sum(each.sin().sum() for each in results)
+        sources = [each for each in given if isinstance(each, torch.Tensor) and each.requires_grad]
+        found = torch.autograd.grad(total, sources, create_graph=True, allow_unused=True)
+        return total, *(each.tanh() for each in found if each is not None)
+
+    return both
+
+
+@settings(
+    max_examples=int(os.environ.get("MESHFUSE_PROGRAMS", "30")) // 5,
+    derandomize="MESHFUSE_PROGRAMS" not in os.environ,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.generate],
+)
+@given(st.data(), st.sampled_from(["NETWORK", "MESSAGES", "SOLVER", "TRANSFORMER"]), st.booleans())
+def test_a_random_programs_second_derivatives_match_eager(data, kind, is_inside):
+    grammar = getattr(grammars, kind)
+    note(source := data.draw(grammars.programs(grammar)))
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    scope = {"torch": torch, "F": F, "checkpoint": checkpoint, "__name__": __name__}
+    exec(source, scope := scope | grammars.SIZES)
+    arguments, program = grammar.arguments(True), scope["program"]
+    try:
+        eager = evaluate(with_gradients(program), arguments)
+        exact = evaluate(with_gradients(program), arguments, wide=True)
+    except (RuntimeError, TypeError):  # no result has a gradient, or an operator no second one
+        assume(False)
+    # Only programs whose second derivatives rounding leaves alone, as at a tie it does not.
+    pairs = zip(tree_leaves(eager), tree_leaves(exact), strict=True)
+    assume(all(torch.allclose(a.double(), b.double(), rtol=1e-3, atol=1e-3) for a, b in pairs))
+    with without_inductor(), internals.tracing_autograd():
+        if is_inside:
+            ours = evaluate(with_gradients(program), arguments, compile_for_real)
+        else:
+            ours = evaluate(with_gradients(compile_for_real(program)), arguments)
+    torch.testing.assert_close(ours, eager, rtol=1e-2, atol=1e-2)
 
 
 STEPPERS_IN_A_GRAPH = 12  # building a graph takes Inductor far longer than a few more lines do

@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DEVICE, compile_for_real, graph, rand, weight
+from support import DEVICE, FORCE, compile_for_real, graph, rand, weight, without_inductor
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -20,28 +20,9 @@ from meshfuse.compiler.second_order import keeping
 
 @pytest.fixture
 def graphs(monkeypatch):
-    """The real backend with AOTAutograd in Inductor's place. Lists the graphs that it is given."""
-    from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
-    from torch._dynamo.backends.common import aot_autograd
-
-    def without_building(module, inputs, _config, around):
-        def edited(graph, _inputs, kind):
-            with around(graph, kind):
-                return make_boxed_func(graph.forward)
-
-        given.append(module)
-        return aot_autograd(
-            fw_compiler=partial(edited, kind="forward"),
-            bw_compiler=partial(edited, kind="backward"),
-            inference_compiler=partial(edited, kind="inference"),
-            partition_fn=min_cut_rematerialization_partition,
-            keep_inference_input_mutations=True,
-        )(module, inputs)
-
-    given = []
-    monkeypatch.setattr(internals, "compile_with_inductor", without_building)
     monkeypatch.setattr(keeping.Keeper, "holds_always", False)
-    return given
+    with without_inductor() as given:
+        yield given
 
 
 @pytest.fixture
@@ -96,8 +77,13 @@ def test_a_checkpointed_region_is_replayed_as_it_was_before_the_rules(graphs):
     assert "meshfuse.messages.default" in calls(graphs[1])
 
 
-def test_with_inductor():
-    assert_as_eager(layer, small())
+def test_inductors_dropout_has_the_same_mask():
+    x = rand(50, 4)
+    y = compile_for_real(lambda x: F.dropout(F.dropout(x.exp(), 0.25), 0.5))(x)
+    [slope] = torch.autograd.grad(y.sum(), x, create_graph=True)
+    [curvature] = torch.autograd.grad(slope.sum(), x)
+    assert 0 < y.count_nonzero() < y.numel()
+    torch.testing.assert_close((slope, curvature), (y, y))
 
 
 def test_third_order(graphs):
@@ -221,15 +207,6 @@ def test_buffers_are_updated_once_and_read_as_they_were(graphs):
     torch.testing.assert_close(ours.state_dict(), eager.state_dict())
 
 
-def test_dropout_has_the_same_mask(graphs):
-    x = rand(50, 4)
-    y = compile_for_real(lambda x: F.dropout(F.dropout(x.exp(), 0.25), 0.5))(x)
-    [slope] = torch.autograd.grad(y.sum(), x, create_graph=True)
-    [curvature] = torch.autograd.grad(slope.sum(), x)
-    assert 0 < y.count_nonzero() < y.numel()
-    torch.testing.assert_close((slope, curvature), (y, y))
-
-
 def test_dropout_inside_fused_messages_has_the_same_mask(graphs):
     def fn(x, e, senders, receivers):
         return torch.zeros_like(x).index_add(0, receivers, F.dropout(x[senders] * e, 0.5))
@@ -305,6 +282,52 @@ def test_a_gradient_inside_the_graph_through_a_function(graphs, spelling):
 
     with internals.tracing_autograd():
         assert_as_eager(fn, [rand(5, 4, scale=0.5)], order=1)
+
+
+def test_a_hidden_random_draw_is_refused(graphs):
+    @torch.compiler.allow_in_graph
+    def noisy(x):
+        return x * torch.rand_like(x)
+
+    x = rand(5, 4)
+    y = compile_for_real(lambda x: noisy(x).sin())(x)
+    with pytest.raises(RuntimeError, match="draws random numbers"):
+        torch.autograd.grad(y.sum(), x, create_graph=True)
+
+
+def test_a_dropout_beside_a_gradient_inside_the_graph_is_refused(graphs):
+    x = rand(5, 4)
+    y = compile_for_real(lambda x: F.dropout(torch.func.grad(lambda x: x.sin().sum())(x)))(x)
+    [slope] = torch.autograd.grad(y.sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="dropouts"):
+        slope.sum().backward()
+
+
+def test_a_written_out_gradient_saves_fewer_edge_tensors(graphs):
+    def forces(x, e, senders, receivers, w):
+        energy = x
+        for _ in range(2):
+            energy = messages(energy, e, senders, receivers, w)
+        return torch.autograd.grad(energy.sum(), e, create_graph=True)[0]
+
+    def saved(**options):
+        torch.compiler.reset()
+        sizes = []
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), id)
+        with internals.tracing_autograd(), hooks:
+            compile_for_real(forces, options=options)(*graph(), weight(32, 32))
+        return sizes.count(40 * 32)
+
+    assert saved() < saved(**{"meshfuse.disable": ["gradients", "dedupe"]})
+
+
+@pytest.mark.gpu
+def test_cuda_graphs():
+    compiled = compile_for_real(layer, options=FORCE | {"triton.cudagraphs": True})
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        args = small()
+        torch.testing.assert_close(derivatives(compiled, args)[1], derivatives(layer, args)[1])
 
 
 def test_the_remedy_for_a_refusal_works(graphs):

@@ -44,6 +44,15 @@ def test_the_gradient_of_a_message_is_fused_as_a_message(fn, dynamic):
     assert backend.applied["messages"] == 2
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_float32_rows_that_the_gradient_reads_too_are_left_to_inductor(dtype):
+    args = [*graph(dtype=dtype), weight(WIDTH, WIDTH, dtype=dtype)]
+    backend = check(by_autograd, args, {} if DEVICE == "cpu" else FORCE)
+    is_left = dtype == torch.float32 and DEVICE == "cpu"  # a GPU finds these sizes too small
+    assert ("fewer bytes" in backend.reasons("messages")) == is_left
+    assert backend.applied.get("messages", 0) == (0 if is_left else 2)
+
+
 def stopped(x, w):
     with torch.no_grad():
         scale = (x @ w).exp()

@@ -8,7 +8,7 @@ import math
 import os
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import combinations
 
@@ -113,6 +113,32 @@ class Traced:
         """The nodes after autograd, forward and backward, that call the operator `name`."""
         nodes = (node for graph in self.graphs for node in graph.graph.nodes)
         return [n for n in nodes if n.op == "call_function" and f".{name}." in str(n.target)]
+
+
+@contextmanager
+def without_inductor():
+    """The real backend, wrappers and all, builds no code. Yields a list of its rewritten graphs."""
+    from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
+    from torch._dynamo.backends.common import aot_autograd
+
+    def compile_unbuilt(module, inputs, _config, around):
+        def edited(graph, _inputs, kind):
+            with around(graph, kind):
+                return make_boxed_func(graph.forward)
+
+        given.append(module)
+        return aot_autograd(
+            fw_compiler=partial(edited, kind="forward"),
+            bw_compiler=partial(edited, kind="backward"),
+            inference_compiler=partial(edited, kind="inference"),
+            partition_fn=min_cut_rematerialization_partition,
+            keep_inference_input_mutations=True,
+        )(module, inputs)
+
+    given = []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("meshfuse.internals.compile_with_inductor", compile_unbuilt)
+        yield given
 
 
 def wide_on_edges(backend, width, edges=EDGES):

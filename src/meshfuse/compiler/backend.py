@@ -14,12 +14,12 @@ from meshfuse.compiler.options import read_options
 from meshfuse.compiler.pipeline import after_autograd, rewrite, split_off_prologue
 from meshfuse.compiler.precompile import precompile
 from meshfuse.compiler.second_order.diversion import twice_differentiable
-from meshfuse.compiler.second_order.masks import with_masks
 from meshfuse.compiler.second_order.replay import replay_of
 from meshfuse.graph.decisions import Record, source_line
 from meshfuse.ops.concat_split import cat_in_place
 from meshfuse.ops.registration import KERNEL_OPERATORS
 from meshfuse.passes.budget.choice import choose_saved
+from meshfuse.passes.retrace import saving_less
 from meshfuse.workarounds.cached_floats import without_stale_floats
 from meshfuse.workarounds.loop_order import writes_stay_ordered
 from meshfuse.workarounds.negative_bit import (
@@ -71,7 +71,7 @@ def compile_graph(
         log_before_autograd(record)
         logger.warning("this graph runs eagerly: an input has the negative bit; see resolve_neg()")
         return as_eager_code(module)
-    module, masks = with_masks(module) if replay and replay.dropouts else (module, [])
+    module, masks = replay.with_masks(module) if replay else (module, [])
     calls_ours = any(call.is_ours for call in record.after)
     config = _adjusted(config, module, calls_ours)
     prologue, module, inputs = split_off_prologue(module, inputs, settings, record)
@@ -95,6 +95,7 @@ def compile_graph(
     with (
         keyed_by_our_source(),
         without_stale_floats(module),
+        saving_less(module),
         internals.choosing_saved_values(choose),
     ):
         compiled = internals.compile_with_inductor(module, inputs, config, edited)

@@ -44,6 +44,15 @@ def memory_budget(share: float) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def recomputing_distant_values() -> Iterator[None]:
+    """Let backward compute cheap values again even if forward reads them far apart."""
+    from torch._functorch import config
+
+    with config.patch(ban_recompute_used_far_apart=False, ban_recompute_long_fusible_chains=False):
+        yield
+
+
 def must_be_saved(node: fx.Node) -> bool:
     """As a collective's result must, and what a selective checkpoint's policy names."""
     return node.meta.get("recompute") == CheckpointPolicy.MUST_SAVE

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 from torch.fx import traceback
-from torch.utils._python_dispatch import _get_current_dispatch_mode
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from meshfuse.internals.dispatch import DispatchMode
 
@@ -70,7 +70,7 @@ class _Watcher(DispatchMode):
 
 def is_retracing() -> bool:
     """Whether `trace_to_aten` is at work, which cannot keep an `autograd.Function`."""
-    return isinstance(_get_current_dispatch_mode(), _Watcher)
+    return any(isinstance(mode, _Watcher) for mode in _get_current_dispatch_mode_stack())
 
 
 @contextmanager

@@ -9,6 +9,7 @@ Near miss: a graph with an `autograd.Function`, whose own backward such a trace 
 """
 
 import re
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -184,3 +185,14 @@ def write_out_gradients(module: GraphModule, record: Record, name: str) -> None:
         record.apply(name, node, "wrote the gradient out as plain calls")
     _replace_calls(module.graph, traced)
     module.recompile()
+
+
+def saving_less(module: GraphModule) -> AbstractContextManager[None]:
+    """For the time of compiling `module`.
+
+    PyTorch saves for backward any value whose readers are far apart, taking it to be in memory
+    anyway. A written-out gradient reads each gather and product far from where it was made, but
+    Inductor computes those twice. SchNet's forces save 12 edge tensors without that guess, not 19.
+    """
+    is_retraced = any(RETRACED in node.meta for node in module.graph.nodes)
+    return internals.recomputing_distant_values() if is_retraced else nullcontext()

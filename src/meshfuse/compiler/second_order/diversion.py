@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from meshfuse import internals
-from meshfuse.compiler.second_order.keeping import KEPT, Keeper, refusal
-from meshfuse.compiler.second_order.replay import Product, Replay
+from meshfuse.compiler.second_order.keeping import KEPT, Keeper
+from meshfuse.compiler.second_order.replay import KEEP_OUT, Product, Replay, refusal
 from meshfuse.internals import Slot
 from meshfuse.passes.lower.prologue import Prologue
 
@@ -30,8 +30,7 @@ class _Final(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *_gradients: Any) -> Any:
-        remedy = "Keep that call out of the graph with torch.compiler.disable."
-        raise refusal(context.reason, remedy)
+        raise refusal(context.reason, KEEP_OUT)
 
 
 class _Diversion:

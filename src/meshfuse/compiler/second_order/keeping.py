@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from meshfuse import internals
-from meshfuse.compiler.second_order.replay import Replay
+from meshfuse.compiler.second_order.replay import Replay, refusal
 
 # Inputs of up to this many bytes together, without the parameters, are always held.
 SMALL_BYTES = 256 << 10
@@ -27,10 +27,6 @@ KEPT = "meshfuse_kept"  # the attribute of a compiled backward's node that has i
 # written; and whether they descend from coordinates, if anyone has looked. Making a named tuple
 # would take a tenth of the time that all of this may cost.
 Kept = tuple[Sequence[Any], list[int], bool | None]
-
-
-def refusal(reason: str, remedy: str) -> RuntimeError:
-    return RuntimeError(f"meshfuse cannot differentiate a compiled graph twice: {reason}. {remedy}")
 
 
 def _descend_from_coordinates(tensors: Iterable[Tensor], limit: float) -> bool | None:

@@ -1,7 +1,7 @@
 """The masks of a graph's dropouts as further results, so that a replay drops the same elements.
 
-Backward keeps those masks in any case. The rules never move, merge or erase a random draw, so the
-dropouts are in the same order after them as before.
+Backward keeps those masks in any case. The rules never move or merge a random draw, so the dropouts
+that are left after them are in the same order as before.
 """
 
 import operator

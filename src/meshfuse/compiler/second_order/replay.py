@@ -7,7 +7,7 @@ it. Its own backward can be diverted in turn, which gives derivatives of any ord
 
 import itertools
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -17,14 +17,20 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from meshfuse import internals
 from meshfuse.compiler.log import logger
-from meshfuse.compiler.second_order.masks import chance, dropouts
+from meshfuse.compiler.second_order.masks import chance, dropouts, with_masks
 from meshfuse.graph.calls import as_call, call_named, target_name
 from meshfuse.graph.decisions import source_line
 from meshfuse.graph.effects import Effects, draws_at_random, subgraphs, why_beyond_analysis
 from meshfuse.graph.values import example, tensors_in
 from meshfuse.internals import Slot
 
+KEEP_OUT = "Keep that call out of the graph with torch.compiler.disable."
+_KNOWN_PACKAGES = ("torch", "meshfuse", "_operator", "builtins", "math")
 _numbers = itertools.count()
+
+
+def refusal(reason: str, remedy: str) -> RuntimeError:
+    return RuntimeError(f"meshfuse cannot differentiate a compiled graph twice: {reason}. {remedy}")
 
 
 class Product(NamedTuple):
@@ -74,6 +80,17 @@ def _obstacle(module: GraphModule, masked: Sequence[Node] = ()) -> str | None:
     return None
 
 
+class _NoDraws(internals.DispatchMode):
+    """For a function under `allow_in_graph`, whose operators show only when it runs."""
+
+    def __torch_dispatch__(
+        self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if torch.Tag.nondeterministic_seeded in operator.tags:
+            raise refusal(f"a function in it draws random numbers, by {operator}", KEEP_OUT)
+        return operator(*args, **(kwargs or {}))
+
+
 class _Run(Interpreter):
     """Runs a graph with given dropout masks and floats, and without its checkpoints."""
 
@@ -91,7 +108,9 @@ class _Run(Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if internals.is_checkpoint(target):
             return _Run(args[0], {}).run(*args[1:])
-        return super().call_function(target, args, kwargs)
+        package = (getattr(target, "__module__", None) or "").partition(".")[0]
+        with nullcontext() if package in _KNOWN_PACKAGES else _NoDraws():
+            return super().call_function(target, args, kwargs)
 
     def call_method(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target == "item" and not isinstance(args[0], Tensor):
@@ -107,7 +126,7 @@ def _differentiated(slot: Slot, cotangent: Tensor, inputs: Any, results: Any) ->
     # Several results are views of it. A rule may have computed it with its axes merged otherwise.
     base = internals.view_base(value)
     if base is None or (base.shape != cotangent.shape and not base.is_contiguous()):
-        raise RuntimeError("meshfuse cannot differentiate these views twice; return clones of them")
+        raise refusal("it returns views of a tensor whose layout changed", "Return clones of them.")
     return base.view(cotangent.shape) if base.shape != cotangent.shape else base
 
 
@@ -141,6 +160,12 @@ class Replay:
             if torch.is_autocast_enabled(device)
         }
         self._compiled: dict[Product, Callable[..., Any]] = {}
+
+    def with_masks(self, rewritten: GraphModule) -> tuple[GraphModule, list[bool]]:
+        """The graph after the rules, now also returning the masks that a replay needs."""
+        if self.dropouts and len(dropouts(rewritten)) != len(self.dropouts):
+            self.obstacle = "one of its dropouts is now part of an attention or a gradient"
+        return with_masks(rewritten) if self.dropouts and not self.obstacle else (rewritten, [])
 
     def _compute(self, product: Product, arguments: Sequence[Any]) -> tuple[Tensor | None, ...]:
         count = len(arguments) - len(product.slots)

@@ -25,7 +25,7 @@ from meshfuse.graph.estimates import likely_elements
 from meshfuse.graph.motion import closure
 from meshfuse.graph.recognise.norms import as_norm
 from meshfuse.graph.recognise.spellings import SegmentReduction
-from meshfuse.graph.values import tensor
+from meshfuse.graph.values import RETRACED, tensor
 from meshfuse.ops.copies import snapshot
 from meshfuse.ops.messages import messages
 from meshfuse.ops.plan import index_plan
@@ -103,6 +103,21 @@ def _with_siblings(last: SegmentReduction, finder: Finder, editor: Editor) -> Re
     return region
 
 
+def _is_read_by_gradient(region: Region) -> bool:
+    """Whether it is a float32 sum whose rows a written-out gradient reads too.
+
+    Inductor does both in one pass over those rows, and adds their gradients up as it computes them.
+    By its schedule, a training step on SchNet's forces then moves 88 edge tensors instead of 100.
+    """
+    if RETRACED not in region.roots[0].node.meta or torch.are_deterministic_algorithms_enabled():
+        return False
+    reductions = [step.reduction for step in region.steps.values() if step.reduction]
+    if any(r.kind != "sum" or tensor(r.node).dtype != torch.float32 for r in reductions):
+        return False
+    loaded = (row for step in region.steps.values() for row in step.rows if row not in region.steps)
+    return any(user not in region.steps for row in loaded for user in row.users)
+
+
 def _require_gain(region: Region, context: Context) -> None:
     on_edges = [node for node in region.steps if node not in region.on_segments]
     on_edges = [node for node in on_edges if not region.steps[node].reduction]
@@ -112,6 +127,10 @@ def _require_gain(region: Region, context: Context) -> None:
     axis = region.steps[largest].axis if largest in region.steps else region.roots[0].dim
     size = math.prod(features(largest, axis)) * tensor(largest).itemsize
     context.require_gain(size >= SEGMENT_MIN_ROW_BYTES, f"rows of {size} bytes do not repay a sort")
+    context.require_gain(
+        not _is_read_by_gradient(region),
+        "float32 atomics move fewer bytes here, because the gradient reads the same rows",
+    )
 
 
 def _check_movable(region: Region, early: list[Node], anchor: Node, editor: Editor) -> None:

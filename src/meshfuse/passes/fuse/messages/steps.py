@@ -248,4 +248,6 @@ def reads_only_shape(reader: Node, node: Node) -> bool:
     if call.name.endswith("_like"):  # which also takes the strides
         return is_row_major(tensor(node))
     is_attribute = call.name == "getattr" and reader.args[1] == "shape"
-    return is_attribute or call.name.startswith("new_") or call.name in ("size", "numel")
+    return (
+        is_attribute or call.name.startswith("new_") or call.name in ("size", "sym_size", "numel")
+    )
