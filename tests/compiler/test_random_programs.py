@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from types import FunctionType
 
 import pytest
 import torch
@@ -96,7 +97,7 @@ def test_a_random_programs_second_derivatives_match_eager(data, kind, is_inside)
     torch.manual_seed(0)
     torch.compiler.reset()
     scope = {"torch": torch, "F": F, "checkpoint": checkpoint, "__name__": __name__}
-    exec(source, scope := scope | grammars.SIZES)
+    exec(source, scope := scope | grammars.SIZES | {"tree_leaves": tree_leaves})
     arguments, program = grammar.arguments(True), scope["program"]
     try:
         eager = evaluate(with_gradients(program), arguments)
@@ -108,7 +109,9 @@ def test_a_random_programs_second_derivatives_match_eager(data, kind, is_inside)
     assume(all(torch.allclose(a.double(), b.double(), rtol=1e-3, atol=1e-3) for a, b in pairs))
     with without_inductor(), internals.tracing_autograd():
         if is_inside:
-            ours = evaluate(with_gradients(program), arguments, compile_for_real)
+            # In the same scope, where Dynamo looks for the globals of what it inlines.
+            wrap = FunctionType(with_gradients.__code__, scope)
+            ours = evaluate(wrap(program), arguments, compile_for_real)
         else:
             ours = evaluate(with_gradients(compile_for_real(program)), arguments)
     torch.testing.assert_close(ours, eager, rtol=1e-2, atol=1e-2)

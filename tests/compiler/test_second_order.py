@@ -128,7 +128,10 @@ def only_writes(x, w):
 def stops_gradients(x, w):
     with torch.no_grad():
         scale = layer(x, w)
-    return layer(x, w) * scale * x.exp().detach()
+    hidden = x.sin()
+    with torch.no_grad():
+        view = hidden[1:]  # which says that it needs a gradient, and has no history
+    return layer(x, w) * scale * x.exp().detach(), view
 
 
 PROGRAMS = {

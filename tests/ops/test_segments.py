@@ -4,6 +4,8 @@ from support import DEVICE, DTYPES, assert_same, index, rand, run_python
 
 from meshfuse.kernels.runtime.limits import CHUNK_ROWS as CHUNK
 from meshfuse.ops import segment_sum
+from meshfuse.ops.plan import index_plan
+from meshfuse.ops.segments import planned_sum
 
 
 def by_index_add(values, index, segments):
@@ -90,3 +92,9 @@ def test_an_index_out_of_range_trips_a_device_side_assertion(bad):
     finished = run_python("-c", program)
     assert "meshfuse: index out of range" in finished.stdout + finished.stderr
     assert "device-side assert" in finished.stderr
+
+
+def test_a_batch_of_single_rows_whose_stride_says_nothing():
+    values, at = rand(3, 4, 1, grad=False).mT, index(5, 1)
+    sums = planned_sum(values, index_plan(at, 5, [], [], False), [3, 5, 4], 1, 2, False)
+    assert torch.equal(sums, values.new_zeros(3, 5, 4).index_add(1, at, values))

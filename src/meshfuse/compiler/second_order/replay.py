@@ -186,7 +186,7 @@ class Replay:
             pairs = [
                 (value, cotangent)
                 for slot, cotangent in zip(product.slots, cotangents, strict=True)
-                if (value := _differentiated(slot, cotangent, inputs, results)).requires_grad
+                if internals.history(value := _differentiated(slot, cotangent, inputs, results))
             ]
             if not pairs:
                 return (None,) * len(sources)

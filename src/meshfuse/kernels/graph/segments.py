@@ -197,12 +197,14 @@ def segment_sum(values: Tensor, order: Tensor, items: Tensor, sums: Tensor, mean
     columns = min(power_of_two(width), MAX_COLUMNS)
     walk = choose_walk(columns)
     partials = allocate_partials(values)
+    # A batch is contiguous, but a member's only row may then have any stride.
+    stride = width if batch else values.stride(-2)
     launch(
         segment_sum_kernel,
         math.prod(batch) * ceil_div(count, walk.items) * ceil_div(width, columns),
         (values, order, items, sums, partials),
         (partials.shape[-2], count, rows if batch else None),
-        (width, values.stride(-2), mean, walk.items, walk.lanes, columns),
+        (width, stride, mean, walk.items, walk.lanes, columns),
         num_warps=walk.warps,
     )
     join_partials(partials, items, sums, "mean" if mean else "sum")
