@@ -28,12 +28,13 @@ from support import (
     run_python,
     slow,
     weight,
+    without_inductor,
 )
 from support.networks import Network
 from support.pages import ROOT, blocks
 
 import meshfuse
-from meshfuse import workarounds
+from meshfuse import internals, workarounds
 from meshfuse.cli.app import app
 from meshfuse.compiler import table
 from meshfuse.compiler.options import read_options
@@ -91,6 +92,22 @@ def test_the_readmes_example_learns():
     assert finished.returncode == 0, finished.stderr
     losses = [float(loss) for loss in re.findall(r"loss (\S+)", finished.stdout)]
     assert losses[-1] < 0.8 * losses[0]
+
+
+def test_the_physics_informed_example_solves_its_equation(plain_cpu, capsys):
+    with without_inductor() as graphs:
+        runpy.run_path(str(ROOT / "examples/physics_informed.py"), run_name="__main__")
+    assert float(capsys.readouterr().out.split()[-1]) < 1e-2
+    assert len(graphs) == 3  # the network, its gradient, and that one's
+
+
+def test_the_code_for_derivatives(plain_cpu):
+    model = torch.nn.Sequential(torch.nn.Linear(3, 1), torch.nn.Tanh()).to(DEVICE)
+    given = {name: rand(5, 3, grad=False) for name in ("positions", "measured")}
+    with without_inductor() as graphs, internals.tracing_autograd():  # which undoes the setting
+        run_blocks("docs/derivatives.md", torch=torch, model=model, **given)
+    assert len(graphs) == 3
+    assert model[0].weight.grad.any()
 
 
 def test_the_code_of_the_interface(quick):

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from functools import partial
 from types import FunctionType
 
 import pytest
@@ -69,12 +70,20 @@ def test_a_random_program_matches_eager(kind, data, training, dynamic):
         event(rule)  # for --hypothesis-show-statistics
 
 
+def are_close(first, second, tolerance):
+    pairs = zip(tree_leaves(first), tree_leaves(second), strict=True)
+    return all(torch.allclose(a.double(), b.double(), tolerance, tolerance) for a, b in pairs)
+
+
+def total_of(program, *given):
+    return sum(each.sin().sum() for each in tree_leaves(program(*given)) if each.requires_grad)
+
+
 def with_gradients(program):
     """Its results, and the gradients of a function of them, which can be differentiated again."""
 
     def both(*given):
-        results = [each for each in tree_leaves(program(*given)) if each.requires_grad]
-        total = sum(each.sin().sum() for each in results)
+        total = total_of(program, *given)
         sources = [each for each in given if isinstance(each, torch.Tensor) and each.requires_grad]
         found = torch.autograd.grad(total, sources, create_graph=True, allow_unused=True)
         return total, *(each.tanh() for each in found if each is not None)
@@ -105,15 +114,21 @@ def test_a_random_programs_second_derivatives_match_eager(data, kind, is_inside)
     except (RuntimeError, TypeError):  # no result has a gradient, or an operator no second one
         assume(False)
     # Only programs whose second derivatives rounding leaves alone, as at a tie it does not.
-    pairs = zip(tree_leaves(eager), tree_leaves(exact), strict=True)
-    assume(all(torch.allclose(a.double(), b.double(), rtol=1e-3, atol=1e-3) for a, b in pairs))
+    assume(are_close(eager, exact, 1e-3))
     with without_inductor(), internals.tracing_autograd():
         if is_inside:
             # In the same scope, where Dynamo looks for the globals of what it inlines.
+            scope["total_of"] = FunctionType(total_of.__code__, scope)
             wrap = FunctionType(with_gradients.__code__, scope)
             ours = evaluate(wrap(program), arguments, compile_for_real)
         else:
             ours = evaluate(with_gradients(compile_for_real(program)), arguments)
+    if not are_close(ours, eager, 1e-2):
+        # The fault is ours unless PyTorch, with none of our rules, has it in first derivatives.
+        torch.compiler.reset()
+        stock = torch.compile(program, backend=Traced(rules=False))
+        first = (evaluate(partial(total_of, each), arguments) for each in (stock, program))
+        assume(are_close(*first, 1e-3))
     torch.testing.assert_close(ours, eager, rtol=1e-2, atol=1e-2)
 
 

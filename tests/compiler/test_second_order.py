@@ -128,10 +128,7 @@ def only_writes(x, w):
 def stops_gradients(x, w):
     with torch.no_grad():
         scale = layer(x, w)
-    hidden = x.sin()
-    with torch.no_grad():
-        view = hidden[1:]  # which says that it needs a gradient, and has no history
-    return layer(x, w) * scale * x.exp().detach(), view
+    return layer(x, w) * scale * x.exp().detach()
 
 
 PROGRAMS = {
@@ -142,6 +139,11 @@ PROGRAMS = {
     "one view": lambda x, w: layer(x, w)[:, 1],
     "views": lambda x, w: ((y := layer(x[None], w))[..., 0], y[..., :2], x[1], y.argmax()),
     "a result and its view": lambda x, w: ((y := layer(x, w))[0], y, y),
+    "views of a product": lambda x, w: (
+        (y := torch.einsum("fan,ab->fbn", x.view(5, 2, 2).sin(), w[:2, :2]))[0],
+        y[:, 1],
+    ),
+    "views of a column-major result": lambda x, w: ((y := layer(x, w)[:4].T.sin())[0], y[1:]),
     "unbind": lambda x, w: layer(x, w).unbind(1),
     "checkpoint": lambda x, w: checkpoint(layer, x.sin(), w, use_reentrant=False),
     "constant": lambda x, w: layer(x * torch.tensor([1.0, 2, 3, 4], device=DEVICE), w),
@@ -157,6 +159,17 @@ PROGRAMS = {
 def test_programs(graphs, name):
     assert_as_eager(PROGRAMS[name], small())
     assert not any("vector_jacobian_product" in call for each in graphs for call in calls(each))
+
+
+@pytest.mark.skipif(torch.__version__ < (2, 13), reason="older AOTAutograd fails on such a result")
+def test_a_result_that_needs_a_gradient_and_has_no_history(graphs):
+    def fn(x, w):
+        hidden = x.sin()
+        with torch.no_grad():
+            view = hidden[1:]
+        return layer(x, w), view
+
+    assert_as_eager(fn, small())
 
 
 def test_inside_an_eager_checkpoint(graphs, nothing_is_small):

@@ -12,7 +12,7 @@ import torch
 
 from meshfuse import internals
 from meshfuse.compiler.second_order.keeping import KEPT, Keeper
-from meshfuse.compiler.second_order.replay import KEEP_OUT, Product, Replay, refusal
+from meshfuse.compiler.second_order.replay import KEEP_OUT, Product, Replay, memory_order, refusal
 from meshfuse.internals import Slot
 from meshfuse.passes.lower.prologue import Prologue
 
@@ -41,6 +41,7 @@ class _Diversion:
         self.keeper = Keeper(replay, masks)
         self.kind: type | None = None  # of autograd's node, once the first call has shown it
         self.result: int | None = None  # the position of a result whose `grad_fn` is that node
+        self.orders: dict[int, list[int]] = {}  # in memory, of the axes of each result's base
 
     def _positions(self, count: int) -> Sequence[int | None]:
         """Where each argument of the compiled code is among the graph's `count` inputs."""
@@ -54,6 +55,13 @@ class _Diversion:
         self.result = nodes.index(node) if node in nodes else None
         # Backward may be called from a compiled function, whose Dynamo would trace this.
         internals.divert_backward(node, torch.compiler.disable(self.differentiate), KEPT)
+        for slot in internals.gradient_slots(node):
+            if slot is not None and slot.kind == "base of result":
+                base = internals.view_base(results[slot.position])
+                if base is None or base.grad_fn is not node:
+                    self.replay.obstacle = "it returns several views of a tensor that is a view"
+                else:
+                    self.orders[slot.position] = memory_order(base)
         writes, positions = internals.inputs_written(node), self._positions(len(given))
         if len(writes) == len(positions):
             self.keeper.learn(given, set(compress(positions, writes)))
@@ -90,11 +98,14 @@ class _Diversion:
         positions: Any = self._positions(len(inputs) - len(self.masks))
         slots: dict[Slot, Any] = {}
         for slot, gradient in zip(internals.gradient_slots(node), gradients, strict=True):
-            if slot is not None and gradient is not None:
-                is_input = slot.kind == "written input"
-                slots[slot._replace(position=positions[slot.position]) if is_input else slot] = (
-                    gradient
-                )
+            if slot is None or gradient is None:
+                continue
+            if slot.kind == "written input":
+                slots[slot._replace(position=positions[slot.position])] = gradient
+            elif slot.kind == "base of result":
+                slots[slot] = gradient.permute(self.orders[slot.position]).reshape(-1)
+            else:
+                slots[slot] = gradient
         is_wanted = internals.gradients_wanted(node)
         wanted = tuple(at for at, is_read in zip(positions, is_wanted, strict=True) if is_read)
         found = {}

@@ -118,16 +118,21 @@ class _Run(Interpreter):
         return super().call_method(target, args, kwargs)
 
 
-def _differentiated(slot: Slot, cotangent: Tensor, inputs: Any, results: Any) -> Tensor:
-    """The replay's tensor that `cotangent` belongs to."""
+def memory_order(tensor: Tensor) -> list[int]:
+    """Its axes, from the outermost in memory."""
+    return sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
+
+
+def _differentiated(slot: Slot, inputs: Any, results: Any) -> Tensor:
+    """The replay's tensor that a cotangent belongs to."""
     value: Tensor = (inputs if slot.kind == "written input" else results)[slot.position]
     if slot.kind != "base of result":
         return value
-    # Several results are views of it. A rule may have computed it with its axes merged otherwise.
+    # Several results are views of it. The rules keep their strides, but may give the base other
+    # axes. So its cotangent comes flat, in the order of memory.
     base = internals.view_base(value)
-    if base is None or (base.shape != cotangent.shape and not base.is_contiguous()):
-        raise refusal("it returns views of a tensor whose layout changed", "Return clones of them.")
-    return base.view(cotangent.shape) if base.shape != cotangent.shape else base
+    base = value if base is None else base
+    return base.permute(memory_order(base)).reshape(-1)
 
 
 class Replay:
@@ -186,7 +191,7 @@ class Replay:
             pairs = [
                 (value, cotangent)
                 for slot, cotangent in zip(product.slots, cotangents, strict=True)
-                if internals.history(value := _differentiated(slot, cotangent, inputs, results))
+                if internals.history(value := _differentiated(slot, inputs, results))
             ]
             if not pairs:
                 return (None,) * len(sources)
