@@ -7,6 +7,9 @@ import torch
 from support import DEVICE, EDGES, NODES, WIDTH, check, index, rand, weight
 
 import meshfuse.compiler.backend  # noqa: F401  (registers them all)
+from meshfuse import internals
+from meshfuse.kernels.runtime.launch import rehearsing
+from meshfuse.ops.registration import LAUNCHERS
 
 ops = torch.ops.meshfuse
 F32 = torch.float32
@@ -191,3 +194,12 @@ def test_opcheck(name):
     checks = {"test_utils": ("test_schema", "test_faketensor")} if name in LATE_VIEWS else {}
     outcomes = torch.library.opcheck(getattr(ops, name).default, ARGUMENTS[name](), **checks)
     assert set(outcomes.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", [n for n in REGISTERED if getattr(ops, n).default in LAUNCHERS])
+def test_a_launcher_runs_without_memory(name):
+    """As it has to when a graph's kernels are compiled ahead of the first call, on a GPU."""
+    arguments = internals.map_tensors(lambda t: t.detach().to("meta"), ARGUMENTS[name]())
+    with rehearsing() as launches:
+        LAUNCHERS[getattr(ops, name).default](*arguments)
+    assert launches
