@@ -45,6 +45,9 @@ ELEMENTS_MIN_BLOCK = 4  # elements whose values fit the cache; fewer leave most 
 # then take as long as those bytes did. The hand-written kernel makes 1.3.
 ELEMENTS_MAX_MULTIPLIES_A_BYTE = 4
 ELEMENTS_MAX_REPEATS = 2  # its arithmetic over the program's own, as when a table is gathered twice
+# A value that others read too is computed again if its longest chain has at most this many calls,
+# as an ideal gas's pressure has. Otherwise it is read from memory.
+ELEMENTS_MAX_REPEATED_DEPTH = 16
 ELEMENTS_PHASE_SIZE = 400  # operations; a longer flux is cut into stages, so that it does not spill
 
 # fields

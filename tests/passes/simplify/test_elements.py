@@ -217,6 +217,21 @@ def test_a_long_flux_is_cut_into_stages(monkeypatch):
     assert max(phase.work for phase in plan.phases) <= 3
 
 
+@pytest.mark.parametrize(("length", "is_shared"), [(10, True), (100, False)])
+def test_long_work_is_left_to_inductor_if_others_need_it_or_it_is_very_long(length, is_shared):
+    def fn(q, d):
+        temperature = q[0]
+        for _ in range(length):
+            temperature = (temperature + q[1]).sin()
+        return first(q * temperature, d), *[temperature] * is_shared
+
+    backend = check(fn, state())
+    [call] = backend.calls("element_blocks")
+    sines = sum(value.op == "sin" for value in read_block(call.args[1]).values)
+    assert sines + len(backend.calls("sin")) == length
+    assert 0 < sines < length or is_shared
+
+
 def test_a_result_that_is_read_early_and_an_input_that_is_written():
     def read_early(q, d):
         u, v = flux(*q)

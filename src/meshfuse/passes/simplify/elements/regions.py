@@ -5,6 +5,7 @@ call that the kernel lacks, has to wait for the next kernel: it is one *level* h
 for whatever waits for a collective, which leaves the levels below free to overlap the exchange.
 """
 
+import bisect
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,7 @@ from meshfuse.graph.calls import call_named, target_name
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.motion import closure
 from meshfuse.graph.values import elements, example, is_tensor, tensor, tensors_in
+from meshfuse.passes import profit
 from meshfuse.passes.simplify.elements.calls import (
     Step,
     is_plain_view,
@@ -26,6 +28,7 @@ from meshfuse.passes.simplify.elements.calls import (
 )
 
 MAX_OTHER_PIECES = 4  # each is a load for each field
+MAX_DISTANCE = 120  # in calls from a result; recording them takes Python's stack
 
 
 class Region(NamedTuple):
@@ -42,6 +45,19 @@ def size_of(node: Node) -> int:
 def views_behind(nodes: Iterable[Node]) -> list[Node]:
     """These, and all that they are views of."""
     return closure(nodes, lambda node: node.all_input_nodes[:1] if is_plain_view(node) else [])
+
+
+def calls_of(steps: dict[Node, Step]) -> list[Node]:
+    return sorted({call for node, step in steps.items() for call in (node, *step.between)})
+
+
+def dying_with(results: list[Node], steps: dict[Node, Step]) -> set[Node]:
+    """The calls that nothing reads once the results are replaced."""
+    dying = set(results)
+    for node in reversed(calls_of(steps)):
+        if dying.issuperset(node.users):
+            dying.add(node)
+    return dying
 
 
 class Finder:
@@ -143,29 +159,40 @@ class Finder:
             return [base]
         return [*map(self._base, others), *self._left_in_memory(main, 0)]
 
-    def _grown(self, group: Iterable[Node], stored: set[Node], count: int) -> dict[Node, Step]:
-        steps, pending, own = {}, list(group), set(group)
+    def _grown(self, group: set[Node], stored: set[Node], count: int) -> dict[Node, Step]:
+        """From the last call to the first, so that a call's readers have all had their say."""
+        steps, stored, distances = {}, set(stored), dict.fromkeys(group, 0)
+        pending = sorted(group)
         while pending:
-            if (node := pending.pop()) in steps or node in stored:
-                continue
-            if node not in own and not is_plain_view(node):
+            if (node := pending.pop()) not in group and not is_plain_view(node):
                 is_small = bool(node.all_input_nodes) and size_of(node) < count
-                if node in self._following or is_small:
+                if node in self._following or is_small or distances[node] > MAX_DISTANCE:
                     continue
-            if step := self._step(node):
-                steps[node] = step
-                pending += step.inline
-        return steps
+            if node in stored or (step := self._step(node)) is None:
+                continue
+            steps[node] = step
+            for table in () if step.stored else step.moved:  # a scatter has chosen already
+                stored.update(self._left_in_memory(table, size_of(node)))
+            for source in step.inline:
+                if source not in distances:
+                    bisect.insort(pending, source)
+                distances[source] = max(distances.get(source, 0), distances[node] + 1)
+        return dict(reversed(steps.items()))
+
+    def _costly(self, steps: dict[Node, Step], group: set[Node]) -> set[Node]:
+        """Long work that others need too, as a mixture's temperature, is not done a second time."""
+        depths: dict[Node, int] = {}
+        for node, step in steps.items():
+            own = not is_plain_view(node)
+            depths[node] = own + max((depths.get(each, 0) for each in step.inline), default=0)
+        dying = dying_with(self._results(group), steps)
+        shared = (n for n in steps if n not in dying and n not in group and not is_plain_view(n))
+        return {node for node in shared if depths[node] > profit.ELEMENTS_MAX_REPEATED_DEPTH}
 
     def region(self, count: int, group: set[Node]) -> Region:
         group = {node for node in group if not internals.is_erased(node)}
         steps = self._grown(group, set(), count)
-        tables = {
-            stored
-            for node, step in steps.items()
-            for table in (() if step.stored else step.moved)  # a scatter has chosen already
-            for stored in self._left_in_memory(table, size_of(node))
-        }
-        steps = self._grown(group, tables, count) if tables else steps
+        if costly := self._costly(steps, group):
+            steps = self._grown(group, costly, count)
         products = sorted(n for n in group if is_tensor(n) and is_product(n, self._effects))
-        return Region(count, dict(sorted(steps.items())), products, self._results(group))
+        return Region(count, steps, products, self._results(group))

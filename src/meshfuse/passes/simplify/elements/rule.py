@@ -27,7 +27,14 @@ from meshfuse.passes import profit
 from meshfuse.passes.context import Context
 from meshfuse.passes.simplify.elements.calls import Joined, Writers, is_plain_view, is_product
 from meshfuse.passes.simplify.elements.record import Operand, Recording, record
-from meshfuse.passes.simplify.elements.regions import Finder, Region, size_of, views_behind
+from meshfuse.passes.simplify.elements.regions import (
+    Finder,
+    Region,
+    calls_of,
+    dying_with,
+    size_of,
+    views_behind,
+)
 from meshfuse.rows.elements.schedule import Schedule, schedule
 from meshfuse.rows.elements.tiles import choose_tile, multiplies
 from meshfuse.rows.program import UnsupportedError
@@ -55,19 +62,6 @@ def _nodes_of(operand: Operand) -> tuple[Node, ...]:
     return operand.pieces if isinstance(operand, Joined) else (operand,)
 
 
-def _calls_of(region: Region) -> list[Node]:
-    return sorted({call for node, step in region.steps.items() for call in (node, *step.between)})
-
-
-def _dying(region: Region) -> set[Node]:
-    """The calls that nothing reads once the results are replaced."""
-    dying = set(region.results)
-    for node in reversed(_calls_of(region)):
-        if dying.issuperset(node.users):
-            dying.add(node)
-    return dying
-
-
 def _require_safe(region: Region, recording: Recording) -> None:
     if any(tensor(result).requires_grad for result in region.results):
         raise Decline("it needs a gradient, and the kernel has no backward")
@@ -77,14 +71,14 @@ def _require_safe(region: Region, recording: Recording) -> None:
         sizes += [n for n in map(example, node.all_input_nodes) if isinstance(n, torch.SymInt)]
         if any(fixed_size(size) is None for size in sizes):
             raise Decline("its sizes are compiled in, and these vary; compile with dynamic=False")
-    for node in _calls_of(region):
+    for node in calls_of(region.steps):
         if (call := as_call(node)) and call.in_place and call.first in inputs:
             raise Decline("it writes to a tensor that the kernel would read")
 
 
 def _saved_bytes(region: Region) -> int:
     """Each product's operand and result would be written, and then read."""
-    dying = _dying(region)
+    dying = dying_with(region.results, region.steps)
     passed = set(region.products).union(*(region.steps[node].inline for node in region.products))
     bases = views_behind(passed)
     spared = [n for n in bases if n in dying and n not in region.results and not is_plain_view(n)]
@@ -121,14 +115,14 @@ def _require_gain(region: Region, recording: Recording, plan: Schedule, context:
 
 def _early_readers(region: Region, inputs: list[Node], editor: Editor) -> list[Node]:
     """What reads a result before the last one is ready, and so has to move behind the kernel."""
-    anchor, dying = region.results[-1], _dying(region)
+    anchor, dying = region.results[-1], dying_with(region.results, region.steps)
     readers = [user for result in region.results for user in result.users]
     early = closure(readers, lambda node: node.users, lambda n: n < anchor and n not in dying)
     if not set(inputs).isdisjoint([*early, *region.results]):
         raise Decline("it needs something that is computed from one of its own results")
     if not all(map(editor.effects.is_removable, early)):
         raise Decline("a call that has to keep its place reads one result before the last")
-    for node in (*_calls_of(region), *early):
+    for node in (*calls_of(region.steps), *early):
         editor.check_movable(node, anchor, [node, *node.all_input_nodes] if node < anchor else [])
     return early
 
