@@ -1,5 +1,7 @@
 """The rule `elements`. An axis of 257 is the shortest that counts elements, and fills no block."""
 
+import random
+
 import pytest
 import torch
 from support import DEVICE, FORCE, Traced, check, compile_for_real, error, rand, run_python
@@ -253,6 +255,34 @@ def test_operands_may_have_any_strides():
     operands = [d if node.meta["val"].ndim == 2 else q for node in call.args[0]]
     [result] = element_blocks([each.mT.contiguous().mT for each in operands], call.args[1])
     assert error(result, first(q, d)) < 1e-13
+
+
+# Each keeps the shape of a state. They leave arithmetic on indices that does not cancel.
+MOVES = [
+    "{a}.transpose(1, 2).reshape(q.shape)",
+    "{a}.flatten(1)[:, own]",
+    "{a}[:, slots]",
+    "{a}.index_copy(1, slots[:200], {b}[:, 57:])",
+    "torch.cat([{a}[..., 1:], {b}[..., :1]], -1)",
+    "torch.cat([{a}[:, 100:], {b}[:, :100]], 1)",
+    "torch.stack([{a}, {b}], -1).flatten(2)[..., 3:9]",
+    "torch.stack([{a}, {b}], 1).flatten(0, 1)[::2]",
+    "torch.einsum('fen,gen->fen', {a}, {b})",
+    "({a} + 0).mul_({b})",
+    "first({a}, d) - {b} @ d.T",
+]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_moves_of_data(seed):
+    chance, names, lines = random.Random(seed), ["q"], ["def fn(q, d, own, slots):"]
+    for move in chance.choices(MOVES, k=4):
+        lines.append(f"    v{len(names)} = {move.format(a=names[-1], b=chance.choice(names))}")
+        names.append(f"v{len(names)}")
+    exec("\n".join([*lines, f"    return first({names[-1]}, d)"]), scope := dict(globals()))
+    own = torch.randint(COUNT * NODES, (COUNT, NODES), device=DEVICE)
+    backend = check(scope["fn"], [*state(), own, torch.randperm(COUNT, device=DEVICE)])
+    assert "elements" in backend.applied, backend.reasons("elements")
 
 
 def test_near_misses():
