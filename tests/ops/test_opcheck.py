@@ -65,6 +65,15 @@ def norm_backward():
     return edges(), *[F32, torch.half] * 3, *grads, rand(EDGES, 2, grad=False), vector(), True, 1, 1
 
 
+def element_blocks():
+    q, matrix = rand(2, 257, 6, grad=False), rand(6, 6, grad=False)
+    backend = check(lambda q, d: torch.stack([q[0] * q[1], q[0] + q[1]]) @ d, (q, matrix))
+    [call] = backend.calls("element_blocks")
+    return [
+        torch.randn(each.meta["val"].shape, device=q.device) for each in call.args[0]
+    ], call.args[1]
+
+
 def mask():
     return (rand(1, 1, NODES, EDGES, grad=False) > 1).contiguous()
 
@@ -169,6 +178,8 @@ ARGUMENTS = {
     "float32_matmul": lambda: (edges().half(), square().half()),
     "write_back_": lambda: ([edges(), nodes()], [edges(), nodes()], [vector()]),
     "mlp": mlp,
+    "element_blocks": element_blocks,
+    "slot_writers": lambda: (index(), NODES),
     "mask_plan": lambda: (mask(), None, [], 1.0, True),
     "list_mask": lambda: (mask_plan()[0], EDGES, None, None, 1.0),
     "moderate_bias": lambda: (edges(),),
