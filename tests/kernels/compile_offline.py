@@ -240,7 +240,8 @@ if __name__ == "__main__":
     launch_messages(gat_v2, torch.float16, 4, 32, 4)
     launch_messages(pna, torch.float32, 1, 128, 4)
     rule.why_no_kernels = checks.why_no_kernels
-    launch_elements(torch.float64 if sys.argv[1] == "90" else torch.float32)
+    if sys.argv[1] != "100":  # where the rule declines
+        launch_elements(torch.float64 if sys.argv[1] == "90" else torch.float32)
     launch_attention(torch.bfloat16, 128, 2)
     launch_attention(torch.float32, 24, 0)
     launch_tma()

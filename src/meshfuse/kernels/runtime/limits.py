@@ -46,6 +46,11 @@ def has_float64_tensor_cores(device: torch.device) -> bool:
     return device.type != "cuda" or torch.cuda.get_device_capability(device) == (9, 0)
 
 
+def compiles_float64_matmul(device: torch.device) -> bool:
+    """For sm_100, Triton 3.7 tries to put the sums in tensor memory, and fails."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 10
+
+
 def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1" and not Assumed.h100
 

@@ -20,7 +20,11 @@ from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.motion import closure
 from meshfuse.graph.values import example, fixed_size, tensor, tensors_in
-from meshfuse.kernels.runtime.limits import has_float64_tensor_cores, why_no_kernels
+from meshfuse.kernels.runtime.limits import (
+    compiles_float64_matmul,
+    has_float64_tensor_cores,
+    why_no_kernels,
+)
 from meshfuse.ops.concat_split import join
 from meshfuse.ops.elements import element_blocks, slot_writers
 from meshfuse.passes import profit
@@ -87,6 +91,8 @@ def _saved_bytes(region: Region) -> int:
 
 def _require_gain(region: Region, recording: Recording, plan: Schedule, context: Context) -> None:
     like, saved = tensor(region.results[0]), _saved_bytes(region)
+    if not compiles_float64_matmul(like.device):
+        raise Decline("Triton cannot compile a float64 matmul for this GPU")
     context.require_gain(
         has_float64_tensor_cores(like.device), "its matmuls need the float64 rate of a Hopper GPU"
     )
