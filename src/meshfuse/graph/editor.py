@@ -19,8 +19,6 @@ from meshfuse.graph.values import Size, example, fixed_size, is_tensor, tensor, 
 from meshfuse.ops.copies import snapshot
 from meshfuse.ops.views import columns
 
-_INHERITED = ("stack_trace", "nn_module_stack", "source_fn_stack", "custom")
-
 # A size as the graph can get at it: a number, a node that holds it, or an axis of a tensor.
 SizeSource = int | Node | tuple[Node, int]
 
@@ -103,7 +101,7 @@ class Editor:
         with self.graph.inserting_before(anchor):
             kind = "call_method" if isinstance(target, str) else "call_function"
             node = self.graph.create_node(kind, target, arguments, keywords)
-        node.meta.update({key: anchor.meta[key] for key in _INHERITED if key in anchor.meta})
+        node.meta.update(internals.place_in(anchor.meta))
         self.effects.add_pure(node, anchor)
         if like is None:
             values = list(map_arg(arguments, example))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from meshfuse import internals
 
@@ -44,6 +44,11 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
     elif isinstance(value, tuple | list):
         for item in value:
             yield from tensors_in(item)
+
+
+def has_backward(graph: Graph) -> bool:
+    results = (example(node) for node in graph.nodes if node.op.startswith("call"))
+    return any(part.requires_grad for result in results for part in tensors_in(result))
 
 
 def is_integer(node: Node) -> bool:

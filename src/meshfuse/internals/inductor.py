@@ -1,12 +1,14 @@
 """Inductor: its settings, its entry point, and hooks into its code generation."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 import torch
 from torch import fx
+
+from meshfuse.internals.patching import replaced
 
 GraphKind = Literal["inference", "forward", "backward"]
 GraphHook = Callable[[fx.GraphModule, GraphKind], AbstractContextManager[None]]
@@ -33,16 +35,6 @@ def inductor_flag(config: Mapping[str, Any], name: str) -> bool:
     return bool(config.get(name, getattr(defaults, name)))
 
 
-@contextmanager
-def _replaced(owner: type, name: str, value: Any) -> Iterator[None]:
-    original = vars(owner)[name]
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
-
-
 def keeping_order_of_resized_loops() -> AbstractContextManager[Any]:
     """Have a loop that gets new ranges still wait for the writes that it was to follow."""
     from torch._inductor.scheduler import SchedulerNode
@@ -56,14 +48,14 @@ def keeping_order_of_resized_loops() -> AbstractContextManager[Any]:
             node.add_fake_dep(dep)
         node.set_read_writes(node.read_writes.rename(node.mutation_renames))
 
-    return _replaced(SchedulerNode, "recompute_size_and_body", recompute_in_order)
+    return replaced(SchedulerNode, "recompute_size_and_body", recompute_in_order)
 
 
 def printing_operators_as(describe: Callable[[Any, Any, Any], str]) -> AbstractContextManager[Any]:
     """Have Inductor's log and errors show a call as `describe(target, args, kwargs)`."""
     from torch._inductor.exc import OperatorIssue
 
-    return _replaced(OperatorIssue, "operator_str", staticmethod(describe))
+    return replaced(OperatorIssue, "operator_str", staticmethod(describe))
 
 
 def compile_with_inductor(

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from meshfuse.internals.patching import replaced
 from meshfuse.internals.pytrees import map_tensors, tree_leaves
 
 # Where CUDA's autocast differs: these compute in float32, and those in their widest input's dtype.
@@ -42,8 +43,6 @@ def _widening(name: str) -> Callable[..., Any]:
 @contextmanager
 def meta_traced_on_cpu() -> Iterator[None]:
     """Sizes and numbers that depend on data stay in the graph, since no code could compute them."""
-    from unittest.mock import patch
-
     import torch._dynamo
     from torch._subclasses.meta_utils import MetaTensorDescriber
 
@@ -55,7 +54,7 @@ def meta_traced_on_cpu() -> Iterator[None]:
 
     captured = {"capture_dynamic_output_shape_ops": True, "capture_scalar_outputs": True}
     with ExitStack() as stack:
-        stack.enter_context(patch.object(MetaTensorDescriber, "describe_tensor", on_cpu))
+        stack.enter_context(replaced(MetaTensorDescriber, "describe_tensor", on_cpu))
         stack.enter_context(torch._dynamo.config.patch(captured))
         library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
         for name in (*_IN_FLOAT32, *_IN_THE_WIDEST):

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from torch import fx
 from torch.utils.checkpoint import CheckpointPolicy
 
+from meshfuse.internals.patching import replaced
+
 
 class Joint(NamedTuple):
     graph: fx.Graph
@@ -20,8 +22,7 @@ def choosing_saved_values(choose: Callable[[Joint, float], list[fx.Node]]) -> It
     """Have `choose` say what is saved for backward when `activation_memory_budget` is below 1."""
     from torch._functorch import partitioners
 
-    module: Any = partitioners
-    original = module.choose_saved_values_set
+    original = partitioners.choose_saved_values_set
 
     def chosen(joint: fx.Graph, facts: Any, memory_budget: float = 1) -> Any:
         if not 0 <= memory_budget < 1:
@@ -29,11 +30,8 @@ def choosing_saved_values(choose: Callable[[Joint, float], list[fx.Node]]) -> It
         parts = set(facts.required_fw_nodes), set(facts.tangents_closure)
         return choose(Joint(joint, *parts, original(joint, facts, 1)), memory_budget)
 
-    module.choose_saved_values_set = chosen
-    try:
+    with replaced(partitioners, "choose_saved_values_set", chosen):
         yield
-    finally:
-        module.choose_saved_values_set = original
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import GraphModule
 
 from meshfuse import internals
-from meshfuse.graph.values import example, tensors_in
+from meshfuse.graph.values import has_backward
 
 
 def _pack(pack: Callable[[Tensor], Any], tensor: Tensor) -> tuple[Any, tuple[int, ...]]:
@@ -48,6 +48,4 @@ def keep_saved_strides(module: GraphModule, compiled: Callable[..., Any]) -> Cal
             return compiled(*given)
 
     internals.store_as(call, compiled)
-    results = (example(node) for node in module.graph.nodes if node.op.startswith("call"))
-    has_backward = any(part.requires_grad for result in results for part in tensors_in(result))
-    return call if has_backward else compiled
+    return call if has_backward(module.graph) else compiled

@@ -21,7 +21,7 @@ from meshfuse.compiler.second_order.masks import chance, dropouts, with_masks
 from meshfuse.graph.calls import as_call, call_named, target_name
 from meshfuse.graph.decisions import source_line
 from meshfuse.graph.effects import Effects, draws_at_random, subgraphs, why_beyond_analysis
-from meshfuse.graph.values import example, tensors_in
+from meshfuse.graph.values import example, has_backward, tensors_in
 from meshfuse.internals import Slot
 
 KEEP_OUT = "Keep that call out of the graph with torch.compiler.disable."
@@ -238,6 +238,4 @@ class Replay:
 
 def replay_of(module: GraphModule, backend: Callable[..., Any]) -> Replay | None:
     """None for a graph that has no backward."""
-    results = (example(node) for node in module.graph.nodes if node.op.startswith("call"))
-    has_backward = any(part.requires_grad for result in results for part in tensors_in(result))
-    return Replay(module, backend) if has_backward else None
+    return Replay(module, backend) if has_backward(module.graph) else None

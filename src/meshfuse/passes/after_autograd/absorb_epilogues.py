@@ -101,7 +101,7 @@ def _absorb_column_sum(total: Node) -> bool:
     if has_members:  # each has a row of sums
         rows = emit(total, aten.view.default, sums, [-1, int(matrix.shape[1])])
         sums = emit(total, aten.sum.dim_IntList, rows, [0])
-        sums = emit(total, torch.ops.prims.convert_element_type.default, sums, dtype)
+        sums = emit(total, CAST, sums, dtype)
     if given.get("keepdim"):
         sums = emit(total, aten.unsqueeze.default, sums, 0)
     replace(total, sums, total)

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch.fx import Node
 
+from meshfuse.graph.calls import target_name
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.recognise.attention import Attention, as_attention, varies_by_pair
 from meshfuse.graph.recognise.masks import origin
@@ -17,7 +18,7 @@ from meshfuse.passes.simplify.attention import dense, sparse
 
 def _kernels_are_restricted(node: Node) -> bool:
     """Whether `sdpa_kernel` is in force. The kernels that it allows may refuse our call."""
-    names = (getattr(other.target, "__name__", "") for other in node.graph.nodes)
+    names = map(target_name, node.graph.nodes)
     return not torch.backends.cuda.math_sdp_enabled() or "_sdpa_kernel" in names
 
 
