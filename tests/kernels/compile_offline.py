@@ -21,7 +21,7 @@ from meshfuse.graph.decisions import Record
 from meshfuse.kernels.attention import plan as mask_plans
 from meshfuse.kernels.attention.backward import attend_backward
 from meshfuse.kernels.attention.forward import attend as attend_listed
-from meshfuse.kernels.graph import last_writer, plan, segments, sort
+from meshfuse.kernels.graph import last_writer, plan, ranges, segments, sort
 from meshfuse.kernels.matmul import activation_backward, epilogue, shared_input_linears, strided
 from meshfuse.kernels.norm import backward, forward
 from meshfuse.ops.layer import MAX_DEPTH
@@ -98,6 +98,8 @@ def launch_all(dtype, width, activation):
     grads = {"weight": row, "grad_out": edges, "grad_sums": nodes, "index": index}
     wanted = backward.Gradients(edges, None, edges, *sums)
     backward.norm_backward(wanted, edges, statistics, True, **grads)
+    normalised = ranges.Rows(edges, weight=row, bias=row, eps=1e-5, centre=True)
+    ranges.range_sum(normalised, 0, 128, items, nodes, segments.allocate_partials(edges), False)
     if width > MAX_DEPTH:
         return
     gathered = {"bias": row, "addends": [nodes, nodes], "indices": [index, index]}

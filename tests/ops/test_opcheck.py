@@ -9,6 +9,7 @@ from support import DEVICE, EDGES, NODES, WIDTH, check, index, rand, weight
 import meshfuse.compiler.backend  # noqa: F401  (registers them all)
 from meshfuse import internals
 from meshfuse.kernels.runtime.launch import rehearsing
+from meshfuse.ops.ranges import Program, Step
 from meshfuse.ops.registration import LAUNCHERS
 
 ops = torch.ops.meshfuse
@@ -53,6 +54,12 @@ def mlp():
 def norm():
     operands = edges(True), edges(True), 1, vector(True), vector(True), 1e-5, True, 0, edges(True)
     return *operands, F32, plan(), [NODES, WIDTH], F32, False, True
+
+
+def sum_in_ranges():
+    product = Step("aten.mm", [{"value": 0}, {"value": 1}], [0])
+    program = Program([product], [{"value": 2}], False, WIDTH, "float32", 64)
+    return *plan()[1:], NODES, program.text(), [], [edges()], [square()]
 
 
 def norm_forward():
@@ -189,6 +196,7 @@ ARGUMENTS = {
     "norm_forward": norm_forward,
     "norm_backward": norm_backward,
     "norm": norm,
+    "sum_in_ranges": sum_in_ranges,
     "functional_norm": lambda: (edges(True), [WIDTH], vector(True), vector(True), 1e-5, True),
 }
 # Only ever added to graphs that autograd has traced. It refuses to trace a view that is not ATen's.

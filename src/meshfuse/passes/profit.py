@@ -114,6 +114,14 @@ FOLD_MAX_HEAD = 256
 
 MATMUL_MIN_SAVING = 4 << 20  # in bytes moved; less is within the error of `ops/axes.py`'s estimates
 
+# ranges
+
+RANGE_BYTES = 192 << 20  # of the widest tensor of one range
+RANGE_THIN_SHARE = 1 / 8  # of that tensor's width; such an input is permuted whole
+# A wider input is copied range by range, which costs a pass over it. So its tensors have to be
+# large enough to decide whether a mesh fits.
+RANGE_MIN_BYTES_WITH_COPY = 4 << 30
+
 # casts
 
 CASTS_MIN_COUNT = 8  # in one launch
