@@ -21,6 +21,7 @@ from meshfuse.graph.decisions import Record
 from meshfuse.kernels.attention import plan as mask_plans
 from meshfuse.kernels.attention.backward import attend_backward
 from meshfuse.kernels.attention.forward import attend as attend_listed
+from meshfuse.kernels.attention.tiles import Arithmetic
 from meshfuse.kernels.graph import last_writer, plan, ranges, segments, sort
 from meshfuse.kernels.matmul import activation_backward, epilogue, shared_input_linears, strided
 from meshfuse.kernels.norm import backward, forward
@@ -222,10 +223,12 @@ def launch_attention(dtype, size, parts):
     listed, bits = (torch.empty(1, 1, 2, 128, dtype=t) for t in (torch.int32, torch.int64))
     plan, saved = (order, counts, listed, bits), (torch.empty(q.shape), torch.empty(q.shape[:3]))
     mask_plans.summarise(words)
-    mask_plans.list_keys(words, order[0], mask_plans.unite(words, order[0])[0], order, 70, plan[1:])
+    unions, is_wanted = mask_plans.unite(words, order[0])[0], torch.tensor(True)
+    mask_plans.list_keys(words, order[0], unions, order, is_wanted, 70, plan[1:])
     mask_plans.as_bias(words, 70, dtype)
-    attend_listed((q, k, v), plan, 0.1, parts, saved)
-    attend_backward((q, k, v), grad, saved, (plan, plan), order, 0.1, parts, grads)
+    how = Arithmetic(0.1, parts, is_added=bool(parts), is_spelled_out=not parts)
+    attend_listed((q, k, v), plan, order, how, saved)
+    attend_backward((q, k, v), grad, saved, (plan, plan), order, how, grads)
 
 
 if __name__ == "__main__":

@@ -94,7 +94,7 @@ def attention(grad=False):
 
 
 def attention_forward():
-    return *attention(), None, mask_plan(), 0.25, F32, 0, EDGES, False
+    return *attention(), None, mask_plan(), 0.25, F32, 0, EDGES, True, False
 
 
 def attention_backward():
@@ -189,8 +189,9 @@ ARGUMENTS = {
     "slot_writers": lambda: (index(), NODES),
     "mask_plan": lambda: (mask(), None, [], 1.0, True),
     "list_mask": lambda: (mask_plan()[0], EDGES, None, None, 1.0),
+    "await_lists": lambda: (torch.ones((), dtype=torch.bool, device=DEVICE), False),
     "moderate_bias": lambda: (edges(),),
-    "masked_attention": lambda: (*attention(True), [], None, mask_plan(), 0.25, F32, 0, ""),
+    "masked_attention": lambda: (*attention(True), [], None, mask_plan(), 0.25, F32, 0, True, ""),
     "attention_forward": attention_forward,
     "attention_backward": attention_backward,
     "norm_forward": norm_forward,

@@ -9,6 +9,9 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from torch import Tensor
+
+from meshfuse import internals
 from meshfuse.kernels.runtime.limits import MAX_PROGRAMS
 
 # Multiply-adds in the time of one byte, for elements of 2 and of 4 bytes. Measured on an H100.
@@ -46,11 +49,24 @@ class Layout(NamedTuple):
     def stride(self, letter: str) -> int:
         return self.strides[self.letters.index(letter)] if letter in self.letters else 0
 
+    @property
+    def order(self) -> str:
+        """The letters from the outermost in memory to the innermost."""
+        return "".join(self.letters[at] for at in axes_in_memory(self.shape, self.strides))
 
-def memory_order(letters: str, strides: Sequence[int]) -> str:
-    """From the outermost to the innermost. An expanded axis counts as outermost."""
-    ranked = sorted(zip(letters, strides, strict=True), key=lambda pair: -(pair[1] or math.inf))
-    return "".join(letter for letter, _ in ranked)
+
+def axes_in_memory(shape: Sequence[int], strides: Sequence[int]) -> list[int]:
+    """From the outermost to the innermost. An expanded axis counts as outermost.
+
+    An axis of length one comes after another of its stride, so that a dense tensor in this order
+    has the same strides.
+    """
+    return sorted(range(len(shape)), key=lambda at: (-(strides[at] or math.inf), shape[at] == 1))
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """Its `axes_in_memory`, at the present values of any symbolic sizes."""
+    return axes_in_memory(*map(internals.size_hints, (tensor.shape, tensor.stride())))
 
 
 class Axis(NamedTuple):

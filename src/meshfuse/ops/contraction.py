@@ -24,7 +24,7 @@ def letters_of(equation: str) -> list[str]:
 
 
 def order_of(tensor: Tensor, letters: str) -> str:
-    return memory_order(letters, internals.size_hints(tensor.stride()))
+    return "".join(letters[axis] for axis in memory_order(tensor))
 
 
 def lined_up(tensor: Tensor, letters: str, wanted: str) -> Tensor:

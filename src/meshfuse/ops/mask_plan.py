@@ -35,7 +35,7 @@ class MaskPlan(NamedTuple):
     words: Tensor  # int32 [batch, heads, queries, keys / 32]: the mask itself
     is_blind: Tensor  # bool [batch, heads, queries]: whether the query sees no key
     is_sparse: Tensor  # one bool on the CPU; if it is false, the lists are not filled
-    addresses: Tensor | None  # int32 [batch, keys]: each key's row in a band's table, or -1
+    addresses: Tensor | None  # int32 [batch * keys]: each key's row in a band's table, or -1
     by_query: Lists
     by_key: Lists | None
 
@@ -68,7 +68,7 @@ def _allocate(words: Tensor, keys: int, *_: Any) -> tuple[Tensor, ...]:
     tiles, capacity = ((size + MASK_TILE - 1) // MASK_TILE for size in (queries, keys))
     return (
         words.new_empty((*leading, queries), dtype=torch.bool),
-        torch.empty((), dtype=torch.bool, device="cpu"),
+        words.new_empty((), dtype=torch.bool),
         words.new_empty((*leading, queries)),
         words.new_empty((*leading, tiles)),
         words.new_empty((*leading, tiles, capacity * MASK_TILE)),
@@ -81,7 +81,6 @@ def _allocate(words: Tensor, keys: int, *_: Any) -> tuple[Tensor, ...]:
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _allocate,
     only_launches=False,
-    waits=True,
 )
 def list_mask(
     outputs: tuple[Tensor, ...],
@@ -91,33 +90,37 @@ def list_mask(
     is_wanted: Tensor | None,
     max_share: float,
 ) -> None:
-    """Give up if the tiles would list more than `max_share` of the keys.
-
-    Only the host can choose between our kernels and PyTorch's, so here it waits for the GPU.
-    """
+    """Give up if the tiles would list more than `max_share` of the keys. The GPU decides that."""
     from meshfuse.kernels.attention import plan
 
-    is_blind, is_sparse, order, counts, listed, bits = outputs
-    words, asks = words.flatten(0, 1), max_share < 1
+    is_blind, is_listed, order, counts, listed, bits = outputs
+    words = words.contiguous().flatten(0, 1)  # Inductor may have padded its strides
     degrees, signatures = plan.summarise(words)
     torch.eq(degrees.view_as(is_blind), 0, out=is_blind)
-    is_sparse.fill_(False)
-    if (asks or (is_wanted is not None and is_wanted.is_cuda)) and internals.is_capturing(words):
-        return
-    if is_wanted is not None and not is_wanted:
-        return
-    if asks and int(degrees.sum()) > max_share * degrees.numel() * keys:
-        return
     own = torch.arange(words.shape[1], dtype=torch.int32, device=words.device).repeat(len(words), 1)
     alike = signatures.argsort(stable=True).int()
     (own_unions, own_size), (unions, size) = plan.unite(words, own), plan.unite(words, alike)
-    if asks and int(torch.minimum(own_size, size)) > max_share * counts.numel() * keys:
-        return
+    torch.le(torch.minimum(own_size, size), round(max_share * counts.numel() * keys), out=is_listed)
+    if is_wanted is not None:
+        is_listed &= is_wanted
     is_shorter = size < own_size
     torch.where(is_shorter, alike, own, out=order.view_as(own))
     unions = torch.where(is_shorter, unions, own_unions)
-    plan.list_keys(words, order, unions, addresses, keys, (counts, listed, bits))
-    is_sparse.fill_(True)
+    plan.list_keys(words, order, unions, addresses, is_listed, keys, (counts, listed, bits))
+
+
+@kernel_operator(
+    "(Tensor is_listed, bool is_certain) -> Tensor",
+    lambda *_: torch.empty((), dtype=torch.bool, device="cpu"),
+    only_launches=False,
+    waits=True,
+)
+def await_lists(is_sparse: Tensor, is_listed: Tensor, is_certain: bool) -> None:
+    """Only the host can choose between our kernels and PyTorch's, so here it waits for the GPU.
+
+    That is once for a plan, when all of the plan's kernels have been launched.
+    """
+    is_sparse.fill_(is_certain or (not internals.is_capturing(is_listed) and bool(is_listed)))
 
 
 def _follow(step: list[Any], rows: Tensor) -> Tensor:
@@ -159,10 +162,12 @@ def mask_plan(
     if band is not None:
         rows = torch.arange(math.prod(table), dtype=torch.int32, device=mask.device)
         addresses = _follow(json.loads(band), rows.view(*table[:-1], 1, table[-1], 1))
-        addresses = addresses.flatten(1).contiguous()
         mask = mask.expand(addresses.shape[0], -1, -1, -1)
-    words = _pack(mask)
-    plan = [words, *list_mask(words, mask.shape[3], addresses, is_binary, max_share)]
+        addresses = addresses.flatten().contiguous()  # Inductor may pad the rows of a matrix
+    words, is_certain = _pack(mask), is_binary is None and max_share >= 1
+    is_blind, is_listed, *lists = list_mask(words, mask.shape[3], addresses, is_binary, max_share)
     if with_backward:
-        plan += list_mask(_pack(mask.mT), mask.shape[2], None, plan[2], 1.0)[2:]
+        _, is_listed, *by_key = list_mask(_pack(mask.mT), mask.shape[2], None, is_listed, 1.0)
+        lists += by_key
+    plan = [words, is_blind, await_lists(is_listed, is_certain), *lists]
     return plan if addresses is None else [*plan, addresses]

@@ -22,7 +22,14 @@ class Formula(NamedTuple):
     dtype: torch.dtype  # of the result
     parts: int  # see `kernels.attention.tiles.add_weighted`
     keys: int
+    is_added: bool  # whether the mask is added to the scores, or replaces some
     is_spelled_out: bool
+
+    @property
+    def arithmetic(self) -> Any:
+        from meshfuse.kernels.attention.tiles import Arithmetic
+
+        return Arithmetic(self.scale, self.parts, self.is_added, self.is_spelled_out)
 
 
 _HUGE = 1e30
@@ -31,7 +38,7 @@ _HUGE = 1e30
 _biases: WeakIdKeyDictionary = WeakIdKeyDictionary()
 _OPERANDS = (
     "Tensor q, Tensor k, Tensor v, Tensor? bias, Tensor[] plan, float scale, ScalarType dtype,"
-    " int parts, SymInt keys, bool is_spelled_out"
+    " int parts, SymInt keys, bool is_added, bool is_spelled_out"
 )
 
 
@@ -74,6 +81,7 @@ def _for_pytorch(
 
     q, k, v = operands
     if (rows := plan.addresses) is not None:
+        rows = rows.view(len(q), -1)
         k, v = (
             table[0]
             .transpose(0, 1)[rows]
@@ -85,13 +93,17 @@ def _for_pytorch(
     return q, k, v, _dense_bias(bias, plan, formula).expand(*q.shape[:3], -1)
 
 
+def _is_sparse(*arguments: Any) -> bool:
+    return bool(MaskPlan.read(arguments[-1 - len(Formula._fields)]).is_sparse)
+
+
 def _allocate_forward(q: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     formula = Formula(*arguments[4:])
     return _empty_rows(q, q.shape[2], formula.dtype), q.new_empty(q.shape[:3], dtype=torch.float32)
 
 
 @kernel_operator(
-    f"({_OPERANDS}) -> (Tensor, Tensor)", _allocate_forward, only_launches=False, waits=True
+    f"({_OPERANDS}) -> (Tensor, Tensor)", _allocate_forward, only_launches=_is_sparse, waits=True
 )
 def attention_forward(outputs: tuple[Tensor, Tensor], *arguments: Any) -> None:
     from meshfuse.kernels.attention.forward import attend
@@ -100,7 +112,9 @@ def attention_forward(outputs: tuple[Tensor, Tensor], *arguments: Any) -> None:
     plan, formula = MaskPlan.read(flat), Formula(*rest)
     out, log_totals = outputs[0].transpose(1, 2), outputs[1]
     if plan.is_sparse:
-        attend((q, k, v), tuple(plan.by_query), formula.scale, formula.parts, (out, log_totals))  # type: ignore[arg-type]
+        attend(
+            (q, k, v), tuple(plan.by_query), plan.addresses, formula.arithmetic, (out, log_totals)
+        )
     else:
         dense = _for_pytorch((q, k, v), bias, plan, formula)
         results = internals.dense_attention(*dense, formula.scale)
@@ -116,7 +130,7 @@ def _allocate_backward(_grad: Tensor, _out: Tensor, _totals: Tensor, *arguments:
 @kernel_operator(
     f"(Tensor grad, Tensor out, Tensor log_totals, {_OPERANDS}) -> (Tensor, Tensor, Tensor)",
     _allocate_backward,
-    only_launches=False,
+    only_launches=_is_sparse,
     waits=True,
 )
 def attention_backward(outputs: tuple[Tensor, ...], grad: Tensor, *arguments: Any) -> None:
@@ -129,8 +143,7 @@ def attention_backward(outputs: tuple[Tensor, ...], grad: Tensor, *arguments: An
     if plan.is_sparse:
         assert plan.by_key is not None
         saved, lists = (out, log_totals), (tuple(plan.by_query), tuple(plan.by_key))
-        how = plan.addresses, formula.scale, formula.parts
-        attend_backward((q, k, v), grad, saved, lists, *how, grads)
+        attend_backward((q, k, v), grad, saved, lists, plan.addresses, formula.arithmetic, grads)
     else:
         dense = _for_pytorch((q, k, v), bias, plan, formula)
         given = grad.to(formula.dtype), *dense, out, log_totals, formula.scale
@@ -178,7 +191,7 @@ def _as_rows(table: Tensor) -> Tensor:
 
 @fused_operator(
     "(Tensor q, Tensor k, Tensor v, Tensor[] tables, Tensor? bias, Tensor[] plan, float scale,"
-    " ScalarType dtype, int parts, str nan_in) -> Tensor"
+    " ScalarType dtype, int parts, bool is_added, str nan_in) -> Tensor"
 )
 @without_autocast
 def masked_attention(
@@ -191,6 +204,7 @@ def masked_attention(
     scale: float,
     dtype: torch.dtype,
     parts: int,
+    is_added: bool,
     nan_in: str,
 ) -> Tensor:
     """A query that sees no key gets zeros, as from `scaled_dot_product_attention`.
@@ -199,7 +213,7 @@ def masked_attention(
     this reaches: "o" for the result, and "q", "k" and "v" for the gradients.
     """
     rows = map(_as_rows, tables) if tables else (k.detach(), v.detach())
-    formula = Formula(scale, dtype, parts, k.shape[2], bool(nan_in))
+    formula = Formula(scale, dtype, parts, k.shape[2], is_added, bool(nan_in) or not is_added)
     bias = None if bias is None else as_matrices(bias)
     out: Tensor = _Attention.apply(formula, nan_in, q, k, v, *rows, bias, *plan)
     return out.transpose(1, 2)

@@ -43,15 +43,21 @@ def _define_opaque(
 
 
 def kernel_operator(
-    schema: str, allocate: Callable[..., Any], *, only_launches: bool = True, waits: bool = False
+    schema: str,
+    allocate: Callable[..., Any],
+    *,
+    only_launches: bool | Callable[..., bool] = True,
+    waits: bool = False,
 ) -> Callable[[Operator], Operator]:
     """Register `fill(outputs, *arguments)`, where `outputs = allocate(*arguments)`.
 
     `allocate` is also the operator's fake implementation, so the two cannot disagree. If `fill`
     writes its outputs by our kernels alone, its calls are replayed (see `kernels.runtime.replay`).
+    Where that holds only for some calls, `only_launches` is a test of the arguments.
     If it `waits` for a value to choose its kernels by, Inductor keeps it out of CUDA graphs.
     """
     tags = [torch.Tag.cudagraph_unsafe] * waits
+    test = only_launches if callable(only_launches) else None
 
     def register(fill: Operator) -> Operator:
         def as_written(*arguments: Any) -> Any:
@@ -68,12 +74,12 @@ def kernel_operator(
             if device >= 0 and device != internals.current_gpu():
                 with torch.cuda.device(device):  # Triton launches on the current device
                     return run(*arguments)
-            return (
-                replayed(device, arguments) if replayed and device >= 0 else as_written(*arguments)
-            )
+            if replayed and device >= 0 and (test is None or test(*arguments)):
+                return replayed(device, arguments)
+            return as_written(*arguments)
 
         operator = _define_opaque(fill.__name__, schema, run, allocate, *tags)
-        if only_launches:
+        if only_launches is True:
             LAUNCHERS[operator] = as_written
         return operator
 

@@ -1,4 +1,5 @@
 import math
+import warnings
 
 import pytest
 import torch
@@ -72,7 +73,7 @@ def chosen(q, k, v, mask):
 
 
 def added(q, k, v, mask):
-    return torch.softmax((q * 0.25) @ k.transpose(1, 2) + as_bias(mask, q.dtype)[None], -1) @ v
+    return torch.softmax((q * 0.25) @ k.transpose(-2, -1) + as_bias(mask, q.dtype)[None], -1) @ v
 
 
 def zeroed(q, k, v, mask):
@@ -103,7 +104,7 @@ def test_spellings_and_a_query_that_sees_nothing(fn, dense_calls):
     assert not dense_calls
 
 
-@pytest.mark.parametrize("fn", [sdpa, filled])
+@pytest.mark.parametrize("fn", [sdpa, added])
 def test_each_call_looks_at_its_own_mask(fn, dense_calls):
     backend, mask = Traced(), sparse_mask()
     for is_dense in (False, True):
@@ -222,6 +223,58 @@ def test_a_query_with_one_key_has_no_gradient():
 
 def test_inductor_builds_it():
     assert_same(filled, [*operands(1), sparse_mask()], compile_for_real)
+
+
+def test_a_band_whose_mask_and_addresses_inductor_pads():
+    """On a GPU it aligns the strides of any large tensor that it computes."""
+    padding = {"disable_padding_cpu": False, "padding_stride_threshold": 16}
+    blocks = [rand(1, 2, 1, 30, SIZE) for _ in "qkv"]
+    given = [*blocks, sparse_mask(2, 1, queries=30, keys=90, seen=20)]
+    assert_same(banded, given, lambda fn: compile_for_real(fn, options=FORCE | padding))
+
+
+def finite_places(fn, given, cotangent):
+    given = [each.clone().requires_grad_(each.is_floating_point()) for each in given]
+    out = fn(*given)
+    grads = torch.autograd.grad(out, given[:3], cotangent.to(out).view_as(out))
+    return [each.isfinite() for each in (out, *grads)]
+
+
+@pytest.mark.filterwarnings("ignore:.*(invalid value|All-NaN|overflow):RuntimeWarning")
+@pytest.mark.parametrize("fn", [sdpa, added, filled, banded])
+def test_nan_and_infinity_reach_what_they_reach_in_eager(fn):
+    """In float64, since PyTorch's float32 kernel for a GPU turns an infinite key into NaN."""
+    is_banded, compiled = fn is banded, torch.compile(fn, backend=Traced())
+    mask = sparse_mask(queries=20, keys=60 if is_banded else 70, seen=12)
+    shapes = [(1, 2, 1, 20)] * 4 if is_banded else [(1, 2, rows) for rows in (20, 70, 70, 20)]
+    seen, unseen = (int(flags.nonzero()[0]) % 20 for flags in (mask.any(0), ~mask.any(0)))
+    mask[:, unseen::20] = False
+    mask[:, unseen + 1] |= ~mask.any(1)
+    for operand, row, value in [
+        (0, 3, math.nan),
+        (1, unseen, math.nan),
+        (1, unseen, math.inf),  # harmless to the queries that make it -inf
+        (1, seen, -math.inf),
+        (2, unseen, math.inf),
+        (3, 3, math.inf),  # in the result's gradient
+    ]:
+        given = [rand(*shape, SIZE, grad=False) for shape in shapes]
+        given[operand][0, 1, ..., row, 5] = value
+        ours = finite_places(compiled, [*given[:3], mask], given[3])
+        eager = finite_places(fn, [*(each.double() for each in given[:3]), mask], given[3])
+        assert not all(each.all() for each in eager)
+        torch.testing.assert_close(
+            ours, eager, msg=lambda text, at=(operand, value): f"{at} {text}"
+        )
+
+
+def test_a_mask_that_replaces_scores_keeps_a_masked_nan_out_even_if_it_is_dense():
+    q, k, v = operands(grad=False)
+    mask = (torch.arange(KEYS, device=DEVICE) != 7).repeat(QUERIES, 1)
+    k[7] = math.nan
+    with warnings.catch_warnings(action="ignore"):
+        ours = torch.compile(filled, backend=Traced())(q, k, v, mask)
+    torch.testing.assert_close(ours, filled(q, k, v, mask))
 
 
 def test_queries_in_no_order_are_sorted_into_patches():

@@ -12,8 +12,9 @@ import torch
 
 from meshfuse import internals
 from meshfuse.compiler.second_order.keeping import KEPT, Keeper
-from meshfuse.compiler.second_order.replay import KEEP_OUT, Product, Replay, memory_order, refusal
+from meshfuse.compiler.second_order.replay import KEEP_OUT, Product, Replay, refusal
 from meshfuse.internals import Slot
+from meshfuse.ops.axes import memory_order
 from meshfuse.passes.lower.prologue import Prologue
 
 

@@ -23,6 +23,7 @@ from meshfuse.graph.decisions import source_line
 from meshfuse.graph.effects import Effects, draws_at_random, subgraphs, why_beyond_analysis
 from meshfuse.graph.values import example, has_backward, tensors_in
 from meshfuse.internals import Slot
+from meshfuse.ops.axes import memory_order
 
 KEEP_OUT = "Keep that call out of the graph with torch.compiler.disable."
 _KNOWN_PACKAGES = ("torch", "meshfuse", "_operator", "builtins", "math")
@@ -116,11 +117,6 @@ class _Run(Interpreter):
         if target == "item" and not isinstance(args[0], Tensor):
             return args[0]
         return super().call_method(target, args, kwargs)
-
-
-def memory_order(tensor: Tensor) -> list[int]:
-    """Its axes, from the outermost in memory."""
-    return sorted(range(tensor.ndim), key=tensor.stride().__getitem__, reverse=True)
 
 
 def _differentiated(slot: Slot, inputs: Any, results: Any) -> Tensor:

@@ -4,32 +4,42 @@ A tile of queries sums over the keys that it lists, and a tile of keys over the 
 lists. The gradient of a score is `weight * (grad . value - mean)`, where `mean = grad . out`.
 """
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from meshfuse.kernels.attention import tiles
+from meshfuse.kernels.attention.non_finite import spread_backward, taint
 from meshfuse.kernels.attention.tiles import (
     LOG2_E,
     TILE,
+    Arithmetic,
     add_weighted,
     claim_tile,
     head_of,
     inner_products,
+    launch_tiles,
     load_rows,
     seen_pairs,
     store_rows,
 )
-from meshfuse.kernels.runtime.launch import launch
+from meshfuse.kernels.runtime.replay import scratch
 
 
 @triton.jit
-def score_gradients(weights: tl.tensor, slopes: tl.tensor, PARTS: tl.constexpr) -> tl.tensor:
+def score_gradients(
+    weights: tl.tensor,
+    slopes: tl.tensor,
+    is_seen: tl.tensor,
+    PARTS: tl.constexpr,
+    ADDED: tl.constexpr,
+) -> tl.tensor:
     """A query's only key has none. Its slope is a rounding error, which float32 would show."""
-    products = weights * slopes
     if PARTS == 0:
-        products = tl.where(weights > 0.999999, 0.0, products)
+        weights = tl.where(weights > 0.999999, 0.0, weights)
+    products = weights * slopes
+    if not ADDED:  # a score that the mask replaced has none either, even if its slope is NaN
+        products = tl.where(is_seen, products, 0.0)
     return products
 
 
@@ -43,6 +53,7 @@ def query_gradient_kernel(
     grad_q: tl.tensor,
     log_totals: tl.tensor,
     means: tl.tensor,
+    marks: tl.tensor,
     plan: tl.tuple,
     strides: tl.tuple,
     sizes: tl.tuple,
@@ -51,6 +62,7 @@ def query_gradient_kernel(
     PADDED: tl.constexpr,
     STEP: tl.constexpr,
     PARTS: tl.constexpr,
+    ADDED: tl.constexpr,
 ) -> None:
     batch, head, query, own = claim_tile(plan, sizes)
     count, listed, bits = own
@@ -61,15 +73,19 @@ def query_gradient_kernel(
     line = (batch * sizes[0] + head) * sizes[1]
     mean = tl.sum(grads.to(tl.float32) * results.to(tl.float32), 1)
     tl.store(means + line + query, mean, query >= 0)
+    # The mean stands for the result and its gradient, and through the result for q and v.
+    tl.store(marks + tl.program_id(0), tl.sum(taint(mean)))
     log_total = tl.load(log_totals + line + query, query >= 0, 0.0)
     total = tl.zeros((TILE, PADDED), tl.float32)
     for start in range(0, count, STEP):
         key = tl.load(listed + start + tl.arange(0, STEP))
         rows = load_rows(keys, key, SIZE, PADDED)
         weights = tl.exp2(inner_products(queries, rows) * (scale * LOG2_E) - log_total[:, None])
-        weights = tl.where(seen_pairs(bits, start, STEP), weights, 0.0)
+        is_seen = seen_pairs(bits, start, STEP)
+        weights = tl.where(is_seen, weights, 0.0)
         slopes = inner_products(grads, load_rows(values, key, SIZE, PADDED)) - mean[:, None]
-        total = add_weighted(total, score_gradients(weights, slopes, PARTS), rows, PARTS)
+        of_scores = score_gradients(weights, slopes, is_seen, PARTS, ADDED)
+        total = add_weighted(total, of_scores, rows, PARTS)
     store_rows(head_of(grad_q, strides[5], batch, head), query, total * scale, SIZE)
 
 
@@ -84,6 +100,7 @@ def key_gradient_kernel(
     log_totals: tl.tensor,
     means: tl.tensor,
     addresses: tl.tensor,
+    marks: tl.tensor,
     plan: tl.tuple,
     strides: tl.tuple,
     sizes: tl.tuple,
@@ -93,6 +110,7 @@ def key_gradient_kernel(
     PADDED: tl.constexpr,
     STEP: tl.constexpr,
     PARTS: tl.constexpr,
+    ADDED: tl.constexpr,
 ) -> None:
     batch, head, key, own = claim_tile(plan, sizes)
     count, listed, bits = own
@@ -101,6 +119,7 @@ def key_gradient_kernel(
         address = tl.load(addresses + batch * sizes[1] + key, key >= 0, -1)
     keys = load_rows(head_of(k, strides[1], batch, head), address, SIZE, PADDED)
     values = load_rows(head_of(v, strides[2], batch, head), address, SIZE, PADDED)
+    tl.store(marks + tl.program_id(0), tl.sum(taint(keys)))
     all_queries = head_of(q, strides[0], batch, head)
     all_grads = head_of(grad, strides[3], batch, head)
     line = (batch * sizes[0] + head) * queries
@@ -113,11 +132,13 @@ def key_gradient_kernel(
         log_total = tl.load(log_totals + line + query, query >= 0, 0.0)
         mean = tl.load(means + line + query, query >= 0, 0.0)
         weights = tl.exp2(inner_products(keys, rows) * (scale * LOG2_E) - log_total[None, :])
-        weights = tl.where(seen_pairs(bits, start, STEP), weights, 0.0)
+        is_seen = seen_pairs(bits, start, STEP)
+        weights = tl.where(is_seen, weights, 0.0)
         # The weights are positive, so their rounding errors cancel nothing and one part is enough.
         of_values = add_weighted(of_values, weights, grads, 1 if PARTS else 0)
         slopes = inner_products(values, grads) - mean[None, :]
-        of_keys = add_weighted(of_keys, score_gradients(weights, slopes, PARTS), rows, PARTS)
+        of_scores = score_gradients(weights, slopes, is_seen, PARTS, ADDED)
+        of_keys = add_weighted(of_keys, of_scores, rows, PARTS)
     store_rows(head_of(grad_k, strides[4], batch, head), key, of_keys * scale, SIZE)
     store_rows(head_of(grad_v, strides[5], batch, head), key, of_values, SIZE)
 
@@ -128,31 +149,15 @@ def attend_backward(
     saved: tuple[Tensor, Tensor],
     plans: tuple[tuple[Tensor, ...], tuple[Tensor, ...]],
     addresses: Tensor | None,
-    scale: float,
-    parts: int,
+    how: Arithmetic,
     outputs: tuple[Tensor, Tensor, Tensor],
 ) -> None:
     """`saved` are forward's outputs, and `plans` those of the mask and of its transpose."""
-    given = q, *_ = tuple(map(tiles.readable, (*operands, grad)))
-    (out, log_totals), (by_query, by_key), (grad_q, grad_k, grad_v) = saved, plans, outputs
-    batch, heads, queries, size = q.shape
-    out, means = tiles.readable(out), torch.empty_like(log_totals)
-
-    def run(kernel: object, name: str, tensors: tuple[object, ...], *counts: object) -> None:
-        tuning, plan = tiles.choose_tuning(name, size, parts), plans[name == "keys"]
-        launch(
-            kernel,
-            batch * heads * plan[1].shape[2],
-            (*given, *tensors, plan),
-            (*counts, scale),
-            (size, tiles.padded_size(q), tuning.step, parts),
-            num_warps=tuning.warps,
-            num_stages=tuning.stages,
-        )
-
-    sizes = tiles.plan_sizes(by_query[1], by_query[2], heads, queries)
-    tensors: tuple[object, ...] = out, grad_q, log_totals, means
-    run(query_gradient_kernel, "queries", tensors, tiles.strides(*given, out, grad_q), sizes)
-    sizes = tiles.plan_sizes(by_key[1], by_key[2], heads, grad_k.shape[2])
-    tensors = grad_k, grad_v, log_totals, means, addresses
-    run(key_gradient_kernel, "keys", tensors, tiles.strides(*given, grad_k, grad_v), sizes, queries)
+    given = q, k, _, grad = tuple(map(tiles.readable, (*operands, grad)))
+    (out, log_totals), (by_query, by_key), (grad_q, *of_keys) = saved, plans, outputs
+    sums = log_totals, scratch(log_totals, *log_totals.shape)  # and the means
+    matrices = *given, tiles.readable(out), grad_q
+    query_marks = launch_tiles(query_gradient_kernel, "queries", matrices, sums, by_query, (), how)
+    matrices, others, counts = (*given, *of_keys), (*sums, addresses), (q.shape[2],)
+    key_marks = launch_tiles(key_gradient_kernel, "keys", matrices, others, by_key, counts, how)
+    spread_backward((q, k, grad, *outputs), (*others, query_marks, key_marks), how)

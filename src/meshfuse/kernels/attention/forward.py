@@ -5,40 +5,56 @@ import triton.language as tl
 from torch import Tensor
 
 from meshfuse.kernels.attention import tiles
+from meshfuse.kernels.attention.non_finite import spread
 from meshfuse.kernels.attention.tiles import (
     LOG2_E,
     TILE,
+    Arithmetic,
     add_weighted,
     claim_tile,
     head_of,
     inner_products,
+    launch_tiles,
     load_rows,
     seen_pairs,
     store_rows,
 )
-from meshfuse.kernels.runtime.launch import launch
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["key_rows", "span"])
 def attend_kernel(
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
     out: tl.tensor,
     log_totals: tl.tensor,
+    marks: tl.tensor,
     plan: tl.tuple,
     strides: tl.tuple,
     sizes: tl.tuple,
+    key_rows: tl.tensor,
+    span: tl.tensor,
     scale: tl.tensor,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
     STEP: tl.constexpr,
     PARTS: tl.constexpr,
+    ADDED: tl.constexpr,
 ) -> None:
     batch, head, query, own = claim_tile(plan, sizes)
     count, listed, bits = own
-    queries = load_rows(head_of(q, strides[0], batch, head), query, SIZE, PADDED)
     keys, values = head_of(k, strides[1], batch, head), head_of(v, strides[2], batch, head)
+    # Some keys are in no list, so the programs that share these keys divide them for the marks.
+    tiles = tl.cdiv(sizes[1], TILE)
+    first = ((batch % span).to(tl.int32) * tiles + tl.program_id(0) % tiles) * TILE
+    queries = load_rows(head_of(q, strides[0], batch, head), query, SIZE, PADDED)
+    taints = queries * 0
+    for start in tl.range(first, key_rows, span * tiles * TILE, num_stages=1):
+        key = tl.minimum(start + tl.arange(0, TILE), key_rows - 1)
+        taints += load_rows(keys, key, SIZE, PADDED) * 0
+        taints += load_rows(values, key, SIZE, PADDED) * 0
+    tl.store(marks + tl.program_id(0), tl.sum(taints.to(tl.float32)))
+
     top = tl.full((TILE,), -3e38, tl.float32)  # finite, or a query with no key yet would get NaN
     total = tl.zeros((TILE,), tl.float32)
     result = tl.zeros((TILE, PADDED), tl.float32)
@@ -59,22 +75,14 @@ def attend_kernel(
 
 def attend(
     operands: tuple[Tensor, Tensor, Tensor],
-    plan: tuple[Tensor, Tensor, Tensor, Tensor],
-    scale: float,
-    parts: int,
+    plan: tuple[Tensor, ...],
+    addresses: Tensor | None,
+    how: Arithmetic,
     outputs: tuple[Tensor, Tensor],
 ) -> None:
     """Fill the result, and the logarithm to base 2 of each softmax's denominator."""
-    q, k, v = map(tiles.readable, operands)
-    batch, heads, queries, size = q.shape
-    tuning = tiles.choose_tuning("forward", size, parts)
-    sizes = tiles.plan_sizes(*plan[1:3], heads, queries)
-    launch(
-        attend_kernel,
-        batch * heads * plan[1].shape[2],
-        (q, k, v, *outputs, plan),
-        (tiles.strides(q, k, v, outputs[0]), sizes, scale),
-        (size, tiles.padded_size(q), tuning.step, parts),
-        num_warps=tuning.warps,
-        num_stages=tuning.stages,
-    )
+    (q, k, v), (out, log_totals) = map(tiles.readable, operands), outputs
+    span = len(q) // len(k)  # a band's table serves the whole batch
+    given = (q, k, v, out), (log_totals,), plan, (k.shape[2], span), how
+    marks = launch_tiles(attend_kernel, "forward", *given)
+    spread((q, k, v, out), log_totals, addresses, marks, span, how)

@@ -116,6 +116,7 @@ def list_kernel(
     order: tl.tensor,
     unions: tl.tensor,
     addresses: tl.tensor,
+    is_wanted: tl.tensor,
     counts: tl.tensor,
     listed: tl.tensor,
     bits: tl.tensor,
@@ -126,6 +127,8 @@ def list_kernel(
     TILE: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    if tl.load(is_wanted) == 0:
+        return
     tile, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(queries, TILE)
     matrix, capacity = tile // tiles, tl.cdiv(keys, TILE) * TILE
     listed, bits = listed + tile * capacity, bits + tile * capacity
@@ -160,15 +163,16 @@ def list_keys(
     order: Tensor,
     unions: Tensor,
     addresses: Tensor | None,
+    is_wanted: Tensor,
     keys: int,
     outputs: tuple[Tensor, Tensor, Tensor],
 ) -> None:
-    """Fill a plan's `counts`, `listed` and `bits`."""
+    """Fill a plan's `counts`, `listed` and `bits`, if `is_wanted`."""
     counts = outputs[0]
     launch(
         list_kernel,
         counts.numel(),
-        (words, order, unions, addresses, *outputs),
+        (words, order, unions, addresses, is_wanted, *outputs),
         (*words.shape[1:], keys, counts.shape[1]),
         (MASK_TILE, 1024),
     )
@@ -186,5 +190,5 @@ def as_bias(words: Tensor, keys: int, dtype: torch.dtype) -> Tensor:
     """The mask as 0 and -inf, in rows that are aligned as PyTorch's kernels need them."""
     bias = words.new_empty((*words.shape[:-1], words.shape[-1] * 32), dtype=dtype)
     programs = ceil_div(bias.numel(), _BIAS_KEYS)
-    launch(bias_kernel, programs, (words, bias), (words.numel(),), (_BIAS_KEYS,))
+    launch(bias_kernel, programs, (words.contiguous(), bias), (words.numel(),), (_BIAS_KEYS,))
     return bias[..., :keys]

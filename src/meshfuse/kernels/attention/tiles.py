@@ -4,15 +4,16 @@ A matrix of rows is [batch, heads, rows, size]. It comes with its first three st
 8 elements, from which the compiler knows that each row can be read 128 bits at a time.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from meshfuse.kernels.runtime.launch import is_hopper, power_of_two
+from meshfuse.kernels.runtime.launch import is_hopper, launch, power_of_two
 from meshfuse.kernels.runtime.limits import MASK_TILE, interpreting
+from meshfuse.kernels.runtime.replay import scratch
 
 TILE = tl.constexpr(MASK_TILE)
 # Six products of bfloat16 parts are as accurate as float32. Three of TF32 parts are slower, and
@@ -25,6 +26,13 @@ class Tuning(NamedTuple):
     step: int  # listed rows that are taken at a time; it divides the tile
     warps: int
     stages: int
+
+
+class Arithmetic(NamedTuple):
+    scale: float
+    parts: int  # see `add_weighted`
+    is_added: bool  # whether the program adds its mask to the scores, or puts -inf in their place
+    is_spelled_out: bool  # then a row of -inf has NaN for its weights, and otherwise zeros
 
 
 def choose_tuning(kernel: str, size: int, parts: int) -> Tuning:
@@ -55,10 +63,34 @@ def strides(*tensors: Tensor) -> tuple[tuple[int, ...], ...]:
     )
 
 
-def plan_sizes(counts: Tensor, listed: Tensor, heads: int, rows: int) -> tuple[int, ...]:
-    """The `sizes` of `claim_tile`. A mask with one batch entry, or one head, serves all."""
-    mask_batch, mask_heads, _ = counts.shape
-    return heads, rows, listed.shape[3], mask_heads * (mask_batch > 1), int(mask_heads > 1)
+def launch_tiles(
+    kernel: Any,
+    name: str,
+    matrices: tuple[Tensor, ...],
+    others: tuple[Tensor | None, ...],
+    plan: tuple[Tensor, ...],
+    counts: tuple[int, ...],
+    how: Arithmetic,
+) -> Tensor:
+    """Run a program for each tile of `plan`, in each batch entry and head of the first matrix.
+
+    Returns a mark for each program; see `non_finite`.
+    """
+    (batch, heads, _, size), (order, _, listed, _) = matrices[0].shape, plan
+    mask_batch, mask_heads, tiles, capacity = listed.shape
+    # A mask with one batch entry, or with one head, serves all.
+    sizes = heads, order.shape[2], capacity, mask_heads * (mask_batch > 1), int(mask_heads > 1)
+    tuning, marks = choose_tuning(name, size, how.parts), scratch(order, batch, heads, tiles)
+    launch(
+        kernel,
+        marks.numel(),
+        (*matrices, *others, marks, plan),
+        (strides(*matrices), sizes, *counts, how.scale),
+        (size, padded_size(matrices[0]), tuning.step, how.parts, how.is_added),
+        num_warps=tuning.warps,
+        num_stages=tuning.stages,
+    )
+    return marks
 
 
 @triton.jit

@@ -25,7 +25,7 @@ from meshfuse.graph.recognise.matmuls import (
     is_copying_reshape,
 )
 from meshfuse.graph.values import elements, is_tensor, tensor
-from meshfuse.ops.axes import Layout, arrange, memory_order
+from meshfuse.ops.axes import Layout, arrange
 from meshfuse.ops.contraction import Form, Scaling, contraction, order_of, way_costs
 from meshfuse.passes import profit
 from meshfuse.passes.checks import require_kernels
@@ -146,7 +146,7 @@ def _require_saving(
     matmuls, sizes = [arrange(a, b, out)], a.sizes | b.sizes
     for side, own, other in ((sides[0], a, b), (sides[1], b, a)):
         if result.requires_grad and tensor(side.node).requires_grad:
-            order = memory_order(own.letters, own.strides)
+            order = own.order
             matmuls.append(arrange(out, other, Layout.dense(own.letters, order, sizes)))
     has_factor = any(isinstance(scale.by, Node) for side in sides for scale in side.scales)
     loss = sum(

@@ -1,8 +1,7 @@
 """Which of the two rewrites a piece of attention gets."""
 
 from collections import defaultdict
-from contextlib import suppress
-from functools import partial
+from collections.abc import Iterable
 
 import torch
 from torch.fx import Node
@@ -16,23 +15,17 @@ from meshfuse.passes.context import Context, each_call
 from meshfuse.passes.simplify.attention import dense, sparse
 
 
-def _kernels_are_restricted(node: Node) -> bool:
+def _kernels_are_restricted(nodes: Iterable[Node]) -> bool:
     """Whether `sdpa_kernel` is in force. The kernels that it allows may refuse our call."""
-    names = map(target_name, node.graph.nodes)
-    return not torch.backends.cuda.math_sdp_enabled() or "_sdpa_kernel" in names
+    return not torch.backends.cuda.math_sdp_enabled() or "_sdpa_kernel" in map(target_name, nodes)
 
 
 def _may_be_sparse(found: Attention) -> bool:
     return found.mask is not None and varies_by_pair(found.mask.node)
 
 
-def _fuse(seconds: dict[Node, float], node: Node, context: Context) -> str | None:
+def _fuse(found: Attention, seconds: dict[Node, float], context: Context) -> str:
     editor = context.editor
-    found = as_attention(node, editor.effects)
-    if found is None or not (_may_be_sparse(found) or dense.takes(found)):
-        return None
-    if _kernels_are_restricted(node):
-        raise Decline("the program restricts PyTorch's attention kernels")
     for member in found.members:
         editor.check_movable(member, found.result.node, [*found.inputs, *found.members])
     if found.mask and _may_be_sparse(found):
@@ -47,8 +40,23 @@ def _fuse(seconds: dict[Node, float], node: Node, context: Context) -> str | Non
 def fuse_attention(context: Context) -> None:
     """All layers that read a mask share its plan, so their work is added up first."""
     effects, seconds = context.editor.effects, defaultdict[Node, float](float)
-    for node in context.editor.nodes():
-        with suppress(Decline):  # the second round reports it
-            if (found := as_attention(node, effects)) and found.mask:
+    candidates: dict[Node, Attention] = {}
+
+    def recognise(node: Node, _: Context) -> None:
+        found = as_attention(node, effects)
+        if found and (_may_be_sparse(found) or dense.takes(found)):
+            candidates[node] = found
+            if found.mask:
                 seconds[origin(found.mask.node, effects)] += sparse.dense_seconds(found)
-    each_call(partial(_fuse, seconds))(context)
+
+    def fuse(node: Node, _: Context) -> str | None:
+        found = candidates.get(node)
+        if found and not all(each.users for each in found.inputs):
+            found = as_attention(node, effects)  # it read an earlier attention, now replaced
+        if found and is_restricted:
+            raise Decline("the program restricts PyTorch's attention kernels")
+        return _fuse(found, seconds, context) if found else None
+
+    each_call(recognise)(context)
+    is_restricted = _kernels_are_restricted(context.editor.nodes())
+    each_call(fuse)(context)

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from meshfuse import internals
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.effects import Effects
@@ -21,8 +20,9 @@ from meshfuse.graph.recognise.bands import Band, as_band
 from meshfuse.graph.recognise.masks import Mask, as_flags, origin
 from meshfuse.graph.recognise.matmuls import as_copy, as_permutation, rearranged
 from meshfuse.graph.recognise.spellings import uncast
-from meshfuse.graph.values import Size, elements, is_one, is_view, same_shape, same_size, tensor
+from meshfuse.graph.values import Size, elements, is_view, same_shape, same_size, tensor
 from meshfuse.kernels.runtime.limits import MAX_HEAD_SIZE, fits_float32_attention
+from meshfuse.ops.axes import memory_order
 from meshfuse.ops.copies import snapshot
 from meshfuse.ops.mask_plan import mask_plan
 from meshfuse.ops.masked_attention import masked_attention
@@ -112,6 +112,11 @@ class _Reading:
     bands: list[Band]  # of the keys and the values, or none
 
 
+def _is_added(found: Attention) -> bool:
+    """Whether the mask is added to the scores, as the one call does with a Boolean mask too."""
+    return found.scores is None or (found.mask is not None and found.mask.kind == "add")
+
+
 def _reading(found: Attention, editor: Editor) -> _Reading:
     effects, anchor, dtype = editor.effects, found.result.node, _dtype(found)
     operands = [_peeled(given, anchor, effects) for given in found.operands]
@@ -125,6 +130,8 @@ def _reading(found: Attention, editor: Editor) -> _Reading:
         if _is_narrowed(anchor, dtype, effects):
             # The scores' gradients cancel, so they take two parts. In float16 they could underflow.
             parts = (2 if dtype == torch.bfloat16 else 0) if tensor(anchor).requires_grad else 1
+    if not _is_added(found):
+        max_share = 1.0  # PyTorch's kernels would let a masked key's NaN through
     return _Reading(operands, dtype, parts, max_share, _bands(operands, anchor, effects))
 
 
@@ -219,9 +226,7 @@ def _emit_as_result(editor: Editor, out: Node, result: Operand) -> Node:
     anchor, old = result.node, tensor(result.node)
     out = editor.emit(anchor, operator.getitem, out, (0,) * (RANK - old.ndim))
     out = editor.emit_cast(anchor, out, old.dtype)
-    strides = internals.size_hints(old.stride())
-    places = [(-stride, is_one(size)) for stride, size in zip(strides, old.shape, strict=True)]
-    in_memory = sorted(range(old.ndim), key=places.__getitem__)
+    in_memory = memory_order(old)
     out = editor.emit(anchor, "permute", out, [result.order.index(axis) for axis in in_memory])
     out = editor.emit(
         anchor,
@@ -273,11 +278,15 @@ def rewrite(found: Attention, shared_seconds: float, context: Context) -> str:
         _emit_read(editor, anchor, b.table, reading.dtype, b.members[-1]) for b in reading.bands
     ]
     bias = flags if mask.kind == "add" else None
-    formula = found.scale, _dtype(found), reading.parts, _nan_in(found)
+    # Backward reads the result as it was computed, and PyTorch's kernels compute in its dtype.
+    is_rounded = reading.parts == 1 and not waits and not tensor(anchor).requires_grad
+    dtype = reading.dtype if is_rounded else _dtype(found)
+    formula = found.scale, dtype, reading.parts, _is_added(found), _nan_in(found)
     out = editor.emit(anchor, masked_attention, q, k, v, tables, bias, plan, *formula)
     if found.zeroes_nan:
         out = emit_zeroed_nan(editor, anchor, out, v)
     editor.replace((anchor, _emit_as_result(editor, out, found.result)))
     what = "reads only the keys that its mask lets through"
     what += ", from the table behind their band" if band else ""
-    return what + (f", in {str(reading.dtype).removeprefix('torch.')}" * (reading.max_share == 1))
+    is_narrower = reading.dtype != _dtype(found)
+    return what + f", in {str(reading.dtype).removeprefix('torch.')}" * is_narrower

@@ -23,6 +23,7 @@ from meshfuse.graph.editor import Editor, source_nodes
 from meshfuse.graph.motion import make_room
 from meshfuse.graph.rowwise import EXPANSIONS, RESHAPES, unbound
 from meshfuse.graph.values import Size, elements, fixed_size, is_row_major, is_view, tensor
+from meshfuse.ops.axes import memory_order
 from meshfuse.ops.concat_split import cut, join
 from meshfuse.passes import profit
 from meshfuse.passes.context import Context
@@ -43,8 +44,7 @@ def _is_new(node: Node) -> bool:
 
 def _memory_order(node: Node) -> tuple[int, ...]:
     value = tensor(node)
-    axes, strides = range(value.ndim), internals.size_hints(value.stride())
-    return tuple(axes if is_row_major(value) else sorted(axes, key=lambda axis: -strides[axis]))
+    return tuple(range(value.ndim) if is_row_major(value) else memory_order(value))
 
 
 def _without_large(roots: list[Node]) -> list[Node]:
