@@ -11,6 +11,7 @@ from meshfuse.passes.after_autograd.restore_mm import restore_mm
 from meshfuse.passes.after_autograd.unread_outputs import drop_unread_outputs
 from meshfuse.passes.context import each_call
 from meshfuse.passes.fuse.affine import affine
+from meshfuse.passes.fuse.conditions import inline_condition
 from meshfuse.passes.fuse.matmul import fold_into_matmul
 from meshfuse.passes.fuse.messages.rule import fuse_messages
 from meshfuse.passes.fuse.norm import norm
@@ -94,6 +95,7 @@ PASSES = [
     #
     # Before `affine`, which would write a split linear's result to memory.
     Pass("messages", FUSE, each_call(fuse_messages, last_first=True)),
+    Pass("norm", FUSE, each_call(inline_condition)),  # before `affine` merges those linears
     Pass("affine", FUSE, each_call(affine)),  # takes the split's gathers before `segment_sum` does
     Pass("affine", FUSE, each_call(merge_shared_input_linears)),  # of the linears that are left
     Pass("norm", FUSE, each_call(norm)),  # takes the sum after it before `segment_sum` does

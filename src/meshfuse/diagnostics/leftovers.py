@@ -15,12 +15,14 @@ import torch
 from torch.fx import GraphModule, Node
 
 from meshfuse import internals
+from meshfuse.graph.arguments import argument
 from meshfuse.graph.calls import as_call, call_named
 from meshfuse.graph.decisions import source_line
 from meshfuse.graph.effects import subgraphs
 from meshfuse.graph.estimates import likely_size
 from meshfuse.graph.values import example, storages, storages_in, tensors_in
 from meshfuse.ops.contraction import contraction
+from meshfuse.ops.masked_attention import masked_attention
 from meshfuse.passes.fuse.messages.steps import reads_only_shape
 
 # PyTorch's calls that Inductor hands to a library.
@@ -31,7 +33,14 @@ _OWN_KERNEL = re.compile(
 )
 _SCATTERS = re.compile(r"scatter.*|index_(add|put|reduce|copy)|setitem")
 # Our operators that are plain PyTorch inside, which Inductor fuses as usual.
-_TRANSPARENT = ("planned_gather", "short_contraction", "sum_terms", "columns", "gathered_rows")
+_TRANSPARENT = (
+    "planned_gather",
+    "short_contraction",
+    "sum_terms",
+    "columns",
+    "gathered_rows",
+    "thin_linear",
+)
 _PYTORCHS = ("aten", "prims", "inductor", "_c10d_functional", "_c10d_functional_autograd")
 
 
@@ -76,6 +85,12 @@ def _has_own_kernel(node: Node) -> bool:
     return is_region or _is_foreign(node) or bool(_OWN_KERNEL.fullmatch(_name(node)))
 
 
+def _is_band(source: Node, reader: Node) -> bool:
+    """Whether `source` holds keys or values that attention reads from their table instead."""
+    has_tables = reader.target is masked_attention and argument(reader, "tables")
+    return bool(has_tables) and source in (argument(reader, "k"), argument(reader, "v"))
+
+
 def _graphs(modules: Iterable[GraphModule]) -> Iterator[GraphModule]:
     """With their checkpointed regions, once for each call of one."""
     for module in modules:
@@ -93,7 +108,7 @@ def _stored(module: GraphModule) -> Iterator[Leftover]:
         own, call = storages(node), as_call(node)
         for source in node.all_input_nodes:
             is_item = node.target is operator.getitem and isinstance(example(source), tuple | list)
-            if is_item or reads_only_shape(node, source):
+            if is_item or reads_only_shape(node, source) or _is_band(source, node):
                 continue
             for key in storages(source):
                 if key not in own or node.op == "output" or internals.is_higher_order(node.target):

@@ -95,6 +95,10 @@ SHARED_INPUT_FEW_ROWS = 64  # up to this, reading the weights takes all the time
 # norm. Backward writes and reads float32 sums for each member, which should be few beside its rows.
 
 MEMBER_MIN_ROWS = 64
+# A linear that gives each row its scale or offset is computed in the norm's kernel up to this many
+# inputs. One with far more is an ordinary layer, and the rule does not mention it.
+CONDITION_MAX_DEPTH = 4
+CONDITION_NEAR_DEPTH = 16
 
 # segment_sum. In `layers`, a graph convolution trains 2.26 times as fast as stock's in bfloat16.
 

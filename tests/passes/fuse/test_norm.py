@@ -1,7 +1,9 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import DTYPES, EDGES, NODES, WIDTH, Traced, check, index, rand
+from support import DEVICE, DTYPES, EDGES, NODES, WIDTH, Traced, check, index, rand
 
 from meshfuse.graph.arguments import argument
 
@@ -218,3 +220,37 @@ def test_the_sum_of_each_three_rows_is_taken_in(dtype, dynamic):
 def test_a_scale_for_each_row_is_left_to_inductor():
     backend = check(conditioned, [rand(2, 21, WIDTH) for _ in range(3)])
     assert argument(backend.calls("norm_forward")[0], "weight") is None
+
+
+def test_the_add_before_is_taken_in_though_the_scale_is_computed_after_the_norm():
+    def fn(x, y, noise, w):
+        normalised = norm(total := x + y)
+        return total, normalised * (1 + F.linear(noise, w))
+
+    given = [rand(2, 21, WIDTH), rand(2, 21, WIDTH), rand(2, 1, 4), rand(WIDTH, 4)]
+    [forward] = check(fn, given).calls("norm_forward")
+    assert argument(forward, "addend") is not None
+    assert argument(forward, "members") == 2
+
+
+def by_row(x, condition, w, v, b):
+    return conditioned(x, F.linear(condition, w, b), condition @ v.T)
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_thin_condition_for_each_row_is_computed_where_it_is_read(autocast):
+    given = [rand(2, 21, WIDTH), rand(2, 21, 4), rand(WIDTH, 4), rand(WIDTH, 4), rand(WIDTH)]
+    context = partial(torch.autocast, DEVICE, torch.half, autocast)
+    backend = check(by_row, given, {}, context=context, eps=1e-3 if autocast else None)
+    assert backend.applied == {"norm": 2}
+    forward = backend.graphs[0].graph
+    assert not [
+        call for call in backend.calls("mm") + backend.calls("addmm") if call.graph is forward
+    ]
+    values = [node.meta["val"] for node in forward.output_node().all_input_nodes]
+    assert sum(value.shape == given[0].shape for value in values) == 2  # the result, and x
+
+
+def test_a_wide_condition_is_left_to_a_matmul():
+    given = [rand(21, WIDTH), rand(21, 16), rand(WIDTH, 16), rand(WIDTH, 16), rand(WIDTH)]
+    assert "condition of 16 numbers" in check(by_row, given, {}).reasons("norm")

@@ -17,6 +17,7 @@ from support import (
 )
 from torch.utils.checkpoint import checkpoint
 
+import meshfuse
 from meshfuse.ops.mask_plan import MaskPlan, mask_plan
 from meshfuse.passes import profit
 
@@ -152,6 +153,13 @@ def test_a_band_is_read_from_its_table_and_widened_operands_as_they_were(dtype):
     assert {operand.meta["val"].dtype for operand in forward.args[:3]} == {dtype}
     assert forward.args[1].meta["val"].numel() == blocks[1].numel()
     assert not [c for c in backend.calls("cat") if c.meta["val"].is_floating_point()]
+
+
+def test_a_band_is_not_reported_as_left():
+    given = [*(rand(1, 2, 1, 30, SIZE) for _ in "qkv"), sparse_mask(2, 1, queries=30, keys=90)]
+    left = meshfuse.explain(banded, given, options=FORCE).left
+    assert left
+    assert "cat" not in [each.written_by for each in left]
 
 
 def test_a_band_under_a_dense_mask(dense_calls):

@@ -75,6 +75,15 @@ def _scaffolding(total: SegmentReduction | None, editor: Editor) -> set[Node]:
     return nodes
 
 
+def _private_members(found: Norm) -> set[Node]:
+    """The calls that only spell the norm. Its weight may be computed after some of them."""
+    nodes = {found.node}
+    for member in sorted(found.members, reverse=True):
+        if nodes.issuperset(member.users):
+            nodes.add(member)
+    return nodes
+
+
 def _terms(add: Node, context: Context) -> tuple[Node, Node] | None:
     """The two terms of `add`, if it is a sum of two tensors of its own shape."""
     terms = as_add(add, context.editor.effects)
@@ -174,7 +183,8 @@ def _fuse(match: _Match, context: Context) -> str:
     plan = total and PlanRequest.of(editor, total.index, total.node, total.dim, total.wrap)
     inputs = tensors + ([found.eps] if isinstance(found.eps, Node) else [])
     inputs += plan.inputs if plan else []
-    anchor = editor.place({found.node, *results}, inputs, ignoring=_scaffolding(total, editor))
+    erased = _scaffolding(total, editor) | _private_members(found)
+    anchor = editor.place({found.node, *results}, inputs, ignoring=erased)
 
     for size in tensor(found.x).shape[-found.axes :]:
         int(size)  # guards on the width, which the kernel has compiled in
