@@ -138,3 +138,6 @@ BYTES_A_SECOND = 3e12
 HALF_MULTIPLIES_A_SECOND = 300e12
 MULTIPLIES_A_SECOND = 30e12
 BUDGET_MIN_SHARE = 1e-3  # of the saved bytes; each smaller tensor would cost a launch for nothing
+# The least ratio between the estimated peaks of two budgets that differ at all. The estimate for
+# `processor` is within 0.08 GiB, or 3%, of what Inductor's code allocates.
+BUDGET_STEP = 1.04
