@@ -12,6 +12,8 @@ from meshfuse.graphcast.variables import COMPUTED, LEVELS_37, STATIC, SURFACE, U
 
 Norm = Literal["layer", "rms", "none"]
 
+MAX_DEPTH = 256
+
 
 def require_whole(name: str, value: object, least: int, most: int) -> None:
     is_whole = isinstance(value, int | np.integer) and not isinstance(value, bool)
@@ -43,7 +45,7 @@ class Architecture:
     def __post_init__(self) -> None:
         require_whole("mesh_level", self.mesh_level, 0, 9)
         require_whole("width", self.width, 1, 8192)
-        require_whole("depth", self.depth, 0, 256)
+        require_whole("depth", self.depth, 0, MAX_DEPTH)
         require_whole("hidden_layers", self.hidden_layers, 0, 16)
         require_choice("norm", self.norm, "layer", "rms", "none")
         require_positive("radius", self.radius)

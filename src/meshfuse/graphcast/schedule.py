@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from meshfuse import internals
 from meshfuse.graphcast.backbone import Backbone, Edges, Embeddings, Graphs
-from meshfuse.graphcast.config import require_choice, require_whole
+from meshfuse.graphcast.config import MAX_DEPTH, require_choice, require_whole
 from meshfuse.graphcast.splitting import Halos
 
 MAX_CHUNKS = 256
@@ -27,12 +27,17 @@ class Schedule:
     chunks: int = 1
     # What backward computes again: nothing, the encoder and the decoder, or the processor too.
     recompute: Literal["none", "grid", "all"] = "none"
+    recompute_layers: int = 0  # of the processor, from its first, where `recompute` is not "all"
     recompute_steps: bool = False  # whether a multi-step loss keeps only the frames between steps
     cache: bool = True  # whether an unchunked rollout without gradients embeds the graphs once
 
     def __post_init__(self) -> None:
         require_whole("chunks", self.chunks, 1, MAX_CHUNKS)
         require_choice("recompute", self.recompute, "none", "grid", "all")
+        require_whole("recompute_layers", self.recompute_layers, 0, MAX_DEPTH)
+
+    def recomputes_layer(self, layer: int) -> bool:
+        return self.recompute == "all" or layer < self.recompute_layers
 
 
 class _HeldEdges(nn.Module):
@@ -166,9 +171,9 @@ class Scheduled(nn.Module):
             mesh = mesh[: incoming.shape[-2]]
         mesh = self.backbone.encoder.receive(mesh, incoming)
         e = processor.initial_edges(mesh, edges, e)
-        for step in processor.steps:
+        for layer, step in enumerate(processor.steps):
             source = None if self.mesh_halo is None else self.mesh_halo(mesh, -2)
-            mesh, e = _call(self.schedule.recompute == "all", step, mesh, e, edges, source)
+            mesh, e = _call(self.schedule.recomputes_layer(layer), step, mesh, e, edges, source)
         return mesh if self.grid_halo is None else self.grid_halo(mesh, -2)
 
     def _decode(self, *arguments: Any) -> Any:
