@@ -228,7 +228,7 @@ def test_a_far_field_of_one_state(state):
 
 @pytest.mark.parametrize("shape", [(), (3,), (4, 4), (1, 4, 4), (4, 2, 4)])
 def test_a_far_field_of_another_shape_is_refused(shape):
-    with pytest.raises(dg.InputError, match=r"must have the shape \[4, 4, 4\], or \[4\]"):
+    with pytest.raises(dg.InputError, match=r"must have the shape \[4, 16, 4\], or \[4\]"):
         stream_rate(SQUARE, default=dg.FarField(lambda points, time: torch.ones(shape)))
 
 

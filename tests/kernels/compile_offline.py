@@ -136,7 +136,7 @@ def launch_dense_layers():
     epilogue.epilogue_matmul(
         [empty(1024, 512)], [empty(20_001, 512)], empty(1024, 20_001), activation="gelu"
     )
-    last_writer.last_writer(torch.empty(9, dtype=torch.int64), torch.empty(9, dtype=torch.int64))
+    last_writer.last_writer([torch.empty(9, dtype=torch.int64)], torch.empty(9, dtype=torch.int64))
     activation_backward.activation_backward(weights[0], weights[0], "gelu", weights[0], biases[0])
     matrix = [(256, 1024, 0, 256), (256, 0, 1024, 1), (128, 1, 1, 0)]
     batch = [(8, 128, 128, 65536), (4, 262144, 262144, 524288)]
@@ -245,8 +245,8 @@ if __name__ == "__main__":
     launch_messages(gat_v2, torch.float16, 4, 32, 4)
     launch_messages(pna, torch.float32, 1, 128, 4)
     rule.why_no_kernels = checks.why_no_kernels
-    if sys.argv[1] != "100":  # where the rule declines
-        launch_elements(torch.float64 if sys.argv[1] == "90" else torch.float32)
+    if sys.argv[1] == "90":  # elsewhere the rule declines
+        launch_elements(torch.float64)
     launch_attention(torch.bfloat16, 128, 2)
     launch_attention(torch.float32, 24, 0)
     launch_tma()

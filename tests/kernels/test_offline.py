@@ -33,10 +33,9 @@ def test_kernels_compile_for(capability):
     kernels = [json.loads(line) for line in finished.stdout.splitlines()]
     assert {facts["kernel"] for facts in kernels} > WITH_ROWS | {"walk_kernel", "heads_kernel"}
     assert any(facts["kernel"] == "tma_matmul_kernel" for facts in kernels) == (capability == 90)
-    if capability != 100:
-        [blocks] = (facts for facts in kernels if facts["kernel"] == "element_blocks")
-        assert blocks["asserts"], blocks
     if capability == 90:
+        _, blocks = (facts for facts in kernels if facts["kernel"] == "element_blocks")
+        assert blocks["asserts"], blocks
         assert blocks["instructions"] == ["mma."], blocks
         assert not blocks["spilled"], blocks
     for facts in kernels:

@@ -187,7 +187,7 @@ ARGUMENTS = {
     "write_back_": lambda: ([edges(), nodes()], [edges(), nodes()], [vector()]),
     "mlp": mlp,
     "element_blocks": element_blocks,
-    "slot_writers": lambda: (index(), NODES),
+    "slot_writers": lambda: ([index(), index()], NODES),
     "mask_plan": lambda: (mask(), None, [], 1.0, True),
     "list_mask": lambda: (mask_plan()[0], EDGES, None, None, 1.0),
     "await_lists": lambda: (torch.ones((), dtype=torch.bool, device=DEVICE), False),

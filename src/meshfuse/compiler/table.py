@@ -27,7 +27,11 @@ from meshfuse.passes.simplify.batch.join import batch
 from meshfuse.passes.simplify.batch.scatters import merge_scatters, rejoin
 from meshfuse.passes.simplify.dedupe import merge_constants, merge_reductions, merge_repeats
 from meshfuse.passes.simplify.edge_index import unwrap_indices
-from meshfuse.passes.simplify.elements.rule import fuse_elements
+from meshfuse.passes.simplify.elements.rule import (
+    fuse_boundaries,
+    fuse_elements,
+    fuse_joined_boundaries,
+)
 from meshfuse.passes.simplify.fields import keep_fields
 from meshfuse.passes.simplify.index_views import merge_index_views
 from meshfuse.passes.simplify.prefilled_scatter import merge_prefilled_scatter
@@ -79,12 +83,13 @@ PASSES = [
     Pass("sorted_segments", SIMPLIFY, index_sorted_segments),  # into forms that later rules know
     Pass("prefilled_scatter", SIMPLIFY, each_call(merge_prefilled_scatter)),  # likewise
     Pass("dedupe", SIMPLIFY, merge_reductions),
-    Pass(
-        "elements", SIMPLIFY, fuse_elements
-    ),  # before `batch` joins the interior to its boundaries
+    # Before `batch` joins the interior to its boundaries. Many boundaries are left for it to join.
+    Pass("elements", SIMPLIFY, fuse_elements),
+    Pass("elements", SIMPLIFY, fuse_boundaries),
     Pass("batch", SIMPLIFY, batch),
     Pass("batch", SIMPLIFY, each_call(merge_scatters)),
     Pass("batch", SIMPLIFY, each_call(rejoin)),
+    Pass("elements", SIMPLIFY, fuse_joined_boundaries),
     Pass("fields", SIMPLIFY, each_call(keep_fields)),  # after `batch`, to widen one subgraph only
     Pass("split_linear", SIMPLIFY, each_call(move_slices)),
     Pass("split_linear", SIMPLIFY, each_call(split_linear)),

@@ -119,8 +119,10 @@ class Discretisation:
         self._to_samples = None if equation.is_linear else self._tensor(element.to_samples)
         stiffness = element.stiffness
         stiffness = stiffness if equation.is_linear else element.from_samples @ stiffness
-        self._stiffness, self._lift = self._tensor(stiffness), self._tensor(element.lift)
+        self._stiffness, self._lift = self._tensor(stiffness), self._tensor(-element.lift)  # inward
         self._curved = None if self._curves is None else self._measure(self._curves)
+        if self._curved is not None:  # their volume terms are added later, with their own metric
+            self._metric[:, :, self._curved.elements] = 0
         self._named_faces: dict[str, list[_Faces]] = {}
         sampling = element.to_face_samples, element.from_face_samples
         self._face_sampling = tuple(map(self._tensor, sampling))
@@ -196,8 +198,14 @@ class Discretisation:
             faces = self._joined_faces(piece, piece.inner[kept])
             self._interiors.append((faces, self._tensor(opposite)))
         groups = [(slots, conditions.get(name, default)) for name, slots in piece.named.items()]
-        self._boundaries = []
+        alike: dict[object, list[Any]] = {}  # boundaries with one condition share their calls
         for slots, condition in [*groups, (piece.unnamed, default)]:
+            kind = id(condition.state) if type(condition) is FarField else id(condition)
+            key = condition if type(condition) in (Wall, Outlet) else kind
+            alike.setdefault(key, [condition]).append(slots)
+        self._boundaries = []
+        for condition, *pieces in alike.values():
+            slots = np.concatenate(pieces)
             for part in self._by_shape(slots):
                 faces = self._faces(slots[part])
                 points = faces.sampled(self.points.flatten(1)[:, faces.own])
@@ -222,33 +230,35 @@ class Discretisation:
         flux = (central + equation.upwinding(inside, outside, normals)) * (0.5 * faces.scales)
         return flux if faces.from_samples is None else flux @ faces.from_samples
 
-    def _volume_terms(self, samples: Tensor, metric: Tensor, stiffness: Tensor) -> list[Tensor]:
-        """The weak divergence of the flux, as a term for each coordinate."""
-        return [
+    def _divergence(self, samples: Tensor, metric: Tensor, stiffness: Tensor) -> Tensor:
+        """Of the flux, in the weak form."""
+        first, *others = (
             self.equation.flux(samples, direction) @ matrix
             for direction, matrix in zip(metric, stiffness, strict=True)
-        ]
+        )
+        return sum(others, first)
 
-    def _curved_rate(self, curved: _Curved, samples: Tensor, lifted: Tensor) -> Tensor:
-        """The rate of the curved elements, from their own samples and lifted face fluxes.
+    def _curved_rate(self, curved: _Curved, values: Tensor, inflow: Tensor) -> Tensor:
+        """The rate of the curved elements, from their own values and what their faces let in.
 
         Their mass matrices are inverted in Chan, Hewett and Warburton's weight-adjusted form, which
         needs no matrix for each element. It conserves, since the Jacobian is of the same order as
         the solution.
         """
-        terms = self._volume_terms(samples, curved.metric, curved.stiffness)
-        weighted = sum(terms[1:], terms[0]) - lifted
+        samples = values @ curved.to_samples  # with a metric that varies, no flux is linear
+        weighted = self._divergence(samples, curved.metric, curved.stiffness) + inflow
         return (weighted @ curved.to_samples * curved.inverse_jacobians) @ curved.from_samples
 
     def rate(self, values: Tensor, time: Tensor) -> Tensor:
         """The derivative of `values` in time: the function to compile."""
         nodes, halo, curved = values.flatten(1), self._halo, self._curved
         pending = None if halo is None else halo.start(nodes, 1)
-        # Curved elements go along with the straight ones, and their results are replaced below.
-        # Picking out the straight ones would cost those a copy.
-        samples, terms = values if self._to_samples is None else values @ self._to_samples, []
+        # Curved elements go along with the straight ones, since picking those out costs a copy.
+        # Their metric is zero here, so they get only their faces' part.
+        volume = None
         if curved is None or len(curved.elements) < values.shape[1]:
-            terms = self._volume_terms(samples, self._metric, self._stiffness)
+            samples = values if self._to_samples is None else values @ self._to_samples
+            volume = self._divergence(samples, self._metric, self._stiffness)
         sides = self.mesh.dim + 1
         face_nodes = len(self._lift) // sides
         flux = values.new_zeros(len(values), values.shape[1] * sides, face_nodes)
@@ -265,17 +275,15 @@ class Discretisation:
                 outside = faces.sampled(received if len(self._shared) == 1 else received[:, part])
                 inside = faces.sampled(nodes[:, faces.own])
                 flux = flux.index_copy(1, faces.slots, self._face_flux(inside, outside, faces))
-        lifted = flux.reshape(*values.shape[:2], len(self._lift)) @ self._lift
+        flux = flux.reshape(*values.shape[:2], len(self._lift))
+        if volume is None:
+            assert curved is not None
+            return self._curved_rate(curved, values, flux @ self._lift)
+        rate = volume + flux @ self._lift
         if curved is None:
-            return sum(terms[1:], terms[0]) - lifted
-        if terms:
-            samples = samples[:, curved.elements]
-        if self._to_samples is None:  # with a metric that varies, no flux is linear
-            samples = samples @ curved.to_samples
-        if not terms:
-            return self._curved_rate(curved, samples, lifted)
-        own = self._curved_rate(curved, samples, lifted[:, curved.elements])
-        return (sum(terms[1:], terms[0]) - lifted).index_copy(1, curved.elements, own)
+            return rate
+        own = self._curved_rate(curved, values[:, curved.elements], rate[:, curved.elements])
+        return rate.index_copy(1, curved.elements, own)
 
     def integral(self, values: Tensor) -> Tensor:
         """Over the whole mesh, of nodal values [..., elements, nodes]."""

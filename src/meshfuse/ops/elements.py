@@ -34,11 +34,11 @@ def element_blocks(results: tuple[Tensor, ...], operands: list[Tensor], program:
 
 
 @kernel_operator(
-    "(Tensor index, SymInt size) -> Tensor",
-    lambda index, size: index.new_empty(size, dtype=torch.int32),
+    "(Tensor[] indices, SymInt size) -> Tensor",
+    lambda indices, size: indices[0].new_empty(size, dtype=torch.int32),
 )
-def slot_writers(writers: Tensor, index: Tensor, size: int) -> None:
-    """The inverse of a scatter's index: the row that each slot ends up with, or -1."""
-    from meshfuse.kernels.graph.elements import invert
+def slot_writers(writers: Tensor, indices: list[Tensor], size: int) -> None:
+    """The inverse of a chain of scatters: the row that each slot ends up with, or -1."""
+    from meshfuse.kernels.graph.last_writer import last_writer
 
-    invert(index.contiguous(), writers)
+    last_writer([index.contiguous() for index in indices], writers, clear=True)

@@ -11,7 +11,7 @@ from meshfuse.ops.registration import fused_operator, kernel_operator
 def last_writers(last: Tensor, index: Tensor, size: int) -> None:
     from meshfuse.kernels.graph.last_writer import last_writer
 
-    last_writer(index.contiguous(), last)
+    last_writer([index.contiguous()], last)
 
 
 @fused_operator("(Tensor base, int axis, Tensor index, Tensor rows) -> Tensor")

@@ -48,6 +48,10 @@ ELEMENTS_MAX_REPEATS = 2  # its arithmetic over the program's own, as when a tab
 # A value that others read too is computed again if its longest chain has at most this many calls,
 # as an ideal gas's pressure has. Otherwise it is read from memory.
 ELEMENTS_MAX_REPEATED_DEPTH = 16
+# Beside a kernel that pays, smaller sets of elements or faces get kernels that only save launches.
+ELEMENTS_MAX_SMALL_SETS = 6  # each takes a second or two to compile
+ELEMENTS_MAX_UNJOINED_SETS = 2  # `batch` first joins more boundaries than this
+ELEMENTS_MIN_BOUNDARY_CALLS = 8  # Inductor makes one kernel of fewer anyway
 ELEMENTS_PHASE_SIZE = 400  # operations; a longer flux is cut into stages, so that it does not spill
 
 # fields

@@ -50,10 +50,11 @@ def test_a_right_hand_side_is_one_product_with_any_number_of_neighbours():
     sizes = []
     for neighbours in (3, 6):
         backend = run(boundaries.right_hand_side, *boundaries.arguments(COUNT, neighbours, DEVICE))
-        [plan] = plans(backend)
+        boundary, plan = plans(backend)
+        assert not boundary.rounds[1:]  # one phase takes the faces of all neighbours
         [product] = plan.products
         assert (product.fields, product.depth, product.width) == (5, 3 * 20 + 40, 20)
-        assert [phase.width for phase in plan.phases] == [20, 40]
+        assert [phase.width for phase in plan.phases] == [40, 20]
         assert not backend.calls("opaque_split")
         sizes.append(sum(node.op == "call_function" for node in backend.graphs[0].graph.nodes))
         torch.compiler.reset()
@@ -72,8 +73,9 @@ def test_the_solver(is_curved):
     time = space.points.new_zeros(())
     values = exact(space.points, time)
     backend = run(space.rate, values + 0.01 * torch.rand_like(values), time)
-    # Curved faces have their own quadrature, and so their own kernel, which the lift waits for.
-    assert [len(plan.products) for plan in plans(backend)] == ([3, 2, 3] if is_curved else [2])
+    # Curved faces have their own quadrature, and so their own kernel, which the rest waits for.
+    # A straight boundary's flux has no products.
+    assert [len(plan.products) for plan in plans(backend)] == ([2, 2, 4] if is_curved else [0, 2])
 
 
 def last(q, d):

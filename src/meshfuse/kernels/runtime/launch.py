@@ -72,18 +72,33 @@ def _types(operand: Any) -> Any:
     )
 
 
+def _compiled(kernel: Any, given: tuple[Any, ...], options: Any, shared_bytes: int | None) -> Any:
+    """Triton has no option for more shared memory, so the size is set before the kernel loads."""
+    from triton.compiler import make_backend
+
+    compiled = kernel.warmup(*given, grid=(1,), **options)
+    if shared_bytes and compiled.metadata.shared != shared_bytes:
+        if compiled.metadata.shared:
+            raise RuntimeError(f"Triton uses the shared memory of {kernel.__name__} itself")
+        compiled.metadata = metadata = compiled.metadata._replace(shared=shared_bytes)
+        compiled.packed_metadata = make_backend(metadata.target).pack_metadata(metadata)
+    return compiled
+
+
 def launch(
     kernel: Any,
     programs: int,
     tensors: tuple[Any, ...],
     counts: tuple[Any, ...],
     constants: tuple[Any, ...],
+    shared_bytes: int | None = None,
     **options: int | None,
 ) -> None:
     """Run `kernel(*tensors, *counts, *constants)` on the current stream; `options` are Triton's.
 
     Entries of `tensors` and `counts` may also be None or tuples, and the former descriptors.
     The grid has one side, `programs` long, because CUDA limits the other two sides to 65,535.
+    `shared_bytes` are for a kernel that manages all of its shared memory itself.
     """
     if programs > MAX_PROGRAMS:
         raise ValueError(
@@ -95,10 +110,12 @@ def launch(
             replay.bind_context()
         # The kernels are written for fused multiply-adds, which Triton 3.10 turns off by default.
         options.setdefault("enable_fp_fusion", True)
+        given = *tensors, *counts, *constants
         if (launches := _rehearsal.get()) is not None:
-            given = *tensors, *counts, *constants
             key = repr((kernel, _types(tensors), constants, options))
-            launches[key] = lambda: kernel.warmup(*given, grid=(1,), **options).run  # that loads it
+            launches[key] = lambda: _compiled(kernel, given, options, shared_bytes).run  # loads it
             return
-        compiled = kernel[(programs,)](*tensors, *counts, *constants, **options)
+        if shared_bytes and not interpreting():
+            _compiled(kernel, given, options, shared_bytes)
+        compiled = kernel[(programs,)](*given, **options)
         replay.note(replay.Launch(compiled, programs, tensors, (*counts, *constants)))

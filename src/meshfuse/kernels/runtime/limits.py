@@ -41,14 +41,9 @@ def fits_float32_attention(device: torch.device, head_size: int) -> bool:
     return bool(card.shared_memory_per_block_optin >= 112 << 10)
 
 
-def has_float64_tensor_cores(device: torch.device) -> bool:
-    """At the rate of an H100. Most other GPUs compute in float64 at a sixty-fourth of float32's."""
+def runs_element_blocks(device: torch.device) -> bool:
+    """The kernel needs Hopper's float64 tensor cores, and its 227 KiB of shared memory."""
     return device.type != "cuda" or torch.cuda.get_device_capability(device) == (9, 0)
-
-
-def compiles_float64_matmul(device: torch.device) -> bool:
-    """For sm_100, Triton 3.7 tries to put the sums in tensor memory, and fails."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 10
 
 
 def interpreting() -> bool:

@@ -21,7 +21,7 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from meshfuse.rows.program import Program
+from meshfuse.rows.program import Program, Value
 
 VARIABLES = ("element", "column", "target")
 INDICES = (*VARIABLES, "index", "quotient", "remainder", "clamp", "checked")
@@ -42,6 +42,7 @@ class Scalars(Program):
         self.ranges: dict[int, tuple[int, int]] = {}  # the least and the greatest of each index
         # For a matrix and its depth: into how many terms its products are cut, and on which axis.
         self.cuts: dict[tuple[int, int], tuple[int, bool]] = {}
+        self._sums: dict[int, Value] = {}  # what each product that is a sum of two stands for
 
     def scalar(self, op: str, *operands: int, detail: Any = None) -> int:
         position = self.add(op, (), *operands, detail=detail)
@@ -143,5 +144,20 @@ class Scalars(Program):
                 last = self.pointwise("neg", operands[1]) if op == "sub" else operands[1]
                 width, terms = self[last].detail
                 terms = terms if is_zero else first.detail[1] + terms
-                return self.scalar("product", *second.operands, detail=(width, terms))
+                total = self.scalar("product", *second.operands, detail=(width, terms))
+                if not is_zero and total > max(operands):
+                    self._sums[total] = Value(op, (), operands)
+                return total
         return self.scalar(op, *operands)
+
+    def undo_needless_sums(self, results: Iterable[int]) -> None:
+        """Two products that are both needed anyway are added, as for the jump across a face."""
+        needed: set[int] = set()
+        pending = list(results)
+        while pending:
+            needed.update(found := set(self.cone(pending)) - needed)
+            products = (self[at] for at in found if self[at].op == "product")
+            pending = [term.operand for product in products for term in product.detail[1]]
+        for total, value in self._sums.items():
+            if needed.issuperset(value.operands):
+                self.values[total] = value

@@ -3,6 +3,7 @@
 A phase computes the products' operands and stores them in the block's buffer. A product takes all
 fields of all those elements as the rows of one matmul. Products that read others come in later
 rounds. The buffer is a list of regions, each of which is [fields, elements of the block, width].
+Regions that are needed in different rounds share their memory.
 """
 
 import functools
@@ -15,15 +16,15 @@ from meshfuse.rows.elements.scalars import INDICES, Scalars
 from meshfuse.rows.program import Program, Shape, Value
 from meshfuse.rows.schedule import as_tuples
 
-DEPTH_STEP = 16  # the least depth of a float64 `tl.dot`
+DEPTH = 4  # of one multiply-add on the tensor cores
 _LEAVES = (*INDICES, "load", "constant", "product")
 
 
 class Place(NamedTuple):
     """Where a value goes: at `start + element * step + column * stride` of a result.
 
-    In the buffer, `result` is None. The element is then counted in its block, and the place lies
-    behind `region` numbers for each of the block's elements.
+    In the buffer, `result` is None. The element is then counted in its block, from the first
+    row that the `field` has in its `region`.
     """
 
     result: int | None
@@ -31,6 +32,7 @@ class Place(NamedTuple):
     step: int
     stride: int = 1
     region: int = 0
+    field: int = 0
 
 
 class Store(NamedTuple):
@@ -75,7 +77,7 @@ class Product(NamedTuple):
     fields: int
     depth: int
     width: int
-    operand: Place  # of the first field, whose `step` is the padded depth
+    operand: Place  # of the first field
     matrices: tuple[tuple[int, int], ...]  # each with its depth; they are stacked
     result: Place  # of the first field
     field_step: int  # from one field to the next in a result
@@ -83,7 +85,8 @@ class Product(NamedTuple):
 
 class Schedule(NamedTuple):
     rounds: list[Sequence[Phase | Product]]  # each has to finish before the next
-    buffer: int  # its size for each element of a block
+    regions: list[int]  # where each starts in the buffer, for each element of a block
+    buffer: int  # its size, likewise
 
     @property
     def phases(self) -> list[Phase]:
@@ -100,6 +103,35 @@ def as_program(block: Block) -> Program:
     return program
 
 
+def _pitch(width: int) -> int:
+    """A product touches four numbers in each of four rows at once, which should share no bank."""
+    return width + DEPTH * (width % 8 == 0)
+
+
+def _places(step: Phase | Product) -> list[Place]:
+    if isinstance(step, Product):
+        return [step.operand, step.result]
+    return [*step.loads.values(), *(store.place for store in step.stores)]
+
+
+def _packed(sizes: list[int], rounds: list[Sequence[Phase | Product]]) -> tuple[list[int], int]:
+    """Each region, from the largest down, takes the first gap that is free in all of its rounds."""
+    used: dict[int, list[int]] = defaultdict(list)
+    for number, steps in enumerate(rounds):
+        for place in (place for step in steps for place in _places(step) if place.result is None):
+            used[place.region].append(number)
+    starts: dict[int, int] = {}
+    for region in sorted(used, key=lambda region: -sizes[region]):
+        start, first, last = 0, used[region][0], used[region][-1]
+        for other in sorted(starts, key=starts.__getitem__):
+            is_rival = used[other][0] <= last and first <= used[other][-1]
+            if is_rival and starts[other] < start + sizes[region]:
+                start = max(start, starts[other] + sizes[other])
+        starts[region] = start
+    size = max((start + sizes[region] for region, start in starts.items()), default=0)
+    return [starts.get(region, 0) for region in range(len(sizes))], size
+
+
 # Products with the same round, number of targets and matrices are the fields of one matmul.
 _Kind = tuple[int, int, tuple[tuple[int, int], ...]]
 _Field = tuple[int, ...]  # the operand of each term
@@ -107,7 +139,8 @@ _Field = tuple[int, ...]  # the operand of each term
 
 class _Scheduler:
     def __init__(self, block: Block) -> None:
-        self._block, self._program, self._size = block, as_program(block), 0
+        self._block, self._program = block, as_program(block)
+        self._sizes: list[int] = []  # of the regions
         self._readers: dict[_Kind, dict[_Field, list[int]]] = defaultdict(dict)
         self._rounds: dict[int, int] = {}
         self._loads: dict[int, Place] = {}
@@ -130,11 +163,9 @@ class _Scheduler:
                 self._readers[kind].setdefault(field, []).append(at)
         return max((self._rounds[at] + 1 for at in products), default=0)
 
-    def _region(self, fields: int, width: int) -> list[Place]:
-        """Regions begin at multiples of 16 numbers, so that a matmul's loads are aligned."""
-        first = self._size
-        self._size += -(-fields * width // DEPTH_STEP) * DEPTH_STEP
-        return [Place(None, 0, width, region=first + field * width) for field in range(fields)]
+    def _region(self, fields: int, pitch: int) -> list[Place]:
+        self._sizes.append(fields * pitch)
+        return [Place(None, 0, pitch, 1, len(self._sizes) - 1, field) for field in range(fields)]
 
     def _direct(self, readers: list[list[int]], width: int) -> list[Store] | None:
         """The stores that a matmul can make itself: one for each field, evenly spaced."""
@@ -187,7 +218,8 @@ class _Scheduler:
         widths = dict.fromkeys(store.width for store in stores)
         stages = [self._stages(w, [store for store in stores if store.width == w]) for w in widths]
         for stage in range(max(map(len, stages), default=0)):
-            yield [each[stage] for each in stages if stage < len(each)]
+            phases = (each[stage] for each in stages if stage < len(each))
+            yield sorted(phases, key=lambda phase: -phase.work)  # the longest tasks start first
 
     def schedule(self) -> Schedule:
         rounds: list[Sequence[Phase | Product]] = []
@@ -200,7 +232,7 @@ class _Scheduler:
                     continue
                 depths = [depth for _, depth in matrices]
                 if (key := (*fields, *depths)) not in operands:
-                    places = self._region(len(fields), -(-sum(depths) // DEPTH_STEP) * DEPTH_STEP)
+                    places = self._region(len(fields), _pitch(-(-sum(depths) // DEPTH) * DEPTH))
                     operands[key] = places[0]
                     stores += [
                         Store(value, depths[term], place._replace(start=sum(depths[:term])))
@@ -211,14 +243,15 @@ class _Scheduler:
                     places = [store.place for store in direct]
                     left = [store for store in left if store not in direct]
                 else:
-                    places = self._region(len(fields), width)
+                    places = self._region(len(fields), _pitch(width))
                     for readers, place in zip(fields.values(), places, strict=True):
                         self._loads |= dict.fromkeys(readers, place)
                 step = places[min(1, len(places) - 1)].start - places[0].start
                 sizes = len(fields), sum(depths), width
                 products.append(Product(*sizes, operands[key], matrices, places[0], step))
             rounds += [*self._phases(stores), products]
-        return Schedule([*rounds, *self._phases(left)], self._size)
+        rounds += self._phases(left)
+        return Schedule(rounds, *_packed(self._sizes, rounds))
 
 
 def schedule(block: Block) -> Schedule:

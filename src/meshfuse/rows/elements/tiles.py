@@ -2,59 +2,65 @@
 
 from typing import NamedTuple
 
-from meshfuse.rows.elements.schedule import DEPTH_STEP, Product, Schedule
+from meshfuse.rows.elements.schedule import DEPTH, Phase, Product, Schedule
 
-# For the buffers of one multiprocessor's programs: its share of 36 MB of an H100's L2 cache.
-CACHE_BYTES = 272 << 10
-_MULTIPLIES_A_VALUE = 512  # a matmul makes about this many while a phase computes one value
+LANES = 32  # of a warp
+ROWS, TARGETS = 16, 8  # of one multiply-add on the tensor cores, which has a depth of `DEPTH`
+MAX_SHARED_BYTES = 226 << 10
+SHARED_BYTES = 194 << 10
 
 
 class Tile(NamedTuple):
     elements: int  # in a block
-    resident: int  # programs on one multiprocessor
-    lanes: int = 128  # the columns that a phase takes at a time, one for each thread
-    rows: int = 64  # of one `tl.dot`
-    targets: int = 32  # its most columns
-    warps: int = 4  # with 8, Triton 3.6 computes a small float64 tile wrongly
-
-    @property
-    def registers(self) -> int:
-        """The most that a thread may have, if all resident programs are to fit."""
-        return min(65536 // (32 * self.warps * self.resident) // 8 * 8, 255)
+    warps: int
+    registers: int  # the most that a thread may have
+    height: int = 1  # the most tiles of a product's task, along its rows
+    width: int = 3  # and along its targets
+    unroll: int = 5  # of the loop over a product's depth
+    early_loads: int = 24  # how many numbers a phase asks for before it starts to compute
 
 
-def _padded(size: int, step: int) -> int:
-    return -(-size // step) * step
+class Cut(NamedTuple):
+    """A product's tasks: how many there are each way, and how many tiles each of them has."""
+
+    down: int
+    across: int
+    height: int
+    width: int
+    steps: int  # through the depth
 
 
-def padded_width(product: Product) -> int:
-    return _padded(product.width, DEPTH_STEP)
+def _ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def cut(product: Product, tile: Tile) -> Cut:
+    rows = _ceil_div(product.fields * tile.elements, ROWS)
+    targets = _ceil_div(product.width, TARGETS)
+    down, across = _ceil_div(rows, tile.height), _ceil_div(targets, tile.width)
+    sides = _ceil_div(rows, down), _ceil_div(targets, across)
+    return Cut(down, across, *sides, _ceil_div(product.depth, DEPTH))
+
+
+def tasks(step: Phase | Product, tile: Tile) -> int:
+    if isinstance(step, Phase):
+        return _ceil_div(step.width * tile.elements, LANES)
+    tiles = cut(step, tile)
+    return tiles.down * tiles.across
 
 
 def multiplies(plan: Schedule, tile: Tile) -> float:
     """Of the matmuls, for one element and with their padding."""
-    return (
-        sum(
-            _padded(each.fields * tile.elements, tile.rows) * each.operand.step * padded_width(each)
-            for each in plan.products
-        )
-        / tile.elements
-    )
+    cuts = (cut(product, tile) for product in plan.products)
+    count = sum(c.down * c.height * c.across * c.width * c.steps for c in cuts)
+    return count * ROWS * TARGETS * DEPTH / tile.elements
 
 
-def choose_tile(plan: Schedule) -> Tile:
-    """The block that leaves the fewest lanes and rows idle, among those that stay in the cache.
-
-    More work needs more registers, so that fewer programs fit.
-    """
+def choose_tile(plan: Schedule, count: int) -> Tile:
     work = max(phase.work for phase in plan.phases)
-    resident = 4 if work <= 128 and len(plan.products) == 1 else 3 if work <= 200 else 2
-    most = CACHE_BYTES // (8 * plan.buffer * resident)
-
-    def cost(tile: Tile) -> float:
-        lanes = (_padded(p.width * tile.elements, tile.lanes) * len(p.values) for p in plan.phases)
-        return (
-            sum(lanes) / tile.lanes / tile.elements + multiplies(plan, tile) / _MULTIPLIES_A_VALUE
-        )
-
-    return min((Tile(count, resident) for count in range(1, min(max(most, 1), 32) + 1)), key=cost)
+    registers = 80 if work <= 128 else 128
+    widest = max(phase.width for phase in plan.phases)
+    warps = 4 if plan.buffer * 8 * 256 // widest <= SHARED_BYTES // 4 else 8
+    resident = 65536 // (LANES * warps * registers)
+    most = min(SHARED_BYTES // (8 * max(plan.buffer, 1) * resident), 256 // widest)
+    return Tile(max(most, 1), warps, registers)

@@ -122,7 +122,7 @@ class _Evaluator(Scalars):
         return stores
 
     def stores(self, slot: int, node: Node) -> list[Store]:
-        """The columns are on the axis along which a product's targets run."""
+        """The columns are on the axis along which a product's targets run, or else the densest."""
         shape, strides, dtype = _layout(node)
         if dtype != self._dtype or not dtype.is_floating_point:
             raise UnsupportedError("its results have different dtypes")
@@ -131,6 +131,9 @@ class _Evaluator(Scalars):
             raise UnsupportedError("its results have different numbers of elements")
         along = shape.index(self._region.elements)
         axes = sorted((a for a in range(len(shape)) if a != along), key=lambda a: (-shape[a], -a))
+        if not self._region.products:
+            axes = sorted((a for a in axes if shape[a] > 1), key=strides.__getitem__)
+            return self._fields(slot, node, along, next(iter(axes), None))
         problem = UnsupportedError("a product is not of each element's row by a shared matrix")
         for tried, across in enumerate([*axes, None]):
             self._nesting = 0
@@ -147,6 +150,7 @@ class _Evaluator(Scalars):
 def record(region: Region) -> Recording:
     program = _Evaluator(region)
     stores = [each for pair in enumerate(region.results) for each in program.stores(*pair)]
+    program.undo_needless_sums(store.value for store in stores)
     block = Block(
         str(tensor(region.results[0]).dtype).removeprefix("torch."),
         region.elements,

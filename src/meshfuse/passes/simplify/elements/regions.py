@@ -17,7 +17,9 @@ from meshfuse import internals
 from meshfuse.graph.calls import call_named, target_name
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.motion import closure
+from meshfuse.graph.recognise.spellings import is_float
 from meshfuse.graph.values import elements, example, is_tensor, tensor, tensors_in
+from meshfuse.ops.concat_split import join
 from meshfuse.passes import profit
 from meshfuse.passes.simplify.elements.calls import (
     Step,
@@ -67,6 +69,15 @@ class Finder:
         self._levels: dict[Node, int] = defaultdict(int)
         # The calls that follow from a product of their own level, each with those of them it reads.
         self._following: dict[Node, list[Node]] = {}
+        self._local: dict[Node, set[Node]] = {}  # what a call reads for its own element alone
+        self._waits: dict[Node, int] = defaultdict(int)  # for collectives, one after another
+        self._visit_all(editor)
+        later = [(group, self._later_level(group)) for group in self._connected()]
+        if floors := {node: level for group, level in later if level for node in group}:
+            self._levels, self._following = defaultdict(int, floors), {}
+            self._visit_all(editor)
+
+    def _visit_all(self, editor: Editor) -> None:
         for node in editor.graph.nodes:
             self._visit(node)
 
@@ -88,10 +99,28 @@ class Finder:
         level = max(
             (levels[each] + (each in near and each not in local) for each in sources), default=0
         )
-        levels[node] = level = level + target_name(node).startswith("wait_tensor")
+        is_wait = target_name(node).startswith("wait_tensor")
+        self._waits[node] = is_wait + max((self._waits[each] for each in sources), default=0)
+        levels[node] = level = max(level + is_wait, levels[node])
+        self._local[node] = local
         near = [source for source in near if levels[source] == level]
         if step and (near or node in self._products):
             self._following[node] = near
+
+    def _later_level(self, group: set[Node]) -> int | None:
+        """Work that only a later kernel reads joins that kernel, unless it overlaps an exchange.
+
+        The volume terms do so where the faces' fluxes have products, and so a kernel, of their own.
+        """
+        reads = [(node, user) for node in group for user in node.users if user not in group]
+        for node, user in reads:
+            if not (node in self._local[user] and is_tensor(node) and is_tensor(user)):
+                return None
+            counts = {max(shape_of(each), default=0) for each in (node, user)}
+            if len(counts) > 1 or self._waits[node] != self._waits[user]:
+                return None
+        levels = {self._levels[user] for _, user in reads}
+        return levels.pop() if len(levels) == 1 else None
 
     def _is_needed(self, node: Node, group: set[Node]) -> bool:
         """Whether it has to be in memory. A view that others read stays a view."""
@@ -122,7 +151,7 @@ class Finder:
         for product in sorted(self._products & self._following.keys()):
             if product not in seen:
                 seen |= (group := set(closure([product], neighbours)))
-                yield self._trimmed(group)
+                yield group
 
     def groups(self) -> list[tuple[int, set[Node]]]:
         """Each with its number of elements. The last level is first, so no edit outdates another.
@@ -130,12 +159,26 @@ class Finder:
         Fields in separate arrays have separate products, which one kernel should take together.
         """
         groups: dict[tuple[int, int, object], set[Node]] = defaultdict(set)
-        for group in self._connected():
+        for group in map(self._trimmed, self._connected()):
             if results := self._results(group):
                 last = results[-1]
                 kind = tensor(last).dtype, tensor(last).device, self._effects.mode(last)
                 groups[self._levels[last], max(shape_of(last), default=0), kind] |= group
         return [(key[1], groups[key]) for key in sorted(groups, key=lambda key: -key[0])]
+
+    def feeding(self, kernel: Node, elements: int, most: int) -> list[tuple[int, set[Node]]]:
+        """What is computed for a kernel on up to `most` other sets than its elements."""
+        groups: dict[tuple[int, object], set[Node]] = defaultdict(set)
+        pieces = closure(kernel.all_input_nodes, lambda n: n.all_input_nodes * (n.target is join))
+        for node in sorted({*map(self._base, pieces)} - self._following.keys()):
+            if is_float(node) and not is_plain_view(node) and self._step(node):
+                kind = tensor(node).dtype, tensor(node).device, self._effects.mode(node)
+                groups[max(shape_of(node), default=1), kind].add(node)
+        found = [
+            (count, group) for (count, _), group in groups.items() if count not in (1, elements)
+        ]
+        joined = (len(node.all_input_nodes) for node in pieces if node.target is join)
+        return found if max([len(found), *joined]) <= most else []
 
     def _base(self, node: Node) -> Node:
         while is_plain_view(node) and (step := self._step(node)):
@@ -162,10 +205,10 @@ class Finder:
     def _grown(self, group: set[Node], stored: set[Node], count: int) -> dict[Node, Step]:
         """From the last call to the first, so that a call's readers have all had their say."""
         steps, stored, distances = {}, set(stored), dict.fromkeys(group, 0)
-        pending = sorted(group)
+        pending, least = sorted(group), 0 if group.isdisjoint(self._products) else count
         while pending:
             if (node := pending.pop()) not in group and not is_plain_view(node):
-                is_small = bool(node.all_input_nodes) and size_of(node) < count
+                is_small = bool(node.all_input_nodes) and size_of(node) < least
                 if node in self._following or is_small or distances[node] > MAX_DISTANCE:
                     continue
             if node in stored or (step := self._step(node)) is None:

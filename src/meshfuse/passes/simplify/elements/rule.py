@@ -5,11 +5,15 @@
 
 No flux is written to memory. A sum of products becomes one product, and a scatter becomes a gather
 through its inverse. Products are summed in float64, in another order than eager's.
+
+Beside such a kernel, launches take most of the time. So the work on smaller sets, such as a
+boundary's faces or the curved elements, then becomes one kernel for each set too.
 Near miss: a right-hand side that needs a gradient.
 """
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 
 import torch
 from torch.fx import Node
@@ -20,11 +24,7 @@ from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.motion import closure
 from meshfuse.graph.values import example, fixed_size, tensor, tensors_in
-from meshfuse.kernels.runtime.limits import (
-    compiles_float64_matmul,
-    has_float64_tensor_cores,
-    why_no_kernels,
-)
+from meshfuse.kernels.runtime.limits import runs_element_blocks, why_no_kernels
 from meshfuse.ops.concat_split import join
 from meshfuse.ops.elements import element_blocks, slot_writers
 from meshfuse.passes import profit
@@ -39,16 +39,22 @@ from meshfuse.passes.simplify.elements.regions import (
     size_of,
     views_behind,
 )
-from meshfuse.rows.elements.schedule import Schedule, schedule
-from meshfuse.rows.elements.tiles import choose_tile, multiplies
+from meshfuse.rows.elements.schedule import Schedule, read_block, schedule
+from meshfuse.rows.elements.tiles import MAX_SHARED_BYTES, choose_tile, multiplies
 from meshfuse.rows.program import UnsupportedError
+
+_MAX_INDEX_PIECES = 128  # each takes 12 of the 4,096 bytes that a kernel's arguments may have
+
+
+class _TooSmall(Decline):
+    """The region does not pay by itself."""
 
 
 def _is_solver(region: Region, recording: Recording, plan: Schedule) -> bool:
     """Whether fields are coupled, or single nodes gathered. A network's layers are for `affine`."""
     program = recording.program
     gathers_rows = any(step.gathers_rows for step in region.steps.values())
-    if not recording.operands or (gathers_rows and recording.block.dtype != "float64"):
+    if gathers_rows and recording.block.dtype != "float64":
         return False
     for phase in plan.phases:
         readers: Counter[int] = Counter()
@@ -89,28 +95,31 @@ def _saved_bytes(region: Region) -> int:
     return 2 * tensor(region.products[0]).itemsize * sum(map(size_of, spared))
 
 
-def _require_gain(region: Region, recording: Recording, plan: Schedule, context: Context) -> None:
+def _require_saving(region: Region, recording: Recording, plan: Schedule, context: Context) -> None:
     like, saved = tensor(region.results[0]), _saved_bytes(region)
-    if not compiles_float64_matmul(like.device):
-        raise Decline("Triton cannot compile a float64 matmul for this GPU")
-    context.require_gain(
-        has_float64_tensor_cores(like.device), "its matmuls need the float64 rate of a Hopper GPU"
-    )
     moved = like.itemsize * sum(map(size_of, region.results))
     moved += sum(math.prod(shape) * kind.itemsize for shape, _, kind in recording.operands.values())
     least = max(profit.ELEMENTS_MIN_SAVED, profit.ELEMENTS_MIN_SAVED_SHARE * moved)
+    if saved < least and not context.settings.force:
+        problem = _TooSmall if saved < profit.ELEMENTS_MIN_SAVED else Decline
+        raise problem(
+            f"it would save {saved / 2**20:.1f} MiB of traffic (from {least / 2**20:.0f} MiB)"
+        )
+    work = region.elements * multiplies(plan, choose_tile(plan, region.elements))
     context.require_gain(
-        saved >= least,
-        f"it would save {saved / 2**20:.1f} MiB of traffic (from {least / 2**20:.0f} MiB)",
-    )
-    tile = choose_tile(plan)
-    context.require_gain(
-        tile.elements >= profit.ELEMENTS_MIN_BLOCK,
-        "the values of a block would not stay in the cache",
-    )
-    context.require_gain(
-        region.elements * multiplies(plan, tile) <= profit.ELEMENTS_MAX_MULTIPLIES_A_BYTE * saved,
+        work <= profit.ELEMENTS_MAX_MULTIPLIES_A_BYTE * saved,
         "its matmuls would take longer than the traffic that it saves",
+    )
+
+
+def _require_fit(region: Region, plan: Schedule, context: Context) -> None:
+    if not runs_element_blocks(tensor(region.results[0]).device):
+        raise Decline("its kernel needs a Hopper GPU")
+    fitting = MAX_SHARED_BYTES // (8 * max(plan.buffer, 1))
+    if not fitting:
+        raise Decline("the values of one element would not fit in shared memory")
+    context.require_gain(
+        fitting >= profit.ELEMENTS_MIN_BLOCK, "the values of a block would not fit in shared memory"
     )
     ours = region.elements * sum(phase.work * phase.width for phase in plan.phases)
     theirs = sum(size_of(node) for node in region.steps if not is_plain_view(node))
@@ -135,28 +144,33 @@ def _early_readers(region: Region, inputs: list[Node], editor: Editor) -> list[N
 
 def _emit_operand(operand: Operand, anchor: Node, editor: Editor) -> Node:
     if isinstance(operand, Writers):
-        index = _emit_operand(operand.indices, anchor, editor)
-        return editor.emit(anchor, slot_writers, index, operand.size)
+        if len(pieces := list(operand.indices.pieces)) > _MAX_INDEX_PIECES:
+            pieces = [_emit_operand(operand.indices, anchor, editor)]
+        return editor.emit(anchor, slot_writers, pieces, operand.size)
     if isinstance(operand, Joined):
         pieces = [_emit_operand(piece, anchor, editor) for piece in operand.pieces]
         return editor.emit(anchor, join, pieces, operand.axis) if pieces[1:] else pieces[0]
     return editor.emit(anchor, "detach", operand) if tensor(operand).requires_grad else operand
 
 
-def _fuse(region: Region, context: Context) -> str | None:
+def _fuse(region: Region, context: Context, is_beside: bool) -> str | None:
+    """`is_beside` if the graph has a kernel already, so that this one need only save launches."""
     editor, anchor = context.editor, region.results[-1]
+    is_judged = not is_beside and not context.settings.force
     # Most regions are far too small, and need not be recorded to see that.
-    if not context.settings.force and _saved_bytes(region) < profit.ELEMENTS_MIN_SAVED / 8:
-        return None
+    if is_judged and _saved_bytes(region) < profit.ELEMENTS_MIN_SAVED / 8:
+        raise _TooSmall
     try:
         recording = record(region)
     except UnsupportedError as reason:
         raise Decline(str(reason)) from None
     plan = schedule(recording.block)
-    if not _is_solver(region, recording, plan):
+    if not recording.operands or (region.products and not _is_solver(region, recording, plan)):
         return None
     _require_safe(region, recording)
-    _require_gain(region, recording, plan, context)
+    _require_fit(region, plan, context)
+    if not is_beside:
+        _require_saving(region, recording, plan, context)
     inputs = [node for operand in recording.operands for node in _nodes_of(operand)]
     early = _early_readers(region, inputs, editor)
     operands = [_emit_operand(operand, anchor, editor) for operand in recording.operands]
@@ -167,22 +181,74 @@ def _fuse(region: Region, context: Context) -> str | None:
         anchor.append(node)
     editor.replace(*zip(region.results, results, strict=True))
     editor.erase_unused(region.steps)
-    return f"fused {len(region.steps)} calls, with {len(region.products)} products, in one kernel"
+    products = f", with {len(region.products)} products," * bool(region.products)
+    return f"fused {len(region.steps)} calls{products} in one kernel"
+
+
+def _attempt(region: Region, context: Context, is_beside: bool) -> _TooSmall | None:
+    last = (region.products or region.results)[-1]
+    try:
+        if (what := _fuse(region, context, is_beside)) is not None:
+            context.record.apply(context.name, last, what)
+    except _TooSmall as reason:
+        return reason
+    except Decline as reason:
+        context.record.decline(context.name, last, str(reason))
+    return None
+
+
+def _products(editor: Editor) -> list[Node]:
+    products = [node for node in editor.nodes() if is_product(node, editor.effects)]
+    return [n for n in products if not why_no_kernels(tensor(n).device, torch.float32)]
+
+
+def _regions(editor: Editor, products: list[Node]) -> Iterator[Region]:
+    finder = Finder(editor, products)
+    for count, group in finder.groups():
+        region = finder.region(count, group)
+        if region.results and not internals.is_erased(region.products[-1]):
+            yield region
+
+
+def _kernels(editor: Editor) -> list[Node]:
+    return [node for node in editor.nodes() if node.target is element_blocks]
 
 
 def fuse_elements(context: Context) -> None:
     editor = context.editor
-    products = [node for node in editor.nodes() if is_product(node, editor.effects)]
-    products = [n for n in products if not why_no_kernels(tensor(n).device, torch.float32)]
-    if not products:
+    if not (products := _products(editor)):
         return
-    finder = Finder(editor, products)
-    for count, group in finder.groups():
-        region = finder.region(count, group)
-        if not region.results or internals.is_erased(last := region.products[-1]):
-            continue
-        try:
-            if (what := _fuse(region, context)) is not None:
-                context.record.apply(context.name, last, what)
-        except Decline as reason:
+    small: dict[Node, _TooSmall] = {}
+    for region in _regions(editor, products):
+        if reason := _attempt(region, context, is_beside=False):
+            small[region.products[-1]] = reason
+    if 0 < len(small) <= profit.ELEMENTS_MAX_SMALL_SETS and _kernels(editor):
+        for region in _regions(editor, _products(editor)):
+            if not small.keys().isdisjoint(region.products):
+                _attempt(region, context, is_beside=True)
+        return
+    for last, reason in small.items():
+        if str(reason):
             context.record.decline(context.name, last, str(reason))
+
+
+def fuse_boundaries(context: Context, most: int = profit.ELEMENTS_MAX_UNJOINED_SETS) -> None:
+    """Pointwise work and gathers that a kernel reads the results of, if on at `most` other sets."""
+    editor = context.editor
+    pending = _kernels(editor)
+    while pending:
+        finder, known = Finder(editor, _products(editor)), set(_kernels(editor))
+        elements = read_block(str((kernel := pending.pop()).args[1])).elements
+        for count, group in finder.feeding(kernel, elements, most):
+            region = finder.region(count, group)
+            calls = sum(
+                not is_plain_view(node) for node in dying_with(region.results, region.steps)
+            )
+            if region.results and calls >= profit.ELEMENTS_MIN_BOUNDARY_CALLS:
+                _attempt(region, context, is_beside=True)
+                finder = Finder(editor, _products(editor))  # its formulas name the replaced calls
+        pending += [node for node in _kernels(editor) if node not in known]
+
+
+def fuse_joined_boundaries(context: Context) -> None:
+    fuse_boundaries(context, profit.ELEMENTS_MAX_SMALL_SETS)
