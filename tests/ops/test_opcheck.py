@@ -160,6 +160,7 @@ ARGUMENTS = {
     ),
     "short_contraction": lambda: (edges(True), vector(True), "ek,k->e", "e", F32),
     "thin_linear": lambda: (rand(EDGES, 3), weight(WIDTH, 3), vector(True), F32),
+    "open_linear": lambda: (edges(), square(), vector()),
     "opaque_cat": lambda: ([edges(), nodes()], 0),
     "cat_in_place": lambda: ([edges(), nodes()], 0),
     "opaque_split": lambda: (edges(), [WIDTH - 5, 5], 1),

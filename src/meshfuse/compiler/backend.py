@@ -16,10 +16,12 @@ from meshfuse.compiler.precompile import precompile
 from meshfuse.compiler.second_order.diversion import twice_differentiable
 from meshfuse.compiler.second_order.replay import replay_of
 from meshfuse.graph.decisions import Record, source_line
+from meshfuse.kernels import open_linear as template
 from meshfuse.ops.concat_split import cat_in_place
+from meshfuse.ops.open_linear import open_linear
 from meshfuse.ops.registration import KERNEL_OPERATORS
 from meshfuse.passes.budget.choice import choose_saved
-from meshfuse.passes.retrace import saving_less
+from meshfuse.passes.retrace import is_retraced, saving_less
 from meshfuse.workarounds.cached_floats import without_stale_floats
 from meshfuse.workarounds.loop_order import writes_stay_ordered
 from meshfuse.workarounds.negative_bit import (
@@ -33,6 +35,9 @@ from meshfuse.workarounds.traced_functions import gradient_through_function
 
 internals.call_directly(KERNEL_OPERATORS, home=__name__)
 internals.lower_as_concatenation(cat_in_place)
+internals.lower_as_linear_template(
+    open_linear, template.SOURCE, template.programs, template.settings
+)
 
 
 def _communicates(module: GraphModule) -> bool:
@@ -78,6 +83,7 @@ def compile_graph(
     log_before_autograd(record)
     has_wrappers = any(map(internals.is_wrapper, inputs))
     is_rewritten = calls_ours or bool(record.applied)
+    has_gradient = is_retraced(module)
 
     is_part = any(getattr(value, "grad_fn", None) for value in inputs)
     choose = partial(choose_saved, is_part=is_part)
@@ -85,7 +91,12 @@ def compile_graph(
     @contextmanager
     def edited(graph: GraphModule, kind: internals.GraphKind) -> Iterator[None]:
         done = after_autograd(
-            graph, kind, settings, has_wrappers=has_wrappers, is_rewritten=is_rewritten
+            graph,
+            kind,
+            settings,
+            has_wrappers=has_wrappers,
+            is_rewritten=is_rewritten,
+            has_gradient=has_gradient,
         )
         log_after_autograd(done, kind)
         precompile(graph)

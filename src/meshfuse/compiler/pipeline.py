@@ -118,9 +118,10 @@ def after_autograd(
     *,
     has_wrappers: bool = False,
     is_rewritten: bool = False,
+    has_gradient: bool = False,
 ) -> Record:
     """Edit a forward, backward or inference graph on its way to Inductor. Returns what was done."""
-    context = TracedContext(module, kind, Record(), has_wrappers, is_rewritten)
+    context = TracedContext(module, kind, Record(), has_wrappers, is_rewritten, has_gradient)
     for each in _enabled(settings, AFTER_AUTOGRAD):
         each.function(replace(context, name=each.name))
     module.recompile()

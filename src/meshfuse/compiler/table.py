@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from meshfuse.passes.after_autograd.absorb_epilogues import absorb_epilogues
 from meshfuse.passes.after_autograd.casts import merge_casts
+from meshfuse.passes.after_autograd.open_epilogues import open_epilogues
 from meshfuse.passes.after_autograd.ranges import compute_in_ranges
 from meshfuse.passes.after_autograd.restore_mm import restore_mm
 from meshfuse.passes.after_autograd.unread_outputs import drop_unread_outputs
@@ -122,6 +123,7 @@ PASSES = [
     Pass("regions", AFTER_AUTOGRAD, remove_marks),
     Pass("absorb_epilogues", AFTER_AUTOGRAD, absorb_epilogues),
     Pass("restore_mm", AFTER_AUTOGRAD, restore_mm),  # the matmuls that were not absorbed
+    Pass("open_epilogues", AFTER_AUTOGRAD, open_epilogues),
     Pass("unread_outputs", AFTER_AUTOGRAD, drop_unread_outputs),  # absorbing leaves some more
     Pass("ranges", AFTER_AUTOGRAD, compute_in_ranges),  # now that unread rows are not written
     Pass("overwritten_inputs", AFTER_AUTOGRAD, keep_overwritten, required=True),

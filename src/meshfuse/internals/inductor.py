@@ -1,5 +1,6 @@
 """Inductor: its settings, its entry point, and hooks into its code generation."""
 
+import functools
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -124,6 +125,37 @@ def lower_as_concatenation(operator: Any) -> None:
     @lowering.register_lowering(operator, type_promotion_kind=None)
     def concatenate(pieces: list[Any], axis: int) -> Any:
         return ir.TensorBox(ir.ConcatKernel.create(pieces, axis))
+
+
+def lower_as_linear_template(
+    operator: Any, source: str, programs: Callable[..., Any], settings: Callable[..., Any]
+) -> None:
+    """Have Inductor generate `operator(x, weight, bias)` from the template of a Triton kernel.
+
+    `settings(width, depth, has_bias)` gives its constants. Nothing is timed.
+    """
+    from torch._inductor import ir, lowering
+
+    @functools.cache
+    def template() -> Any:
+        from torch._inductor.select_algorithm import SymbolicGridFn, TritonTemplate
+
+        name = operator.name().replace("::", "_")
+        return TritonTemplate(name=name, grid=SymbolicGridFn(programs), source=source)
+
+    @lowering.register_lowering(operator, type_promotion_kind=None)
+    def generate(*operands: Any) -> Any:
+        x, weight, *bias = given = [
+            ir.ExternKernel.require_contiguous(ir.ExternKernel.realize_input(each))
+            for each in operands
+            if each is not None
+        ]
+        width, depth = map(int, weight.get_size())
+        layout = ir.FixedLayout(
+            x.get_device_or_error(), x.get_dtype(), [x.get_size()[0], weight.get_size()[0]]
+        )
+        choice = template().generate(tuple(given), layout, **settings(width, depth, bool(bias)))
+        return choice.output_node()
 
 
 def reset_cuda_graphs() -> None:

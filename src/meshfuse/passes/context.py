@@ -58,6 +58,7 @@ class TracedContext:
     record: Record
     has_wrappers: bool  # whether an input is a tensor such as `DTensor`, which holds others
     is_rewritten: bool  # whether a pass before autograd changed the graph
+    has_gradient: bool  # whether the rule `gradients` wrote one out
     name: str = ""  # of the pass that is running
 
     def note(self, node: Node, what: str) -> None:

@@ -130,6 +130,12 @@ RANGE_THIN_SHARE = 1 / 8  # of that tensor's width; such an input is permuted wh
 # large enough to decide whether a mesh fits.
 RANGE_MIN_BYTES_WITH_COPY = 4 << 30
 
+# open_epilogues. A deeper or wider matmul is bound by the tensor cores, where cuBLAS is faster.
+
+EPILOGUE_MAX_DEPTH = 256
+EPILOGUE_WIDTHS = range(64, 513, 16)
+EPILOGUE_MIN_BYTES = 64 << 20  # of the result; the next kernel finds a smaller one in the cache
+
 # casts
 
 CASTS_MIN_COUNT = 8  # in one launch

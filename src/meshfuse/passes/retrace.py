@@ -187,6 +187,10 @@ def write_out_gradients(module: GraphModule, record: Record, name: str) -> None:
     module.recompile()
 
 
+def is_retraced(module: GraphModule) -> bool:
+    return any(RETRACED in node.meta for node in module.graph.nodes)
+
+
 def saving_less(module: GraphModule) -> AbstractContextManager[None]:
     """For the time of compiling `module`.
 
@@ -194,5 +198,4 @@ def saving_less(module: GraphModule) -> AbstractContextManager[None]:
     anyway. A written-out gradient reads each gather and product far from where it was made, but
     Inductor computes those twice. SchNet's forces save 12 edge tensors without that guess, not 19.
     """
-    is_retraced = any(RETRACED in node.meta for node in module.graph.nodes)
-    return internals.recomputing_distant_values() if is_retraced else nullcontext()
+    return internals.recomputing_distant_values() if is_retraced(module) else nullcontext()

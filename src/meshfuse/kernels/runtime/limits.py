@@ -41,9 +41,13 @@ def fits_float32_attention(device: torch.device, head_size: int) -> bool:
     return bool(card.shared_memory_per_block_optin >= 112 << 10)
 
 
+def is_hopper_gpu(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+
+
 def runs_element_blocks(device: torch.device) -> bool:
     """The kernel needs Hopper's float64 tensor cores, and its 227 KiB of shared memory."""
-    return device.type != "cuda" or torch.cuda.get_device_capability(device) == (9, 0)
+    return device.type != "cuda" or is_hopper_gpu(device)
 
 
 def interpreting() -> bool:
