@@ -219,7 +219,7 @@ def test_a_fold_is_refused_with_its_position(dim, vertex):
 
 @pytest.mark.parametrize("state", [STREAM, STREAM[:, None], STREAM[:, None, None], STREAM.tolist()])
 def test_a_far_field_of_one_state(state):
-    """Each side has four faces of four nodes, so any wrong broadcast would pass unnoticed."""
+    """A face has as many nodes as there are fields, so a wrong broadcast would raise no error."""
     space, gains = stream_rate(SQUARE, default=dg.FarField(lambda points, time: state))
     assert gains.abs().max() < 1e-14
     values = STREAM[:, None, None] * torch.ones_like(space.points[0])

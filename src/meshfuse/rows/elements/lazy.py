@@ -357,6 +357,8 @@ class Translator(internals.DispatchMode):
         formulas, depth = (self.formula(left), self.formula(right)), left.shape[-1]
         if not result.is_floating_point() or not depth:
             raise UnsupportedError("it multiplies whole numbers, or nothing")
+        if depth > MAX_UNROLLED and result.numel() == max(result.shape):
+            raise UnsupportedError("it sums many terms into one number for each row")
 
         def side(program: Scalars, which: int, batch: Indices, own: int, summed: int) -> int:
             return formulas[which](program, (*batch, *((summed, own) if which else (own, summed))))

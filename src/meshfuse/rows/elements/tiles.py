@@ -7,7 +7,7 @@ from meshfuse.rows.elements.schedule import DEPTH, Phase, Product, Schedule
 LANES = 32  # of a warp
 ROWS, TARGETS = 16, 8  # of one multiply-add on the tensor cores, which has a depth of `DEPTH`
 MAX_SHARED_BYTES = 226 << 10
-SHARED_BYTES = 194 << 10
+_REGISTERS = 1 << 16  # of a multiprocessor
 
 
 class Tile(NamedTuple):
@@ -56,11 +56,39 @@ def multiplies(plan: Schedule, tile: Tile) -> float:
     return count * ROWS * TARGETS * DEPTH / tile.elements
 
 
+def resident(plan: Schedule, tile: Tile) -> int:
+    """How many programs a multiprocessor holds. Each takes a KiB of shared memory for itself."""
+    by_memory = (MAX_SHARED_BYTES + 2048) // (8 * plan.buffer * tile.elements + 1152)
+    return min(by_memory, _REGISTERS // (LANES * tile.warps * tile.registers), 32)
+
+
+def _cycles(step: Phase | Product, tile: Tile) -> tuple[float, float]:
+    """How long one task takes its warp, and how long it keeps the whole multiprocessor busy."""
+    if isinstance(step, Phase):
+        return 800 + 10 * len(step.values), 0.7 * len(step.values)
+    tiles = cut(step, tile)
+    count = tiles.height * tiles.width
+    return 300 + tiles.steps * max(32, 16 * count), tiles.steps * (4 * tiles.height + 3 * count)
+
+
+def _cost(plan: Schedule, tile: Tile) -> float:
+    """Cycles for each element. A round lasts as long as its busiest warp, and programs overlap."""
+    waiting = busy = 0.0
+    for steps in plan.rounds:
+        turns = [_cycles(step, tile) for step in steps for _ in range(tasks(step, tile))]
+        waiting += max(sum(own for own, _ in turns[at :: tile.warps]) for at in range(tile.warps))
+        busy += sum(share for _, share in turns)
+    return (waiting / resident(plan, tile) + busy) / tile.elements
+
+
 def choose_tile(plan: Schedule, count: int) -> Tile:
-    work = max(phase.work for phase in plan.phases)
-    registers = 80 if work <= 128 else 128
-    widest = max(phase.width for phase in plan.phases)
-    warps = 4 if plan.buffer * 8 * 256 // widest <= SHARED_BYTES // 4 else 8
-    resident = 65536 // (LANES * warps * registers)
-    most = min(SHARED_BYTES // (8 * max(plan.buffer, 1) * resident), 256 // widest)
-    return Tile(max(most, 1), warps, registers)
+    """Of `count` elements, a block takes few enough that all multiprocessors get some."""
+    registers = 96 if max(phase.work for phase in plan.phases) <= 128 else 128
+    most = min(MAX_SHARED_BYTES // (8 * max(plan.buffer, 1)), max(count // 256, 8), 64)
+    tiles = [
+        Tile(elements, warps, registers) for warps in (4, 8) for elements in range(1, most + 1)
+    ]
+    tile = min(tiles, key=lambda tile: _cost(plan, tile))
+    # Where shared memory limits the programs, each may as well have more registers.
+    spare = _REGISTERS // (LANES * tile.warps * resident(plan, tile)) // 8 * 8
+    return tile._replace(registers=min(spare, 255))

@@ -18,6 +18,7 @@ from meshfuse.rows.elements.lazy import Formula, Indices, Translator, concatenat
 from meshfuse.rows.program import Shape, UnsupportedError
 
 MAX_MATRIX_SIDE = 256  # a longer axis counts elements
+MAX_TRANSLATIONS = 4096  # that are remembered
 _PRODUCTS = ("matmul", "mm", "bmm", "einsum", "tensordot")
 
 
@@ -44,6 +45,7 @@ class Step(NamedTuple):
     stored: tuple[Node, ...] = ()  # the operands that have to be in memory
     between: tuple[Node, ...] = ()  # earlier calls that it stands for
     gathers_rows: bool = False
+    sources: tuple[Node, ...] = ()  # what formulas that are shared with like calls read, by number
 
 
 def shape_of(node: Node) -> Shape:
@@ -123,26 +125,72 @@ def _scatter(last: _Link, effects: Effects) -> Step | None:
     return Step((formula,), (base, *inline), inline, stored, between)
 
 
-def _stand_in(source: Node, translator: Translator) -> Any:
-    def meta(item: int, model: Tensor) -> Tensor:
-        layout = map(internals.size_hints, (model.shape, model.stride()))
-        empty = torch.empty_strided(*layout, dtype=model.dtype, device="meta")
-        return translator.bind(empty, _entry_of(source, item))
+class _Tensor(NamedTuple):
+    """Stands for an operand of a call, or for an item of one."""
+
+    number: int
+    item: int
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+
+
+class _Translation(NamedTuple):
+    formulas: tuple[Formula, ...]
+    results: list[tuple[Shape, torch.dtype]]
+    gathers: bool
+    gathers_rows: bool
+
+
+_translations: dict[tuple[object, str], _Translation | None] = {}
+
+
+def _stand_in(source: Node, number: int) -> Any:
+    def described(item: int, model: Tensor) -> _Tensor:
+        shape, strides = map(internals.size_hints, (model.shape, model.stride()))
+        return _Tensor(number, item, shape, strides, model.dtype)
 
     value = example(source)
     if isinstance(value, tuple | list) and all(map(internals.is_plain_fake, value)):
-        return [meta(*pair) for pair in enumerate(value)]
+        return [described(*pair) for pair in enumerate(value)]
     if is_tensor(source):
-        return meta(0, value)
+        return described(0, value)
     if isinstance(value, int | torch.SymInt) and (hint := internals.size_hint(value)) is not None:
         return hint
     raise UnsupportedError("it reads something that is no tensor and no fixed number")
 
 
-def _translate(node: Node) -> Step | None:
+def _run(node: Node, stand_ins: dict[Node, Any]) -> _Translation | None:
     """Runs the call on `meta` tensors with the sizes of the traced call."""
-    translator, models = Translator(), list(tensors_in(example(node)))
-    sources = node.all_input_nodes
+    translator = Translator()
+
+    def meta(given: Any) -> Any:
+        if not isinstance(given, _Tensor):
+            return [*map(meta, given)] if isinstance(given, list) else given
+        empty = torch.empty_strided(given.shape, given.strides, dtype=given.dtype, device="meta")
+        return translator.bind(
+            empty, lambda p, at: p.entry(p.sources[given.number], given.item, at)
+        )
+
+    function: Callable[..., Any] = node.target  # type: ignore[assignment]
+    function = getattr(Tensor, function) if isinstance(function, str) else function
+    try:
+        with internals.plain_eager_mode():
+            tensors = {source: meta(given) for source, given in stand_ins.items()}
+            args: Any = map_arg(node.args, tensors.__getitem__)
+            kwargs: Any = map_arg(node.kwargs, tensors.__getitem__)
+            with translator:
+                results = list(tensors_in(function(*args, **kwargs)))
+        formulas = tuple(map(translator.formula, results))
+    except UnsupportedError:
+        return None
+    kinds = [(tuple(result.shape), result.dtype) for result in results]
+    return _Translation(formulas, kinds, translator.gathers, translator.gathers_rows)
+
+
+def _translate(node: Node) -> Step | None:
+    """A call takes a millisecond to run, and a solver has thousands that are alike."""
+    models, sources = list(tensors_in(example(node))), node.all_input_nodes
     given = [part for source in sources for part in tensors_in(example(source))]
     if not (is_tensor(node) or is_plain_view(node)):
         return None
@@ -152,24 +200,21 @@ def _translate(node: Node) -> Step | None:
         not elements(part.shape) or not internals.is_plain_fake(part) for part in models + given
     ):
         return None
-    function: Callable[..., Any] = node.target  # type: ignore[assignment]
-    function = getattr(Tensor, function) if isinstance(function, str) else function
     try:
-        with internals.plain_eager_mode():
-            stand_ins = {source: _stand_in(source, translator) for source in sources}
-            args: Any = map_arg(node.args, stand_ins.__getitem__)
-            kwargs: Any = map_arg(node.kwargs, stand_ins.__getitem__)
-            with translator:
-                results = list(tensors_in(function(*args, **kwargs)))
-        formulas = tuple(map(translator.formula, results))
+        stand_ins = {source: _stand_in(source, number) for number, source in enumerate(sources)}
     except UnsupportedError:
         return None
+    arguments = map_arg((node.args, node.kwargs), stand_ins.__getitem__)
+    if (key := (node.target, repr((arguments, torch.get_default_dtype())))) not in _translations:
+        if len(_translations) >= MAX_TRANSLATIONS:
+            _translations.clear()
+        _translations[key] = _run(node, stand_ins)
     expected = [(internals.size_hints(model.shape), model.dtype) for model in models]
-    if [(result.shape, result.dtype) for result in results] != expected:  # as under autocast
+    if not (known := _translations[key]) or known.results != expected:  # as under autocast
         return None
     inline = tuple(source for source in sources if any(True for _ in tensors_in(example(source))))
-    moved = tuple(filter(is_float, inline)) if translator.gathers else ()
-    return Step(formulas, inline, moved, gathers_rows=translator.gathers_rows)
+    moved = tuple(filter(is_float, inline)) if known.gathers else ()
+    return Step(known.formulas, inline, moved, (), (), known.gathers_rows, tuple(sources))
 
 
 def read_step(node: Node, effects: Effects) -> Step | None:

@@ -70,6 +70,7 @@ class _Evaluator(Scalars):
         self._region, self._nesting = region, 0
         self._dtype = tensor(region.results[0]).dtype
         self._entries: dict[tuple[Operand, int, Indices], int] = {}
+        self.sources: tuple[Node, ...] = ()  # of the call whose formula is being asked
         self.operands: dict[Operand, Layout] = {}
 
     def entry(self, source: Operand, item: int, at: Indices) -> int:
@@ -81,7 +82,9 @@ class _Evaluator(Scalars):
                 self._entries[key] = self._load(source.pieces[0], at)
             elif isinstance(source, Node) and (step := self._region.steps.get(source)):
                 self._require_dtype(getattr(example(source), "dtype", self._dtype))
+                outer, self.sources = self.sources, step.sources
                 self._entries[key] = step.formulas[item](self, at)
+                self.sources = outer
             else:
                 self._entries[key] = self._load(source, at)
             self._nesting -= 1

@@ -167,16 +167,14 @@ class Finder:
         return [(key[1], groups[key]) for key in sorted(groups, key=lambda key: -key[0])]
 
     def feeding(self, kernel: Node, elements: int, most: int) -> list[tuple[int, set[Node]]]:
-        """What is computed for a kernel on up to `most` other sets than its elements."""
+        """What is computed for a kernel on up to `most` smaller sets than its elements."""
         groups: dict[tuple[int, object], set[Node]] = defaultdict(set)
         pieces = closure(kernel.all_input_nodes, lambda n: n.all_input_nodes * (n.target is join))
         for node in sorted({*map(self._base, pieces)} - self._following.keys()):
             if is_float(node) and not is_plain_view(node) and self._step(node):
                 kind = tensor(node).dtype, tensor(node).device, self._effects.mode(node)
                 groups[max(shape_of(node), default=1), kind].add(node)
-        found = [
-            (count, group) for (count, _), group in groups.items() if count not in (1, elements)
-        ]
+        found = [(count, group) for (count, _), group in groups.items() if 1 < count < elements]
         joined = (len(node.all_input_nodes) for node in pieces if node.target is join)
         return found if max([len(found), *joined]) <= most else []
 
