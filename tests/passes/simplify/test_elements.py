@@ -9,11 +9,16 @@ from torch.utils._pytree import tree_leaves
 
 from meshfuse import internals
 from meshfuse.bench import boundaries
+from meshfuse.kernels.runtime.limits import runs_element_blocks
 from meshfuse.ops.elements import element_blocks
 from meshfuse.passes import profit
 from meshfuse.rows.elements.schedule import read_block, schedule
 
 COUNT, NODES = 257, 6
+
+pytestmark = pytest.mark.skipif(
+    not runs_element_blocks(torch.device(DEVICE)), reason="the kernel needs a Hopper GPU"
+)
 
 
 def doubles(*shape, dtype=torch.float64):
@@ -61,21 +66,29 @@ def test_a_right_hand_side_is_one_product_with_any_number_of_neighbours():
     assert sizes[0] == sizes[1]
 
 
-@pytest.mark.parametrize("is_curved", [False, True], ids=["straight", "curved"])
-def test_the_solver(is_curved):
+MOTIONS = {
+    "curved": lambda x: x + 0.02 * x[:, ::-1] ** 2,
+    "wall": lambda x: x + 0.02 * (1 - 12 * x[:, 1:]).clip(0) * x[:, :1] ** 2,
+}
+
+
+# Curved faces have their own quadrature, and so their own kernel, which the rest waits for. The
+# flux of a straight boundary has no products. The wall's few elements are left to PyTorch.
+@pytest.mark.parametrize(
+    ("shape", "products"), [("straight", [0, 2]), ("curved", [2, 2, 4]), ("wall", [0, 2])]
+)
+def test_the_solver(shape, products):
     dg = pytest.importorskip("meshfuse.dg")
     from meshfuse.dg.cases import vortex
     from meshfuse.dg.mesh import mapped
 
     gas, exact = vortex(mesh := dg.box(12, 2))
-    mesh = mapped(mesh, 2, lambda x: x + 0.02 * x[:, ::-1] ** 2) if is_curved else mesh
+    mesh = mapped(mesh, 2, MOTIONS[shape]) if shape in MOTIONS else mesh
     space = dg.Discretisation(mesh, 2, gas, device=DEVICE)
     time = space.points.new_zeros(())
     values = exact(space.points, time)
     backend = run(space.rate, values + 0.01 * torch.rand_like(values), time)
-    # Curved faces have their own quadrature, and so their own kernel, which the rest waits for.
-    # A straight boundary's flux has no products.
-    assert [len(plan.products) for plan in plans(backend)] == ([2, 2, 4] if is_curved else [0, 2])
+    assert [len(plan.products) for plan in plans(backend)] == products
 
 
 def last(q, d):
@@ -212,6 +225,54 @@ def test_work_that_waits_for_a_collective_stays_apart():
     backend = run(fn, *state())
     [wait], kernels = backend.calls("wait_tensor"), backend.calls("element_blocks")
     assert [wait in kernel.all_input_nodes for kernel in kernels] == [False, True]
+
+
+def test_work_that_only_a_later_kernel_reads_joins_it():
+    def fn(q, d, own):
+        return first(q * q, d.T) + first(first(q, d).flatten(1)[:, own], d)
+
+    own = torch.randint(COUNT * NODES, (COUNT, NODES), device=DEVICE)
+    depths = [p.depth for plan in plans(check(fn, [*state(), own])) for p in plan.products]
+    assert depths == [NODES, 2 * NODES]
+
+
+def test_products_that_are_needed_anyway_are_added():
+    def fn(q, d):
+        u, v = q[0] @ d, q[1] @ d
+        return torch.stack([u * v, (u - v) * u]) @ d
+
+    [plan] = plans(check(fn, state()))
+    assert [(p.fields, p.depth) for p in plan.products] == [(2, NODES), (2, NODES)]
+
+
+def test_a_long_product_with_a_vector_is_left_outside():
+    def fn(q, d):
+        fields = first(q, d)
+        return fields, fields[0] @ d[0]
+
+    backend = check(fn, [doubles(2, COUNT, 17), doubles(17, 17)])
+    assert backend.applied["elements"] == 1
+
+
+def test_rounds_share_the_buffer():
+    def fn(q, d):
+        return first(first(first(q, d), d), d)
+
+    [plan] = plans(check(fn, state()))
+    assert len(plan.regions) == 5
+    assert plan.buffer == 2 * 12 + 2 * NODES  # one product's operand, padded, and its result
+
+
+@pytest.mark.parametrize(("count", "kernels"), [(60_000, 2), (2_000, 0)])
+def test_a_small_set_gets_a_kernel_only_beside_one_that_pays(count, kernels):
+    from meshfuse import explain
+
+    def fn(q, few, d):
+        return first(q, d) + first(q * q, d.T), first(few, d)
+
+    shapes = (2, count, 20), (2, 500, 20), (20, 20)
+    report = explain(fn, [torch.empty(s, dtype=torch.float64, device="meta") for s in shapes])
+    assert report.applied.get("elements", 0) == kernels
 
 
 def test_a_long_flux_is_cut_into_stages(monkeypatch):
