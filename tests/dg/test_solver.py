@@ -163,14 +163,15 @@ def test_a_negative_density_is_unsound_even_with_a_negative_pressure():
 def test_the_boundaries_are_batched():
     mesh = dg.box(3, 3)
     gas, exact = vortex(mesh)
-    walls = {"z0": dg.Wall(), "z1": dg.Wall()}
-    space = dg.Discretisation(mesh, 2, gas, walls, default=dg.FarField(exact), device=DEVICE)
+    # The two walls share their calls, and so do the two sides that take the default.
+    sides = {"z0": dg.Wall(), "z1": dg.Wall(), "x1": dg.Outlet(1.0), "x0": dg.Outlet(1.1)}
+    space = dg.Discretisation(mesh, 2, gas, sides, default=dg.FarField(exact), device=DEVICE)
     time, backend = space.points.new_full((), 0.1), Traced()
     state = exact(space.points, time)
     ours = torch.compile(space.rate, backend=backend, fullgraph=True)(state, time)
     torch.testing.assert_close(ours, space.rate(state, time), rtol=1e-12, atol=1e-12)
-    assert "7 subgraphs" in str(backend.report)
-    assert "merged 7 scatters" in str(backend.report)
+    assert "5 subgraphs" in str(backend.report)
+    assert "merged 5 scatters" in str(backend.report)
 
 
 @pytest.mark.parametrize("damage", [torch.nan, torch.inf, -1.0])
