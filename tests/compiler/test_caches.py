@@ -26,6 +26,15 @@ def test_a_second_compilation_hits_the_cache_unless_our_source_changed(monkeypat
     assert hits[1:] == [1, 0]
 
 
+def test_a_later_pass_can_be_disabled_when_its_work_is_in_the_cache():
+    def run(*disabled):
+        return compile_for_real(lambda x: x * 2, options={"meshfuse.disable": disabled})(x)
+
+    x, source = rand(8, grad=False), str(uuid.uuid4())
+    with torch.compiler.config.patch(cache_key_tag=source):
+        assert [hits_of(run), hits_of(run), hits_of(lambda: run("ranges"))] == [0, 1, 0]
+
+
 @pytest.mark.parametrize(
     "use",
     [

@@ -104,7 +104,7 @@ def compile_graph(
             yield
 
     with (
-        keyed_by_our_source(),
+        keyed_by_our_source(sorted(settings.disabled), is_part),
         without_stale_floats(module),
         saving_less(module),
         internals.choosing_saved_values(choose),

@@ -19,5 +19,6 @@ def _source_hash() -> str:
     return digest.hexdigest()
 
 
-def keyed_by_our_source() -> AbstractContextManager[None]:
-    return internals.tagged_caches(f"meshfuse-{_source_hash()}")
+def keyed_by_our_source(*choices: object) -> AbstractContextManager[None]:
+    """`choices` are what decides our work after autograd, and cannot be told from the graph."""
+    return internals.tagged_caches(f"meshfuse-{_source_hash()}-{choices}")
