@@ -7,7 +7,7 @@ from support import DEVICE, check, compile_for_real, evaluate, graph, rand
 from torch._functorch import config
 from torch.utils.checkpoint import checkpoint
 
-from meshfuse.bench.models import Interaction, Processor
+from meshfuse.bench.models import Interaction, Isomorphism, Processor
 from meshfuse.diagnostics.measure import extra_bytes
 
 
@@ -43,6 +43,13 @@ def test_parts_that_are_compiled_alone_save_less(plain_cpu):
     model = torch.nn.Sequential(layers(1), *parts)
     whole, least = peaks(model, rand(512, 16, grad=False), (1, 0))
     assert least < 0.6 * whole
+
+
+def test_nothing_is_computed_again_if_the_peak_cannot_fall():
+    """Backward ends by adding all layers' gradients of the edges, which are then all in memory."""
+    with budget(0):
+        backend = check(Processor(32, 3, Isomorphism).to(DEVICE), graph(edges=200))
+    assert not any("matmul_forward" in str(node.target) for node in backend.graphs[1].graph.nodes)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -95,11 +95,12 @@ class _Search:
 
 
 def _clearly_apart(plans: list[_Plan]) -> list[_Plan]:
-    """The first plan, the last, and those between whose peaks no error of the estimate can swap."""
-    first, *others = plans
-    kept = others[-1:]
-    for plan in reversed(others[:-1]):
-        if kept[-1].peak * profit.BUDGET_STEP <= plan.peak <= first.peak / profit.BUDGET_STEP:
+    """The first plan, and those whose peaks are so far apart that no error of the estimate swaps
+    them. They are picked from the end, so that the least memory is among them."""
+    first, kept = plans[0], list[_Plan]()
+    for plan in reversed(plans[1:]):
+        least = kept[-1].peak * profit.BUDGET_STEP if kept else 0
+        if least <= plan.peak <= first.peak / profit.BUDGET_STEP:
             kept.append(plan)
     return [first, *reversed(kept)]
 

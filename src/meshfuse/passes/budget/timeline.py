@@ -23,7 +23,13 @@ class Timeline:
         nodes = [node for node in joint.graph.nodes if node.op != "output"]
         self._position = {node: at for at, node in enumerate(nodes)}
         self._operands = {node: node.all_input_nodes for node in nodes}
-        self._fusible = internals.fusible_calls(joint.graph)
+        # PyTorch lists `getitem` too, but a call with several results has written them all.
+        fusible = internals.fusible_calls(joint.graph)
+        self._fusible = {
+            node
+            for node in fusible
+            if node.target is not operator.getitem or node.all_input_nodes[0] in fusible
+        }
         # The node whose memory each one is. Inputs are there in any case, and count for nothing.
         self.owner = {node: viewed(node) for node in nodes}
         self.bytes = {node: size_in_bytes(node) * (node.op == "call_function") for node in nodes}
