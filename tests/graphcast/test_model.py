@@ -151,6 +151,7 @@ def test_bad_statistics_are_named(change, named):
         (0, Schedule(chunks=8)),
         (1, Schedule()),
         (1, Schedule(chunks=4, recompute="grid")),
+        (1, Schedule(chunks=4, recompute="grid", recompute_layers=2)),
         (3, Schedule(chunks=4, recompute="all", recompute_steps=True)),
     ],
     ids=str,

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,8 @@ from meshfuse.graphcast.config import Architecture, Task, require_positive
 from meshfuse.graphcast.errors import InputError
 from meshfuse.graphcast.layout import Layout
 from meshfuse.graphcast.schedule import MAX_CHUNKS, Schedule
+from meshfuse.ops.layer import kernel_wins
+from meshfuse.passes import profit
 
 GIB = 1 << 30
 _DEFAULT_SHARE = 0.85  # of the device's memory
@@ -20,6 +22,7 @@ _MARGIN = 1.03
 _GPU_MARGIN = 1.08  # its allocator also holds gaps between tensors
 _GPU_WORKSPACE = 128 << 20  # cuBLAS's, and the allocator's rounding
 _BYTES_AN_EDGE = 24
+_RANGE_OVERHEAD = 1 / 8  # of a whole edge tensor: partial sums, the plan and permuted features
 _UNEVEN = 1.08  # the largest part of a split graph, over the mean
 _WITH_HALO = 2  # a rank's mesh nodes, over those that it owns
 
@@ -83,16 +86,30 @@ class Workload:
         squares = 5 * model.depth + 11 + (2 * model.depth + 11) * model.hidden_layers
         return (2 * layout.inputs + layout.outputs + squares * model.width) * model.width
 
+    def _edges_in_ranges(self, edges: int, sums: int) -> float | None:
+        """What an encoder or a decoder holds for its edges, if the backend takes them in ranges."""
+        model = self.architecture
+        is_run = model.hidden_layers and model.norm != "none" and self.batch == self.ranks == 1
+        has_kernel = self.fused and kernel_wins([model.width], model.width, self.dtype)
+        if is_run and has_kernel and profit.repays_ranges(edges, sums):
+            return sums + 2 * profit.RANGE_BYTES + _RANGE_OVERHEAD * edges
+        return None
+
     def _forecast_bytes(self, schedule: Schedule, size: _Sizes, count: _Counts) -> float:
         chunks, cached = schedule.chunks, schedule.cache and schedule.chunks == 1
         edges = count.edges_forward - cached
         held = size.grid + (size.x if chunks > 1 or not self.fused else 0)
-        encoder = (edges * size.up + count.nodes_forward * size.grid) / chunks + 8 * size.mesh
+        up, down = edges * size.up, edges * size.down + size.grid * (chunks > 1)
+        if chunks == 1 and not cached:
+            up = self._edges_in_ranges(size.up, 2 * size.mesh) or up
+            if ranged := self._edges_in_ranges(size.down, size.grid):
+                down = ranged + 2 * size.grid  # the grid's projection is in float32
+        encoder = (up + count.nodes_forward * size.grid) / chunks + 8 * size.mesh
         stages = (
             size.x if self.fused else size.history + 2 * size.x,  # normalising and stacking
             size.x + size.grid + encoder,
             held + (count.edges_forward + 1) * (size.along + size.mesh),
-            held + (edges * size.down + size.grid * (chunks > 1)) / chunks,
+            held + down / chunks,
             (1.5 if self.fused else 2.5) * size.frame,
         )
         embeddings = cached * (size.up + size.along + size.down + size.mesh)
@@ -109,9 +126,10 @@ class Workload:
         decoder = on_edges * size.down + (2 * block + 1) * size.grid
         layer = message * size.along + (block + 2) * size.mesh
 
-        between_layers = size.along + size.mesh if schedule.recompute == "all" else layer
-        saved = self.architecture.depth * between_layers + (block - 1) * size.along
-        saved += 2 * block * size.mesh
+        depth = self.architecture.depth
+        again = sum(map(schedule.recomputes_layer, range(depth)))
+        saved = again * (size.along + size.mesh) + (depth - again) * layer
+        saved += (block - 1) * size.along + 2 * block * size.mesh
         up, down = count.edges_backward * size.up, count.edges_backward * size.down
         if schedule.recompute == "none":
             saved, working = saved + encoder + decoder, max(up, down)
@@ -120,7 +138,7 @@ class Workload:
             encoder += kept_hidden * 2 * (size.up + size.grid)
             decoder += kept_hidden * 2 * (size.down + size.grid)
             working = max(encoder + up, decoder + down) / schedule.chunks
-        layer += (schedule.recompute == "all") * kept_hidden * (size.along + size.mesh)
+        layer += (again > 0) * kept_hidden * (size.along + size.mesh)
         working = size.grid + max(working, layer + count.edges_backward * size.along)
 
         steps = self.training_steps
@@ -148,8 +166,10 @@ class Workload:
             return
         for steps in (False, True)[: self.training_steps]:
             yield Schedule(recompute_steps=steps)
-            for chunks in counts[:5]:  # more would cost more than recomputing does
-                yield Schedule(chunks=chunks, recompute="grid", recompute_steps=steps)
+            grid = Schedule(recompute="grid", recompute_steps=steps)
+            for layers in (self.architecture.depth * quarter // 4 for quarter in range(4)):
+                for chunks in counts[:5]:  # more would cost more than recomputing does
+                    yield replace(grid, chunks=chunks, recompute_layers=layers)
             for chunks in counts if steps or self.training_steps == 1 else counts[:5]:
                 yield Schedule(chunks=chunks, recompute="all", recompute_steps=steps)
 

@@ -130,6 +130,12 @@ RANGE_THIN_SHARE = 1 / 8  # of that tensor's width; such an input is permuted wh
 # large enough to decide whether a mesh fits.
 RANGE_MIN_BYTES_WITH_COPY = 4 << 30
 
+
+def repays_ranges(rows: int, sums: int) -> bool:
+    """In bytes. The sums and two ranges then lie beside the tables, where one whole tensor did."""
+    return rows >= sums + 3 * RANGE_BYTES
+
+
 # open_epilogues. A deeper or wider matmul is bound by the tensor cores, where cuBLAS is faster.
 
 EPILOGUE_MAX_DEPTH = 256

@@ -29,6 +29,7 @@ from meshfuse.ops.ranges import Program, Step, sum_in_ranges
 from meshfuse.ops.segments import sum_segments
 from meshfuse.passes import profit
 from meshfuse.passes.after_autograd.edits import VIEWS, calls
+from meshfuse.passes.budget.timeline import size_in_bytes
 from meshfuse.passes.context import TracedContext
 
 aten = torch.ops.aten
@@ -180,13 +181,6 @@ def _program(
     return Program(steps, summed, mean, int(sums.shape[-1]), _name(sums.dtype), range_rows)
 
 
-def _pays(total: _Sum, rows: int, widest: int, copies_wide_rows: bool) -> bool:
-    """The sums and two ranges now lie beside the tables, where one whole tensor did."""
-    sums = likely_elements(total.result) * tensor(total.result).itemsize
-    least = sums + 3 * profit.RANGE_BYTES
-    return rows * widest >= max(least, profit.RANGE_MIN_BYTES_WITH_COPY * copies_wide_rows)
-
-
 def _sum_in_ranges(total: _Sum) -> bool:
     run, given, call = _grow(total), arguments_of(total.call), total.call
     made = [result for step in run if step is not call for result in _results(step)]
@@ -200,7 +194,10 @@ def _sum_in_ranges(total: _Sum) -> bool:
     outer = [node for node in read if node not in made]
     thin = [node for node in outer if _row_bytes(node) <= widest * profit.RANGE_THIN_SHARE]
     wide = [node for node in outer if node not in thin]
-    if not _pays(total, likely_elements(given["order"]), widest, bool(wide)):
+    whole = likely_elements(given["order"]) * widest
+    if not profit.repays_ranges(whole, size_in_bytes(total.result)):
+        return False
+    if wide and whole < profit.RANGE_MIN_BYTES_WITH_COPY:
         return False
 
     def as_rows(node: Node) -> Node:
