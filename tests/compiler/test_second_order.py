@@ -392,3 +392,43 @@ def test_an_input_that_backward_saves_serves_without_being_held(graphs, nothing_
         compile_for_real(lambda x: x.sin())(w * 2).sum(), w, create_graph=True
     )
     torch.testing.assert_close(torch.autograd.grad(slope.sum(), w)[0], -4 * (2 * w).sin())
+
+
+def blocks(compile_each, x, w, between=lambda hidden: None):
+    """Residual blocks that are compiled one by one, and weak references to their results."""
+    block, references = compile_each(lambda x, w: x + layer(x.half().float(), w)), []
+    for _ in range(3):
+        between(x := block(x, w))
+        references.append(weakref.ref(x.untyped_storage()))
+    return x, references
+
+
+def halve_gradient(hidden):
+    hidden.register_hook(lambda grad: grad / 2)
+
+
+def clip(hidden):
+    with torch.no_grad():
+        hidden.clamp_(-0.5, 0.5)
+
+
+@pytest.mark.parametrize("between", [id, halve_gradient, clip])
+def test_the_result_of_another_graph_is_computed_again_instead_of_held(
+    graphs, nothing_is_small, between
+):
+    x, w = rand(5, 4), nn.Parameter(weight(4, 4))
+    _y, references = blocks(compile_for_real, x, w, between)
+    assert [each() is not None for each in references] == [between is clip] * 2 + [True]
+    ours, eager = (
+        derivatives(lambda x, w, how=how: blocks(how, x, w, between)[0], [x, w])
+        for how in (compile_for_real, lambda fn: fn)
+    )
+    torch.testing.assert_close(ours, eager, rtol=2e-3, atol=2e-3)
+
+
+def test_a_result_is_computed_again_with_its_dropout_mask(graphs, nothing_is_small):
+    x = rand(50, 4)
+    y = compile_for_real(torch.exp)(compile_for_real(lambda x: F.dropout(x, 0.5) + 1)(x))
+    [plain] = torch.autograd.grad(y.sum(), x, retain_graph=True)
+    [slope] = torch.autograd.grad(y.sum(), x, create_graph=True)
+    torch.testing.assert_close((slope, *torch.autograd.grad(slope.sum(), x)), (plain, 2 * plain))

@@ -110,5 +110,6 @@ def compile_graph(
         internals.choosing_saved_values(choose),
     ):
         compiled = internals.compile_with_inductor(module, inputs, config, edited)
+    compiled = internals.without_dynamo_switch(compiled) if replay else compiled
     compiled = prologue.before(keep_saved_strides(module, resolve_gradients(module, compiled)))
     return twice_differentiable(compiled, replay, prologue, masks) if replay else compiled

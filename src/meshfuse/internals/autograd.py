@@ -151,6 +151,25 @@ def view_base(view: torch.Tensor) -> torch.Tensor | None:
     return view._base
 
 
+# Unlike other views, it does not keep the tensor alive.
+_unlinked_view: Any = torch.ops.aten._unsafe_view.default._op
+_NOTHING = torch.empty(0, device="cpu")
+
+
+def history_alone(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor whose gradient flows to `tensor`, and that has no values until its `data` is set."""
+    twin: torch.Tensor = _unlinked_view(tensor, tensor.shape)
+    twin.data = _NOTHING
+    return twin
+
+
+def memory_users(tensor: torch.Tensor) -> int:
+    """A count that grows when autograd saves the tensor, or a view of it."""
+    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+    views = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) if is_plain else 0
+    return int(views + tensor._use_count())  # type: ignore[attr-defined]
+
+
 def revived(reference: "weakref.ref[torch.Tensor]") -> torch.Tensor | None:
     """The tensor, if Python or only autograd still holds it."""
     if (tensor := reference()) is not None:

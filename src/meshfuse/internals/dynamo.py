@@ -27,6 +27,16 @@ def never_compiled_alone(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+def without_dynamo_switch(compiled: Callable[..., Any]) -> Callable[..., Any]:
+    """A compiled graph without the wrapper that switches Dynamo off while it runs.
+
+    Dynamo puts another around whatever a backend returns, and drops only one that is outermost.
+    """
+    from torch._dynamo.eval_frame import innermost_fn
+
+    return innermost_fn(compiled)
+
+
 def mark_varying(tensor: torch.Tensor, axis: int) -> None:
     """Have a graph that takes `tensor` compiled for any length of `axis`, from the first call."""
     from torch._dynamo import maybe_mark_dynamic

@@ -42,6 +42,7 @@ class _Diversion:
         self.keeper = Keeper(replay, masks)
         self.kind: type | None = None  # of autograd's node, once the first call has shown it
         self.result: int | None = None  # the position of a result whose `grad_fn` is that node
+        self.is_plain = False  # whether it has such a result, no masks, and overwrites no input
         self.orders: dict[int, list[int]] = {}  # in memory, of the axes of each result's base
 
     def _positions(self, count: int) -> Sequence[int | None]:
@@ -64,14 +65,20 @@ class _Diversion:
                 else:
                     self.orders[slot.position] = memory_order(base)
         writes, positions = internals.inputs_written(node), self._positions(len(given))
+        own = {at: results[at] for at, each in enumerate(nodes) if each is node}
+        own = {at: each for at, each in own.items() if type(each) is torch.Tensor}
         if len(writes) == len(positions):
-            self.keeper.learn(given, set(compress(positions, writes)))
+            self.keeper.learn(given, set(compress(positions, writes)), own)
         else:  # AOTAutograd has merged them
             self.replay.obstacle = "it writes to inputs that share memory"
-            self.keeper.learn(given, set(self.replay.overwritten))
+            self.keeper.learn(given, set(self.replay.overwritten), own)
+        self.is_plain = self.result is not None and not self.masks and not self.keeper.written
 
     def call(self, compiled: Callable[..., Any], given: Sequence[Any]) -> Any:
-        kept = self.keeper.before(given)
+        if self.kind is None:
+            self.keeper.prepare(given)
+        from_coordinates = self.keeper.survey(given)
+        copies = self.keeper.copy_written(given, from_coordinates)
         first = internals.next_node_number()
         results = compiled(*given)
         node = None if self.result is None else results[self.result].grad_fn
@@ -80,12 +87,13 @@ class _Diversion:
             node = internals.compiled_backward([*results, *written], first)
             if node is not None and type(node) is not self.kind:
                 self._learn(node, given, results)
-        masks = ()
-        if self.masks:
-            results, masks = results[: -len(self.masks)], results[-len(self.masks) :]
+        count = len(results) - len(self.masks)
         if node is not None:
-            setattr(node, KEPT, self.keeper.after(given, masks, *kept))
-        return results
+            values = [*given, *results[count:]]
+            for at in self.keeper.written:
+                values[at] = copies[at]
+            setattr(node, KEPT, self.keeper.keep(values, results, from_coordinates))
+        return results[:count]
 
     def differentiate(self, node: Any, gradients: Sequence[Any], run: Any) -> tuple[Any, ...]:
         """What the compiled backward would return, but with a history."""
@@ -120,10 +128,20 @@ def twice_differentiable(
     compiled: Callable[..., Any], replay: Replay, prologue: Prologue, masks: Sequence[bool]
 ) -> Callable[..., Any]:
     """Wrap `compiled`, whose last results are the `masks` that `with_masks` describes."""
-    run = _Diversion(replay, prologue, masks).call
+    diversion = _Diversion(replay, prologue, masks)
+    keeper = diversion.keeper
 
     def call(*given: Any) -> Any:
-        return run(compiled, given)
+        if not diversion.is_plain:
+            return diversion.call(compiled, given)
+        results = compiled(*given)  # the same as there, in fewer steps
+        if type(node := results[diversion.result].grad_fn) is diversion.kind:
+            setattr(
+                node,
+                KEPT,
+                keeper.keep(given, results, None if keeper.holds else keeper.survey(given)),
+            )
+        return results
 
     internals.store_as(call, compiled)
     return call

@@ -6,8 +6,8 @@ it. Its own backward can be diverted in turn, which gives derivatives of any ord
 """
 
 import itertools
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -131,6 +131,14 @@ def _differentiated(slot: Slot, inputs: Any, results: Any) -> Tensor:
     return base.permute(memory_order(base)).reshape(-1)
 
 
+@contextmanager
+def _autocast_off() -> Iterator[None]:
+    with ExitStack() as modes:
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
+            modes.enter_context(torch.autocast(device, enabled=False))
+        yield
+
+
 class Replay:
     """Made while the graph is compiled, in the modes that Dynamo's guards hold every call to."""
 
@@ -168,22 +176,27 @@ class Replay:
             self.obstacle = "one of its dropouts is now part of an attention or a gradient"
         return with_masks(rewritten) if self.dropouts and not self.obstacle else (rewritten, [])
 
+    def _run(self, inputs: list[Any]) -> list[Any]:
+        """`inputs` ends with the masks. Those that the graph writes to are replaced by copies."""
+        masks = dict(zip(self.dropouts, inputs[len(inputs) - len(self.dropouts) :], strict=True))
+        for at in self.overwritten:
+            inputs[at] = inputs[at].clone()
+        with ExitStack() as modes:
+            modes.enter_context(torch.set_grad_enabled(self._grad_enabled))
+            for device, dtype in self._autocast.items():
+                modes.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+            given = inputs[: len(inputs) - len(masks)]
+            return internals.tree_leaves(_Run(self._module, masks).run(*given))
+
     def _compute(self, product: Product, arguments: Sequence[Any]) -> tuple[Tensor | None, ...]:
         count = len(arguments) - len(product.slots)
         inputs, cotangents = list(arguments[:count]), arguments[count:]
-        masks = {node: inputs.pop() for node in reversed(self.dropouts)}
         with torch.enable_grad():
             # Views, at which backward stops even if one input was computed from another.
             for at in product.wanted:
                 inputs[at] = inputs[at].view_as(inputs[at])
             sources = [inputs[at] for at in product.wanted]
-            for at in self.overwritten:
-                inputs[at] = inputs[at].clone()
-            with ExitStack() as modes:
-                modes.enter_context(torch.set_grad_enabled(self._grad_enabled))
-                for device, dtype in self._autocast.items():
-                    modes.enter_context(torch.autocast(device, dtype, cache_enabled=False))
-                results = internals.tree_leaves(_Run(self._module, masks).run(*inputs))
+            results = self._run(inputs)
             pairs = [
                 (value, cotangent)
                 for slot, cotangent in zip(product.slots, cotangents, strict=True)
@@ -214,16 +227,20 @@ class Replay:
         gradient.__code__ = gradient.__code__.replace(co_name=f"gradient_{next(_numbers)}")
         return torch.compile(gradient, backend=self._backend)
 
+    def _with_numbers(self, inputs: Sequence[Any]) -> list[Any]:
+        return [each.item() if at in self.floats else each for at, each in enumerate(inputs)]
+
+    def results(self, inputs: Sequence[Any]) -> list[Any]:
+        """Those of a call, computed again eagerly. `inputs` ends with the masks."""
+        with _autocast_off():
+            return self._run(self._with_numbers(inputs))
+
     def gradients(
         self, product: Product, inputs: Sequence[Any], cotangents: Sequence[Tensor]
     ) -> tuple[Tensor | None, ...]:
         """Those of the wanted inputs. `inputs` ends with the masks."""
-        arguments = [*inputs, *cotangents]
-        for at in self.floats:
-            arguments[at] = arguments[at].item()
-        with ExitStack() as modes:
-            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda")):
-                modes.enter_context(torch.autocast(device, enabled=False))
+        arguments = [*self._with_numbers(inputs), *cotangents]
+        with _autocast_off():
             if internals.is_transforming() or any(map(internals.is_batched, cotangents)):
                 return self._compute(product, arguments)  # a vectorised Jacobian
             if product not in self._compiled:
