@@ -28,7 +28,9 @@ from meshfuse.arraycontext.tracing import Trace
 def stock(trace: Trace) -> Any:
     """What `torch.compile` does with a graph once it has captured it."""
     module = as_module(trace)
-    return internals.compile_with_inductor(module, examples_of(module), {}, lambda *_: None)
+    return internals.compile_with_inductor(
+        module, examples_of(module), {}, lambda *_: contextlib.nullcontext()
+    )
 
 
 def context_with(backend: Callable[[Trace], Any]) -> type:

@@ -53,7 +53,7 @@ def state(dtype=torch.float64):
 
 def test_a_right_hand_side_is_one_product_with_any_number_of_neighbours():
     sizes = []
-    for neighbours in (3, 6):
+    for neighbours in (4, 7):
         backend = run(boundaries.right_hand_side, *boundaries.arguments(COUNT, neighbours, DEVICE))
         boundary, plan = plans(backend)
         assert not boundary.rounds[1:]  # one phase takes the faces of all neighbours

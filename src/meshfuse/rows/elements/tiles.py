@@ -78,15 +78,23 @@ def _cost(plan: Schedule, tile: Tile) -> float:
         turns = [_cycles(step, tile) for step in steps for _ in range(tasks(step, tile))]
         waiting += max(sum(own for own, _ in turns[at :: tile.warps]) for at in range(tile.warps))
         busy += sum(share for _, share in turns)
-    return (waiting / resident(plan, tile) + busy) / tile.elements
+    # Shared memory is taken from the cache, and many warps wait longer for one another.
+    crowding = 8 * plan.buffer * tile.elements * resident(plan, tile) / 1e6 + tile.warps / 40
+    return (waiting / resident(plan, tile) + busy) * (1 + crowding) / tile.elements
 
 
 def choose_tile(plan: Schedule, count: int) -> Tile:
     """Of `count` elements, a block takes few enough that all multiprocessors get some."""
-    registers = 96 if max(phase.work for phase in plan.phases) <= 128 else 128
+    # Waiting for gathers takes most of a warp's time, so light work runs with more warps. A task of
+    # one tile then keeps the matmul from spilling. On an H100, `dg`'s kernel takes 88 µs with 80
+    # registers and 109 µs with 128. Roe's flux spills below 128, and gains nothing there.
+    is_light = max(phase.work for phase in plan.phases) <= 128
+    registers, width = (80, 1) if is_light else (128, 3)
     most = min(MAX_SHARED_BYTES // (8 * max(plan.buffer, 1)), max(count // 256, 8), 64)
     tiles = [
-        Tile(elements, warps, registers) for warps in (4, 8) for elements in range(1, most + 1)
+        Tile(elements, warps, registers, width=width)
+        for warps in (2, 4, 8)
+        for elements in range(1, most + 1)
     ]
     tile = min(tiles, key=lambda tile: _cost(plan, tile))
     # Where shared memory limits the programs, each may as well have more registers.

@@ -207,6 +207,7 @@ class Finder:
         while pending:
             if (node := pending.pop()) not in group and not is_plain_view(node):
                 is_small = bool(node.all_input_nodes) and size_of(node) < least
+                is_small &= not call_named(node, "add", "sub", "mul")  # cheaper than a launch
                 if node in self._following or is_small or distances[node] > MAX_DISTANCE:
                     continue
             if node in stored or (step := self._step(node)) is None:

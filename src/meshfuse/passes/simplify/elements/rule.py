@@ -43,7 +43,7 @@ from meshfuse.rows.elements.schedule import Schedule, read_block, schedule
 from meshfuse.rows.elements.tiles import MAX_SHARED_BYTES, choose_tile, multiplies
 from meshfuse.rows.program import UnsupportedError
 
-_MAX_INDEX_PIECES = 128  # each takes 12 of the 4,096 bytes that a kernel's arguments may have
+_MAX_INDEX_PIECES = 4  # the host joins more than these faster than it passes them on one by one
 
 
 class _TooSmall(Decline):
