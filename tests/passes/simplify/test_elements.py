@@ -7,7 +7,7 @@ import torch
 from support import DEVICE, FORCE, Traced, check, compile_for_real, error, rand, run_python
 from torch.utils._pytree import tree_leaves
 
-from meshfuse import internals
+from meshfuse import internals, versions
 from meshfuse.bench import boundaries
 from meshfuse.kernels.runtime.limits import runs_element_blocks
 from meshfuse.ops.elements import element_blocks
@@ -346,6 +346,11 @@ def test_random_moves_of_data(seed):
     own = torch.randint(COUNT * NODES, (COUNT, NODES), device=DEVICE)
     backend = check(scope["fn"], [*state(), own, torch.randperm(COUNT, device=DEVICE)])
     assert "elements" in backend.applied, backend.reasons("elements")
+
+
+def test_an_untested_triton_is_declined(monkeypatch):
+    monkeypatch.setitem(versions.TESTED, "triton", ((3, 0), (3, 1)))
+    assert "is untested" in check(first, state()).reasons("elements")
 
 
 def test_near_misses():

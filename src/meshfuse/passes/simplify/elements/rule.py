@@ -18,13 +18,13 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Node
 
-from meshfuse import internals
+from meshfuse import internals, versions
 from meshfuse.graph.calls import as_call
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.motion import closure
 from meshfuse.graph.values import example, fixed_size, tensor, tensors_in
-from meshfuse.kernels.runtime.limits import runs_element_blocks, why_no_kernels
+from meshfuse.kernels.runtime.limits import runs_element_blocks, triton_installed, why_no_kernels
 from meshfuse.ops.concat_split import join
 from meshfuse.ops.elements import element_blocks, slot_writers
 from meshfuse.passes import profit
@@ -115,6 +115,11 @@ def _require_saving(region: Region, recording: Recording, plan: Schedule, contex
 def _require_fit(region: Region, plan: Schedule, context: Context) -> None:
     if not runs_element_blocks(tensor(region.results[0]).device):
         raise Decline("its kernel needs a Hopper GPU")
+    if triton_installed():  # `explain` may assume an H100 where it is not
+        import triton
+
+        if problem := versions.why_untested("triton", triton.__version__):
+            raise Decline(f"its launch sets a private field of Triton's. {problem}")
     fitting = MAX_SHARED_BYTES // (8 * max(plan.buffer, 1))
     if not fitting:
         raise Decline("the values of one element would not fit in shared memory")
