@@ -114,7 +114,7 @@ def test_a_mistake_that_all_ranks_meet_is_one_line():
     [
         (2, Schedule()),
         (3, Schedule(chunks=2, recompute="all", recompute_steps=True)),
-        (4, Schedule(recompute="grid", cache=False)),
+        (4, Schedule(recompute="grid", recompute_layers=1, cache=False)),
     ],
 )
 def test_graphcasts_golden_predictions_loss_and_gradients(size, schedule):

@@ -25,7 +25,7 @@ EXPECTED = dict(np.load(GOLDEN / "loss_and_grads.npz"))
 SCHEDULES = [
     Schedule(),
     Schedule(recompute="grid", cache=False),
-    Schedule(chunks=5),
+    Schedule(chunks=5, recompute_layers=1),
     Schedule(chunks=3, recompute="all", recompute_steps=True),
 ]
 

@@ -104,7 +104,11 @@ class Setup:
 
 
 PUBLISHED = Setup(
-    0.25, Architecture(radius=0.5999912857713345), Task(), 8, Schedule(chunks=4, recompute="grid")
+    0.25,
+    Architecture(radius=0.5999912857713345),
+    Task(),
+    8,
+    Schedule(chunks=8, recompute="grid", recompute_layers=5),
 )
 
 # A model's results for fixed inputs, on the CPU.

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -23,6 +24,7 @@ _GPU_MARGIN = 1.08  # its allocator also holds gaps between tensors
 _GPU_WORKSPACE = 128 << 20  # cuBLAS's, and the allocator's rounding
 _BYTES_AN_EDGE = 24
 _RANGE_OVERHEAD = 1 / 8  # of a whole edge tensor: partial sums, the plan and permuted features
+_CHUNK_COST = 0.5  # the time of a chunk's work on the whole mesh, in recomputed layers
 _UNEVEN = 1.08  # the largest part of a split graph, over the mean
 _WITH_HALO = 2  # a rank's mesh nodes, over those that it owns
 
@@ -128,8 +130,11 @@ class Workload:
 
         depth = self.architecture.depth
         again = sum(map(schedule.recomputes_layer, range(depth)))
-        saved = again * (size.along + size.mesh) + (depth - again) * layer
-        saved += (block - 1) * size.along + 2 * block * size.mesh
+        together = schedule.layers_together(depth, is_split=self.ranks > 1)
+        start = (block - 1) * size.along + 2 * block * size.mesh
+        on_mesh = (again - together) * (size.along + size.mesh) + (depth - again) * layer
+        on_mesh += 3 * size.mesh if together else start
+        saved = on_mesh
         up, down = count.edges_backward * size.up, count.edges_backward * size.down
         if schedule.recompute == "none":
             saved, working = saved + encoder + decoder, max(up, down)
@@ -139,7 +144,10 @@ class Workload:
             decoder += kept_hidden * 2 * (size.down + size.grid)
             working = max(encoder + up, decoder + down) / schedule.chunks
         layer += (again > 0) * kept_hidden * (size.along + size.mesh)
-        working = size.grid + max(working, layer + count.edges_backward * size.along)
+        region = together * layer + start + size.along - on_mesh  # the later layers are done
+        working = max(working, max(layer, region) + count.edges_backward * size.along)
+        if not (self.fused and schedule.recompute != "none"):
+            working += size.grid  # its gradient, which otherwise takes the grid's own place
 
         steps = self.training_steps
         batches = 2 * (size.history + steps * size.frame)  # this one and the next
@@ -167,9 +175,10 @@ class Workload:
         for steps in (False, True)[: self.training_steps]:
             yield Schedule(recompute_steps=steps)
             grid = Schedule(recompute="grid", recompute_steps=steps)
-            for layers in (self.architecture.depth * quarter // 4 for quarter in range(4)):
-                for chunks in counts[:5]:  # more would cost more than recomputing does
-                    yield replace(grid, chunks=chunks, recompute_layers=layers)
+            # More than 16 chunks would cost more than recomputing every layer does.
+            pairs = product(counts[:5], range(self.architecture.depth * 3 // 4 + 1))
+            for chunks, layers in sorted(pairs, key=lambda pair: _CHUNK_COST * pair[0] + pair[1]):
+                yield replace(grid, chunks=chunks, recompute_layers=layers)
             for chunks in counts if steps or self.training_steps == 1 else counts[:5]:
                 yield Schedule(chunks=chunks, recompute="all", recompute_steps=steps)
 

@@ -39,6 +39,13 @@ class Schedule:
     def recomputes_layer(self, layer: int) -> bool:
         return self.recompute == "all" or layer < self.recompute_layers
 
+    def layers_together(self, depth: int, *, is_split: bool) -> int:
+        """How many first layers are one region, which keeps not even the edges between them.
+
+        Its backward comes last, when there is room for all of it. Ranks exchange between layers.
+        """
+        return 0 if is_split or self.recompute == "all" else min(self.recompute_layers, depth)
+
 
 class _HeldEdges(nn.Module):
     """Edges that move with their model, and stay out of its `state_dict`."""
@@ -163,15 +170,24 @@ class Scheduled(nn.Module):
     def _encode(self, *arguments: Any) -> Any:
         return _call(self.schedule.recompute != "none", self.backbone.encoder, *arguments)
 
+    def _first_layers(
+        self, count: int, mesh: Tensor, incoming: Tensor, edges: Edges, e: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        mesh = self.backbone.encoder.receive(mesh, incoming)
+        e = self.backbone.processor.initial_edges(mesh, edges, e)
+        for step in self.backbone.processor.steps[:count]:
+            mesh, e = step(mesh, e, edges)
+        return mesh, e
+
     def _process(self, mesh: Tensor, incoming: Any, e: Tensor | None = None) -> Tensor:
         """The exchanges stay outside what is recomputed, so backward does not repeat them."""
-        processor, edges = self.backbone.processor, self.mesh.get()
+        steps, edges = self.backbone.processor.steps, self.mesh.get()
         if self.grid_halo is not None:
             incoming = self.grid_halo.add_back(incoming, -2)
             mesh = mesh[: incoming.shape[-2]]
-        mesh = self.backbone.encoder.receive(mesh, incoming)
-        e = processor.initial_edges(mesh, edges, e)
-        for layer, step in enumerate(processor.steps):
+        first = self.schedule.layers_together(len(steps), is_split=self.mesh_halo is not None)
+        mesh, e = _call(first > 0, self._first_layers, first, mesh, incoming, edges, e)
+        for layer, step in enumerate(steps[first:], first):
             source = None if self.mesh_halo is None else self.mesh_halo(mesh, -2)
             mesh, e = _call(self.schedule.recomputes_layer(layer), step, mesh, e, edges, source)
         return mesh if self.grid_halo is None else self.grid_halo(mesh, -2)
