@@ -60,8 +60,10 @@ def _multiply_add(upper: tl.tensor, lower: tl.tensor, entry: tl.tensor, totals: 
         "{$0, $1, $2, $3}, {$4, $5}, {$6}, {$7, $8, $9, $10};"
     )
     given = upper, lower, entry, totals[0], totals[1], totals[2], totals[3]
-    kinds: tl.constexpr = tl.float64, tl.float64, tl.float64, tl.float64
-    return tl.inline_asm_elementwise(text, "=d,=d,=d,=d,d,d,d,d,d,d,d", given, kinds, False, 1)
+    registers: tl.constexpr = "=d,=d,=d,=d,d,d,d,d,d,d,d"
+    return tl.inline_asm_elementwise(
+        text, registers, given, (tl.float64, tl.float64, tl.float64, tl.float64), False, 1
+    )
 
 
 def _tile(values: Any) -> tl.tensor:
