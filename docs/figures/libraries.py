@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from figures.markdown import TIMES, flagged, grid, number
-from figures.results import Results
+from figures.results import Entry, Results
 
 
 class Tried(NamedTuple):
@@ -41,7 +41,9 @@ TRIED = [
     Tried(_GEOMETRIC, "GATConv", _ATTENTION, _LOOPS),
     Tried(_GEOMETRIC, "GATv2Conv", _ATTENTION, _LOOPS),
     Tried(_GEOMETRIC, "TransformerConv", _ATTENTION),
-    Tried(_GEOMETRIC, "GENConv, PNAConv, ResGatedGraphConv", "The message with its reductions"),
+    Tried(_GEOMETRIC, "GENConv", "The message with its softmax and sum"),
+    Tried(_GEOMETRIC, "PNAConv", "The message with its reductions"),
+    Tried(_GEOMETRIC, "ResGatedGraphConv", "The message with its sum"),
     Tried(
         _OPERATOR,
         "GNOBlock",
@@ -58,7 +60,12 @@ TRIED = [
     Tried(_TRANSFORMERS, "BERT", _BLOCKS),
     Tried(_TRANSFORMERS, "T5", _BLOCKS),
     Tried(_TRANSFORMERS, "GPT-2", "Norms, and the last product"),
+    Tried(
+        "transformers 5.27", "WeatherNext 2", "[Attention, norms and edge updates](weathernext2.md)"
+    ),
 ]
+# Models that another suite times, by `meshfuse.compare`.
+_ELSEWHERE = {"WeatherNext 2": ("masks", "WeatherNext 2, 1°, 8 layers, bfloat16, training")}
 
 _FIGURES = {
     "Stock ms": number("milliseconds.stock", ".1f"),
@@ -69,10 +76,20 @@ _FIGURES = {
 }
 
 
+def _as_library(entry: Entry) -> Entry:
+    sides = {"stock": entry["stock"], "ours": entry["meshfuse"]}
+    names = {"milliseconds": "milliseconds", "extra_bytes": "peak_bytes"}
+    return entry | {
+        name: {side: figures[theirs] for side, figures in sides.items()}
+        for name, theirs in names.items()
+    }
+
+
 def libraries(results: Results) -> str:
     entries = {case: entry for (suite, case), entry in results.items() if suite == "libraries"}
     if unlisted := entries.keys() - {each.model for each in TRIED}:
         raise ValueError(f"add a line to TRIED in {__file__} for {', '.join(sorted(unlisted))}")
+    entries |= {name: _as_library(results[at]) for name, at in _ELSEWHERE.items() if at in results}
     rows = []
     for each in TRIED:
         entry = entries.get(each.model, {})

@@ -1,6 +1,7 @@
 """Other people's models match eager in outputs and gradients, and their steps are fused."""
 
 import copy
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -58,6 +59,11 @@ def test_graphcastnet(variant):
 @needs("anemoi")
 def test_anemoi():
     assert_fused(run(libraries.anemoi_processor(16, 2)), 2)
+
+
+@needs("anemoi")
+def test_anemois_mapper():
+    assert_fused(run(libraries.anemoi_mapper(16), size=6), 1)
 
 
 @needs("anemoi")
@@ -129,8 +135,11 @@ def test_geometrics_own_layers(layer):
 
 
 @needs("torch_geometric")
-def test_the_suites_convolution():
-    assert run(libraries.convolution("GCNConv", 16, 16), size=12).applied["messages"]
+@pytest.mark.parametrize(
+    "layer", [partial(libraries.convolution, "GCNConv", 16), libraries.pna_conv], ids=["GCN", "PNA"]
+)
+def test_the_suites_convolutions(layer):
+    assert run(layer(16), size=12).applied["messages"]
 
 
 @needs("transformers")

@@ -95,6 +95,32 @@ def anemoi_processor(width: int, layers: int) -> Model:
     return Model(_Called(net, _call_anemoi), _graph(width, 4))
 
 
+def _call_mapper(net: nn.Module, grid: Tensor, mesh: Tensor, edges: Tensor, e: Tensor) -> Any:
+    shards = sys.modules["anemoi.models.distributed.shapes"].BipartiteGraphShardInfo
+    return torch.cat(net((grid, mesh), 1, shards([len(grid)], [len(mesh)]), e, edges))
+
+
+def anemoi_mapper(width: int) -> Model:
+    """The encoder of its GNN, from a grid with four times the mesh's nodes."""
+    net = import_module("anemoi.models.layers.mapper").GNNForwardMapper(
+        in_channels_src=width,
+        in_channels_dst=3,
+        num_channels=width,
+        num_chunks=2,
+        mlp_extra_layers=0,
+        edge_dim=4,
+        layer_kernels=None,
+    )
+
+    def inputs(nodes: int) -> tuple[Any, ...]:
+        receivers = torch.arange(nodes).repeat_interleave(8)  # anemoi sorts edges by receiver
+        edges = torch.stack([torch.randint_like(receivers, 4 * nodes), receivers])
+        features = torch.randn(len(receivers), 4)
+        return torch.randn(4 * nodes, width), torch.randn(nodes, 3), edges, features
+
+    return Model(_Called(net, _call_mapper), inputs)
+
+
 def anemoi_transformer(width: int, layers: int, heads: int) -> Model:
     """AIFS's processor, with the attention that is written in PyTorch Geometric."""
     net = import_module("anemoi.models.layers.processor").GraphTransformerProcessor(
@@ -138,10 +164,17 @@ def gine_conv(width: int) -> Model:
     return Model(layer, _graph(width, width))
 
 
-def convolution(name: str, *settings: int) -> Model:
+def convolution(name: str, *settings: Any) -> Model:
     """One of PyTorch Geometric's layers that take no edge features, as it is by default."""
     layer = getattr(import_module("torch_geometric.nn"), name)(*settings)
     return Model(layer, lambda nodes: _graph(settings[0], 0)(nodes)[:2])
+
+
+def pna_conv(width: int) -> Model:
+    """Most nodes of `mesh_edges` have six neighbours."""
+    degrees = torch.tensor([0, 0, 0, 0, 0, 0, 1])
+    scalers = ["identity", "amplification", "attenuation"]
+    return convolution("PNAConv", width, width, ["mean", "min", "max", "std"], scalers, degrees)
 
 
 def transformer(head: str, length: int, **settings: Any) -> Model:

@@ -34,9 +34,9 @@ class Workload(NamedTuple):
 
 SECONDS = 1.0  # a round of timing
 _words = partial(libraries.transformer, length=128)
-_CONVOLUTIONS = {"GCNConv": (256, 256)} | dict.fromkeys(
-    ("GATConv", "GATv2Conv", "TransformerConv"), (256, 64, 4)
-)
+_CONVOLUTIONS = dict.fromkeys(
+    ("GCNConv", "GENConv", "ResGatedGraphConv"), (256, 256)
+) | dict.fromkeys(("GATConv", "GATv2Conv", "TransformerConv"), (256, 64, 4))
 WORKLOADS = [
     Workload(
         "MeshGraphNet",
@@ -46,6 +46,7 @@ WORKLOADS = [
     ),
     Workload("GraphCastNet", "physicsnemo", partial(libraries.graphcastnet, 512, 16, 5, 181), (1,)),
     Workload("GNNProcessor", "anemoi", partial(libraries.anemoi_processor, 512, 8), (40_962,)),
+    Workload("GNN mappers", "anemoi", partial(libraries.anemoi_mapper, 512), (40_962,)),
     Workload(
         "GraphTransformerProcessor",
         "anemoi",
@@ -61,6 +62,7 @@ WORKLOADS = [
         Workload(name, "torch_geometric", partial(libraries.convolution, name, *sizes), (200_000,))
         for name, sizes in _CONVOLUTIONS.items()
     ),
+    Workload("PNAConv", "torch_geometric", partial(libraries.pna_conv, 128), (200_000,)),
     Workload("Marian", "transformers", partial(_words, "MarianMTModel", **MARIAN), (8192,)),
     Workload("BERT", "transformers", partial(_words, "BertForMaskedLM"), (8192,)),
     Workload("T5", "transformers", partial(_words, "T5ForConditionalGeneration"), (8192,)),
