@@ -136,6 +136,28 @@ def test_one_graph_serves_any_number_of_edges():
     assert len(backend.graphs) == len(backend.calls("sum_in_ranges")) == 1
 
 
+class Overwriting(Decoder):
+    def forward(self, x, features, senders, receivers):
+        messages = self.messages(x, features, senders, receivers)
+        features.mul_(2)
+        return total(messages, receivers, x.add_(1))
+
+
+class BetweenEdges(Decoder):
+    """The embedding is also a table, as in a line graph, and so has to exist whole."""
+
+    def messages(self, x, features, senders, receivers):
+        e = self.embed(features)
+        return self.message(torch.cat([e, e[senders], x[receivers]], -1))
+
+
+@pytest.mark.parametrize("model", [Overwriting, BetweenEdges])
+def test_rows_that_others_read_or_write(model, monkeypatch):
+    monkeypatch.setattr(profit, "RANGE_BYTES", 64 * WIDTH * 4)
+    monkeypatch.setattr(profit, "RANGE_MIN_BYTES_WITH_COPY", 0)
+    assert in_ranges(model(), inputs(torch.randint(NODES, (220,))))
+
+
 def test_near_misses():
     class Updating(Decoder):
         def forward(self, x, features, senders, receivers):

@@ -126,7 +126,7 @@ def _grow(total: _Sum) -> dict[Node, _Operands]:
     run = {total.call: total.operands}
 
     def stays_inside(node: Node) -> bool:
-        return all(
+        return bool(node.users) and all(
             stays_inside(user)
             if user.target is operator.getitem or _keeps_rows(user)
             else user in run and node not in run[user].shared
@@ -134,7 +134,7 @@ def _grow(total: _Sum) -> dict[Node, _Operands]:
         )
 
     for call in reversed(calls(total.call.graph, *_STEPS)):
-        is_inside = call is not total.call and call.users and stays_inside(call)
+        is_inside = call is not total.call and stays_inside(call)
         if is_inside and (operands := _STEPS[call.target](arguments_of(call))):
             run[call] = operands
     return dict(reversed(run.items()))
