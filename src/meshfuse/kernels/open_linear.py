@@ -16,7 +16,8 @@ SOURCE = """
     across = (WIDTH + COLUMNS - 1) // COLUMNS
     program = tl.program_id(0).to(INDEX_DTYPE)
     row = (program // across * ROWS + tl.arange(0, ROWS))[:, None]
-    column = (program % across * COLUMNS + tl.arange(0, COLUMNS))[None, :]
+    first = program % across * COLUMNS
+    column = (first + tl.arange(0, COLUMNS))[None, :]
     has_row, has_column = row < {{size("X", 0)}}, column < WIDTH
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, DEPTH, STEP):
@@ -29,14 +30,22 @@ SOURCE = """
 {% if HAS_BIAS %}
     total += tl.load(BIAS + column, has_column, 0.0)
 {% endif %}
-    inside = has_row & has_column
-    {{store_output(("row", "column"), "total", "inside", val_shape=("ROWS", "COLUMNS"))}}
+    # A quarter at a time, or an epilogue with three more operands would spill its registers.
+    QUARTER: tl.constexpr = COLUMNS // 4
+    left, right = tl.split(tl.permute(tl.reshape(total, (ROWS, 2, 2 * QUARTER)), (0, 2, 1)))
+    quarters = tl.split(tl.permute(tl.reshape(left, (ROWS, 2, QUARTER)), (0, 2, 1)))
+    quarters += tl.split(tl.permute(tl.reshape(right, (ROWS, 2, QUARTER)), (0, 2, 1)))
+    for at in tl.static_range(4):
+        place = (first + at * QUARTER + tl.arange(0, QUARTER))[None, :]
+        part, inside = quarters[at], has_row & (place < WIDTH)
+        {{store_output(("row", "place"), "part", "inside",
+                       indent_width=8, val_shape=("ROWS", "QUARTER"))}}
 """
 
 
 def settings(width: int, depth: int, has_bias: bool) -> dict[str, Any]:
     """The template's constants, and Triton's options."""
-    tile = {"ROWS": 64, "COLUMNS": 128, "STEP": 32, "num_warps": 4, "num_stages": 3}
+    tile = {"ROWS": 128, "COLUMNS": 128, "STEP": 32, "num_warps": 8, "num_stages": 3}
     return tile | {"WIDTH": width, "DEPTH": depth, "HAS_BIAS": has_bias}
 
 
