@@ -22,12 +22,14 @@ from meshfuse.graphcast import (
     Schedule,
     Scheduled,
     Statistics,
+    Task,
     build_graphs,
 )
 from meshfuse.graphcast.forcings import compute_forcings, sunbeams
+from meshfuse.graphcast.layout import Layout
 from meshfuse.graphcast.memory import Workload
 from meshfuse.graphcast.transfer import Transfer
-from meshfuse.graphcast.variables import SOLAR
+from meshfuse.graphcast.variables import SOLAR, STATIC
 
 CPU = torch.device("cpu")
 
@@ -184,3 +186,19 @@ def test_the_memory_estimate_is_a_close_upper_bound(steps, schedule):
         t.nbytes for t in (*model.parameters(), *model.buffers())
     )
     assert 1 < work.peak_bytes(schedule) / measured < 1.6
+
+
+def test_the_schedules_that_a_gpu_gets_for_the_published_model():
+    def rows(count):
+        return torch.empty(count, device="meta")
+
+    grid, task = Grid.regular(0.25), Task()
+    edges = (Edges(*[rows(count)] * 3) for count in (1_618_818, 327_660, 3_114_720))
+    graphs = Graphs(rows(721 * 1440), rows(40_962), *edges)
+    layout = Layout(task, Domain(grid, dict.fromkeys(STATIC)))
+    work = Workload(Architecture(), task, layout, graphs, torch.half, torch.device("cuda"), True)
+    assert work.schedule_within(12) == Schedule(cache=False)  # the backend's ranges are enough
+    assert work.schedule_within(8).chunks == 8  # four would fit, but for the allocator's gaps
+    training = replace(work, training_steps=1)
+    assert 0 < training.schedule_within(28).recompute_layers <= 8
+    assert training.schedule_within(0.85 * 23.6).chunks <= 16  # the default on a 24 GB card

@@ -22,6 +22,9 @@ _DEFAULT_SHARE = 0.85  # of the device's memory
 _MARGIN = 1.03
 _GPU_MARGIN = 1.08  # its allocator also holds gaps between tensors
 _GPU_WORKSPACE = 128 << 20  # cuBLAS's, and the allocator's rounding
+# Times the largest tensor. PyTorch's allocator, simulated on the allocations of a forecast at
+# 0.25°, needs 9.25 GiB for a peak of 6.6 without chunks, and 8.25 for 6.1 with four.
+_PINNED_BLOCKS = 2.25
 _BYTES_AN_EDGE = 24
 _RANGE_OVERHEAD = 1 / 8  # of a whole edge tensor: partial sums, the plan and permuted features
 _CHUNK_COST = 0.5  # the time of a chunk's work on the whole mesh, in recomputed layers
@@ -166,6 +169,15 @@ class Workload:
             fixed + tensors(schedule, self._sizes(), _FUSED if self.fused else _PLAIN)
         )
 
+    def _reserved_bytes(self, schedule: Schedule) -> float:
+        """With the allocator's gaps: a frame that is cut from a large freed block pins it all."""
+        size, peak = self._sizes(), self.peak_bytes(schedule)
+        largest = max(size.up, size.down) / schedule.chunks
+        is_ranged = not (self.training_steps or schedule.cache or schedule.chunks > 1)
+        if is_ranged and self._edges_in_ranges(size.down, size.grid):
+            largest = 2 * size.grid
+        return max(peak, peak / _GPU_MARGIN + _PINNED_BLOCKS * largest)
+
     def _fastest_first(self) -> Iterator[Schedule]:
         counts = [1 << power for power in range(MAX_CHUNKS.bit_length())]
         if not self.training_steps:
@@ -188,7 +200,8 @@ class Workload:
         if max_memory is not None:
             require_positive("the memory limit", max_memory)
         limit = max_memory or _DEFAULT_SHARE * total_memory(self.device) / self.sharing / GIB
-        needs = {schedule: self.peak_bytes(schedule) / GIB for schedule in self._fastest_first()}
+        count = self._reserved_bytes if caps_allocator(self.device, max_memory) else self.peak_bytes
+        needs = {schedule: count(schedule) / GIB for schedule in self._fastest_first()}
         for schedule, need in needs.items():
             if need <= limit:
                 return schedule
@@ -196,6 +209,11 @@ class Workload:
         raise InputError(
             f"this model needs about {1.01 * least:.3g} GiB, past the limit of {limit:.3g}"
         )
+
+
+def caps_allocator(device: torch.device, max_memory: float | None) -> bool:
+    """Whether the limit also holds for a GPU's cache of freed memory."""
+    return device.type == "cuda" and (max_memory or 0) >= 1
 
 
 def total_memory(device: torch.device) -> int:

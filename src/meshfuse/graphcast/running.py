@@ -13,7 +13,7 @@ from meshfuse.graphcast.errors import InputError
 from meshfuse.graphcast.geometry.graphs import build_graphs
 from meshfuse.graphcast.geometry.grid import Grid
 from meshfuse.graphcast.layout import Domain, Layout
-from meshfuse.graphcast.memory import GIB, Workload, total_memory
+from meshfuse.graphcast.memory import GIB, Workload, caps_allocator, total_memory
 from meshfuse.graphcast.model import GraphCast
 from meshfuse.graphcast.schedule import Schedule
 from meshfuse.graphcast.statistics import Statistics
@@ -76,8 +76,7 @@ class Runtime:
         was_on = torch.are_deterministic_algorithms_enabled()
         was_filling, options.fill_uninitialized_memory = options.fill_uninitialized_memory, False
         torch.use_deterministic_algorithms(True)
-        limit = self.max_memory or 0
-        is_limited = self.device.type == "cuda" and limit >= 1
+        limit, is_limited = self.max_memory or 0, caps_allocator(self.device, self.max_memory)
         if is_limited:
             share = limit * GIB / total_memory(self.device)
             torch.cuda.set_per_process_memory_fraction(min(share, 1.0), self.device)
