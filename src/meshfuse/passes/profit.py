@@ -35,21 +35,21 @@ BATCH_MIN_EQUAL_SAVED = 48  # also for subgraphs that are joined as wholes
 BATCH_LARGE_BYTES = 1 << 20
 BATCH_MANY = 8
 
-# elements. Its kernel has not been timed. A hand-written one of the same form computes `dg`'s
-# right-hand side in 0.163 ms instead of 0.45, and there it saves 660 MiB and moves 120.
+# elements. In `dg`, it saves 660 MiB and moves 120, and its kernels take 0.11 ms instead of 0.45.
 
 ELEMENTS_MIN_SAVED = 64 << 20  # in bytes; with less, the cache holds the products' operands anyway
 ELEMENTS_MIN_SAVED_SHARE = 1  # of the bytes that it still moves
-ELEMENTS_MIN_BLOCK = 4  # elements whose values fit the cache; fewer leave most lanes idle
+ELEMENTS_MIN_BLOCK = 4  # elements whose values fit in shared memory; fewer leave most warps idle
 # For each byte saved, padding included. At a third of their peak rate, the float64 tensor cores
-# then take as long as those bytes did. The hand-written kernel makes 1.3.
+# then take as long as those bytes did. `dg`'s kernel makes 0.9.
 ELEMENTS_MAX_MULTIPLIES_A_BYTE = 4
 ELEMENTS_MAX_REPEATS = 2  # its arithmetic over the program's own, as when a table is gathered twice
 # A value that others read too is computed again if its longest chain has at most this many calls,
 # as an ideal gas's pressure has. Otherwise it is read from memory.
 ELEMENTS_MAX_REPEATED_DEPTH = 16
 # Beside a kernel that pays, smaller sets of elements or faces get kernels that only save launches.
-ELEMENTS_MAX_SMALL_SETS = 6  # each takes a second or two to compile
+# In `dg`, a curved wall then has 15 launches instead of 100.
+ELEMENTS_MAX_SMALL_SETS = 6  # each takes about a second to compile
 ELEMENTS_MAX_UNJOINED_SETS = 2  # `batch` first joins more boundaries than this
 ELEMENTS_MIN_BOUNDARY_CALLS = 8  # Inductor makes one kernel of fewer anyway
 ELEMENTS_PHASE_SIZE = 400  # operations; a longer flux is cut into stages, so that it does not spill

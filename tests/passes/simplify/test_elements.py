@@ -7,7 +7,7 @@ import torch
 from support import DEVICE, FORCE, Traced, check, compile_for_real, error, rand, run_python
 from torch.utils._pytree import tree_leaves
 
-from meshfuse import internals, versions
+from meshfuse import explain, internals, versions
 from meshfuse.bench import boundaries
 from meshfuse.kernels.runtime.limits import runs_element_blocks
 from meshfuse.ops.elements import element_blocks
@@ -51,19 +51,23 @@ def state(dtype=torch.float64):
     return doubles(2, COUNT, NODES, dtype=dtype), doubles(NODES, NODES, dtype=dtype)
 
 
-def test_a_right_hand_side_is_one_product_with_any_number_of_neighbours():
-    sizes = []
-    for neighbours in (4, 7):
-        backend = run(boundaries.right_hand_side, *boundaries.arguments(COUNT, neighbours, DEVICE))
-        boundary, plan = plans(backend)
-        assert not boundary.rounds[1:]  # one phase takes the faces of all neighbours
-        [product] = plan.products
-        assert (product.fields, product.depth, product.width) == (5, 3 * 20 + 40, 20)
-        assert [phase.width for phase in plan.phases] == [40, 20]
-        assert not backend.calls("opaque_split")
-        sizes.append(sum(node.op == "call_function" for node in backend.graphs[0].graph.nodes))
-        torch.compiler.reset()
-    assert sizes[0] == sizes[1]
+def test_a_right_hand_side_is_one_product_and_one_flux_for_all_neighbours():
+    backend = run(boundaries.right_hand_side, *boundaries.arguments(COUNT, 4, DEVICE))
+    boundary, plan = plans(backend)
+    assert len(boundary.phases) == 1
+    [product] = plan.products
+    assert (product.fields, product.depth, product.width) == (5, 3 * 20 + 40, 20)
+    assert [phase.width for phase in plan.phases] == [40, 20]
+    assert not backend.calls("opaque_split")
+
+
+def test_the_graph_does_not_grow_with_the_neighbours():
+    few, many = (
+        explain(boundaries.right_hand_side, boundaries.arguments(48_000, count, "meta"))
+        for count in (4, 7)
+    )
+    assert few.applied["elements"] == many.applied["elements"] == 2
+    assert few.nodes_after == many.nodes_after
 
 
 MOTIONS = {
@@ -265,8 +269,6 @@ def test_rounds_share_the_buffer():
 
 @pytest.mark.parametrize(("count", "kernels"), [(60_000, 2), (2_000, 0)])
 def test_a_small_set_gets_a_kernel_only_beside_one_that_pays(count, kernels):
-    from meshfuse import explain
-
     def fn(q, few, d):
         return first(q, d) + first(q * q, d.T), first(few, d)
 
@@ -366,8 +368,6 @@ def test_near_misses():
     [(20, 60_000, None), (20, 20_000, "MiB of traffic"), (200, 60_000, "its matmuls")],
 )
 def test_where_it_pays(nodes, count, reason):
-    from meshfuse import explain
-
     def fn(q, d):
         return first(q, d) + first(q * q, d.T)
 

@@ -72,7 +72,10 @@ def _cycles(step: Phase | Product, tile: Tile) -> tuple[float, float]:
 
 
 def _cost(plan: Schedule, tile: Tile) -> float:
-    """Cycles for each element. A round lasts as long as its busiest warp, and programs overlap."""
+    """Cycles for each element. A round lasts as long as its busiest warp, and programs overlap.
+
+    The figures are rough. They only have to order the blocks as timings on an H100 do.
+    """
     waiting = busy = 0.0
     for steps in plan.rounds:
         turns = [_cycles(step, tile) for step in steps for _ in range(tasks(step, tile))]
