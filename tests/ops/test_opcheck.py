@@ -188,7 +188,7 @@ ARGUMENTS = {
     "write_back_": lambda: ([edges(), nodes()], [edges(), nodes()], [vector()]),
     "mlp": mlp,
     "element_blocks": element_blocks,
-    "slot_writers": lambda: ([index(), index()], NODES),
+    "slot_writers": lambda: ([index(), index()], NODES, True),
     "mask_plan": lambda: (mask(), None, [], 1.0, True),
     "list_mask": lambda: (mask_plan()[0], EDGES, None, None, 1.0),
     "await_lists": lambda: (torch.ones((), dtype=torch.bool, device=DEVICE), False),

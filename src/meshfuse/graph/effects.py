@@ -288,6 +288,13 @@ class Effects:
         """Record that `node` is erased, so that no spelling matches it any more."""
         self._removable.discard(node)
 
+    def forget_write(self, writer: Node, target: Node) -> None:
+        """Record that `writer`, which wrote to `target` alone, is erased."""
+        for key in self._aliases(target):
+            self._writes[key].remove(writer)
+            if not self._writes[key]:
+                del self._writes[key]
+
     @property
     def has_writes(self) -> bool:
         """Whether the graph writes to any tensor, not counting private writes."""

@@ -34,11 +34,11 @@ def element_blocks(results: tuple[Tensor, ...], operands: list[Tensor], program:
 
 
 @kernel_operator(
-    "(Tensor[] indices, SymInt size) -> Tensor",
-    lambda indices, size: indices[0].new_empty(size, dtype=torch.int32),
+    "(Tensor[] indices, SymInt size, bool wraps) -> Tensor",
+    lambda indices, size, wraps: indices[0].new_empty(size, dtype=torch.int32),
 )
-def slot_writers(writers: Tensor, indices: list[Tensor], size: int) -> None:
+def slot_writers(writers: Tensor, indices: list[Tensor], size: int, wraps: bool) -> None:
     """The inverse of a chain of scatters: the row that each slot ends up with, or -1."""
     from meshfuse.kernels.graph.last_writer import last_writer
 
-    last_writer([index.contiguous() for index in indices], writers, clear=True)
+    last_writer([index.contiguous() for index in indices], writers, clear=True, wraps=wraps)

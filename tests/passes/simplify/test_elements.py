@@ -142,6 +142,24 @@ def with_many_fields(q, d):
     return torch.stack([q[0] * at + q[1] for at in range(19)]) @ d
 
 
+def assigned(q, d):
+    fluxes, rate = torch.zeros_like(q), torch.empty_like(q)
+    fluxes[0], fluxes[-1, ...] = flux(*q)
+    for field in range(2):
+        rate[field] = fluxes[field] @ d
+    return rate
+
+
+def with_reductions(q, d):
+    return (q * q.abs().amax(0) + q.amin(0) - q.mean(0) + q.norm(dim=0)) @ d
+
+
+def with_vectors(q, d):
+    vectors = q.view(2, COUNT, 2, 3)
+    curl = torch.linalg.cross(vectors, vectors.flip(0, 2)).flatten(2)
+    return (curl @ d).flip(-1).view(2, COUNT, 3, 2).flip(2).flatten(2) + q
+
+
 @pytest.mark.parametrize(
     "fn",
     [
@@ -155,6 +173,9 @@ def with_many_fields(q, d):
         accumulated,
         with_branches,
         with_many_fields,
+        assigned,
+        with_reductions,
+        with_vectors,
     ],
 )
 def test_spellings(fn):
@@ -162,7 +183,8 @@ def test_spellings(fn):
     q = q.permute(1, 2, 0).contiguous() if fn in (last, from_the_left) else q
     backend = check(fn, [q, d])
     assert backend.applied["elements"] == 1
-    assert not backend.calls("mm") + backend.calls("bmm")
+    for name in ("mm", "bmm", "select_scatter", "amax", "amin", "mean", "sum", "index"):
+        assert not backend.calls(name)
 
 
 def test_a_sum_over_directions_and_nodes_computes_each_node_once():
@@ -197,6 +219,47 @@ def test_the_last_scatter_to_a_slot_wins():
     assert not backend.calls("index")
 
 
+@pytest.mark.parametrize("pieces", [1, 2])
+def test_assignments_to_slots_count_from_the_end(pieces):
+    def fn(q, d, own, slots, others, given):
+        places = own.abs().view(1, -1).expand(2, -1) // 2
+        faces = q.new_zeros(2, 2 * COUNT, 3)
+        inner = torch.stack(flux(*q.flatten(1).gather(1, places)))
+        faces[:, slots.view(20, 20) - 2 * COUNT] = inner.view(2, 20, 20, 3)
+        if pieces == 2:
+            faces[..., others.int(), :] = given
+        return faces.view(q.shape) @ d
+
+    backend = check(fn, [*state(), *faces()])
+    assert len(backend.calls("slot_writers")) == 1
+    assert not backend.calls("index_put") + backend.calls("gather")
+
+
+def test_assignments_see_the_writes_around_them():
+    def value_changes(q, d):
+        fields, product = torch.empty_like(q), q[0] * q[1]
+        fields[0] = product
+        product += 1
+        fields[1] = product
+        return first(fields, d)
+
+    def viewed_early(q, d):
+        fields = torch.zeros_like(q)
+        early = fields[1]
+        fields[0], fields[1] = flux(*q)
+        return first(fields * early, d)
+
+    def written_late(q, d):
+        fields = torch.empty_like(q)
+        fields[0], fields[1] = flux(*q)
+        view, before = fields[0], fields * fields[1]
+        view += 1
+        return first(before, d) + fields
+
+    for fn in (value_changes, viewed_early, written_late):
+        check(fn, state())
+
+
 def test_a_gather_from_joined_fluxes_computes_the_largest_piece_in_place():
     """This is how the array context brings the fluxes of all faces together."""
 
@@ -219,6 +282,55 @@ def test_a_gather_of_a_product_waits_for_the_next_kernel():
 
     own = torch.randint(COUNT * NODES, (COUNT, NODES), device=DEVICE)
     assert check(fn, [*state(), own]).applied["elements"] == 2
+
+
+def test_a_product_may_be_copied_to_be_gathered():
+    def fn(q, d, own):
+        slopes = torch.einsum("nm,fen->fme", d, torch.stack(flux(*q))).mT.exp()
+        return first(slopes.mT.reshape(2, -1)[:, own], d), slopes * 2
+
+    own = torch.randint(COUNT * NODES, (COUNT, NODES), device=DEVICE)
+    assert check(fn, [*state(), own]).applied["elements"] == 2
+
+
+@pytest.mark.parametrize("nodes", [NODES, 17])
+def test_a_matrix_for_each_element_is_left_outside(nodes):
+    def fn(q, d, inverse_mass):
+        return torch.einsum("enm,fem->fen", inverse_mass, first(q, d))
+
+    given = doubles(2, COUNT, nodes), doubles(nodes, nodes), doubles(COUNT, nodes, nodes)
+    assert check(fn, given).applied["elements"] == 1
+
+
+@pytest.mark.parametrize("nodes", [3, NODES])
+def test_a_reduction_over_the_nodes_does_not_stop_the_kernel(nodes):
+    def fn(q, d):
+        return first(q * q, d), first(q, d).mean(-1)
+
+    backend = check(fn, [doubles(2, COUNT, nodes), doubles(nodes, nodes)])
+    assert backend.applied["elements"] == 1
+    assert bool(backend.calls("mean")) == (nodes > 3)
+
+
+def test_one_column_of_a_long_product():
+    def fn(q, d):
+        modes = first(q, d)
+        return modes - 0.5 * modes[..., 3:4]
+
+    assert check(fn, [doubles(2, COUNT, 17), doubles(17, 17)]).applied["elements"] == 1
+
+
+def test_a_gradient_that_starts_after_the_products_is_left_outside():
+    def learned(q, d, weight):
+        return first(q, d) * weight
+
+    def frozen(q, d, weight):
+        with torch.no_grad():
+            rate = first(q * weight, d)
+        return rate + q
+
+    for fn in (learned, frozen):
+        assert check(fn, [*state(), doubles(NODES).requires_grad_()]).applied["elements"] == 1
 
 
 def test_work_that_waits_for_a_collective_stays_apart():

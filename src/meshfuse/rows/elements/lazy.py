@@ -28,6 +28,7 @@ _VIEWS = frozenset(
     """.split()
 )
 _FILLED = {"zeros": 0, "ones": 1, "full": None, "scalar_tensor": None}
+_REDUCTIONS = {"sum": "add", "mean": "add", "amax": "maximum", "amin": "minimum"}
 _GATHERS = ("index", "_unsafe_index")
 
 Indices: TypeAlias = tuple[int, ...]
@@ -47,8 +48,8 @@ def _constant(number: float) -> Formula:
     return lambda program, _: program.constant(number)
 
 
-def _total(program: Scalars, terms: Sequence[int]) -> int:
-    return functools.reduce(functools.partial(program.pointwise, "add"), terms)
+def _total(program: Scalars, terms: Sequence[int], op: str = "add") -> int:
+    return functools.reduce(functools.partial(program.pointwise, op), terms)
 
 
 def concatenated(pieces: Sequence[tuple[Formula, int]], axis: int) -> Formula:
@@ -167,6 +168,7 @@ class Translator(internals.DispatchMode):
         self._aliased: set[int] = set()
         self.gathers = False
         self.gathers_rows = False  # whether a gather took whole rows of the last axis
+        self.summed: set[int] = set()  # the lengths that products and reductions run over
 
     def bind(self, tensor: Tensor, formula: Formula) -> Tensor:
         self._formulas[id(tensor)] = tensor, formula
@@ -217,7 +219,9 @@ class Translator(internals.DispatchMode):
             return self._index
         if name in ("mm", "bmm"):
             return self._product
-        if name in ("cat", "index_select", "stack", "sum"):
+        if name in _REDUCTIONS:
+            return self._reduction
+        if name in ("cat", "flip", "gather", "index_select", "linalg_cross", "stack"):
             return getattr(self, f"_{name}")
         return self._pointwise if torch.Tag.pointwise in function.tags else None
 
@@ -301,11 +305,35 @@ class Translator(internals.DispatchMode):
 
         return concatenated([*map(widened, self._pieces(result, pieces))], axis)
 
-    def _sum(
-        self, _: Any, result: Tensor, source: Tensor, dim: Any = None, *__: Any, **___: Any
+    def _flip(self, _: Any, result: Tensor, source: Tensor, dims: Sequence[int]) -> Formula:
+        """Along a short axis, as for the nodes of a face that its neighbour sees reversed."""
+        formula, axes = self.formula(source), {dim % max(source.ndim, 1) for dim in dims}
+        if not source.ndim or max((source.shape[a] for a in axes), default=0) > 4 * MAX_UNROLLED:
+            raise UnsupportedError("it reverses a long axis")
+
+        def entry(program: Scalars, at: Indices) -> int:
+            own = (
+                program.reverse(i, source.shape[a]) if a in axes else i for a, i in enumerate(at)
+            )
+            return formula(program, tuple(own))
+
+        return entry
+
+    def _linalg_cross(
+        self, _: Any, result: Tensor, left: Tensor, right: Tensor, dim: int = -1
     ) -> Formula:
+        with self:
+            a, b = left.unbind(dim), right.unbind(dim)
+            parts = [a[i] * b[j] - a[j] * b[i] for i, j in ((1, 2), (2, 0), (0, 1))]
+            return self.formula(torch.stack(parts, dim))
+
+    def _reduction(
+        self, function: Any, result: Tensor, source: Tensor, dim: Any = None, *_: Any, **__: Any
+    ) -> Formula:
+        name = function.overloadpacket.__name__
         axes = sorted(a % max(source.ndim, 1) for a in dim) if dim else range(source.ndim)
         sizes, formula = [source.shape[axis] for axis in axes if source.ndim], self.formula(source)
+        self.summed.update(sizes)
         is_short = sizes and 0 < math.prod(sizes) <= MAX_UNROLLED
         if not is_short or result.dtype != source.dtype or not source.is_floating_point():
             raise UnsupportedError("it sums many terms, or whole numbers")
@@ -319,7 +347,10 @@ class Translator(internals.DispatchMode):
                 own = dict(zip(kept, at, strict=True))
                 own.update(zip(axes, map(program.index, place), strict=True))
                 terms.append(formula(program, tuple(own[axis] for axis in sorted(own))))
-            return _total(program, terms)
+            total = _total(program, terms, _REDUCTIONS[name])
+            if name == "mean":
+                return program.scalar("div", total, program.constant(len(terms)))
+            return total
 
         return entry
 
@@ -352,9 +383,25 @@ class Translator(internals.DispatchMode):
             raise UnsupportedError("its index is no vector")
         return self._gathered(table, dim % table.ndim, [index], False)
 
+    def _gather(
+        self, _: Any, __: Tensor, table: Tensor, dim: int, index: Tensor, **___: Any
+    ) -> Formula:
+        if not (table.is_floating_point() and table.numel() and table.ndim and index.ndim):
+            raise UnsupportedError("it gathers whole numbers, or from nothing")
+        formula, indices, axis = self.formula(table), self.formula(index), dim % table.ndim
+        self.gathers = True
+        self.gathers_rows |= axis + 1 < table.ndim
+
+        def entry(program: Scalars, at: Indices) -> int:
+            picked = program.checked(indices(program, at), table.shape[axis], False)
+            return formula(program, (*at[:axis], picked, *at[axis + 1 :]))
+
+        return entry
+
     def _product(self, _: Any, result: Tensor, left: Tensor, right: Tensor) -> Formula:
         """Either side may be the matrix that all elements share."""
         formulas, depth = (self.formula(left), self.formula(right)), left.shape[-1]
+        self.summed.add(depth)
         if not result.is_floating_point() or not depth:
             raise UnsupportedError("it multiplies whole numbers, or nothing")
         if depth > MAX_UNROLLED and result.numel() == max(result.shape):
@@ -368,7 +415,13 @@ class Translator(internals.DispatchMode):
             for shared in (1, 0):
                 row, target, width = pair[1 - shared], pair[shared], result.shape[shared - 2]
                 is_row = all(variables[each] <= {"element"} for each in (*batch, row))
-                if is_row and variables[target] and "element" not in variables[target]:
+                # One fixed column, such as a cell's mean among its modes, is written out if short.
+                is_picked = depth > MAX_UNROLLED and any(variables[i] for i in (*batch, row))
+                if (
+                    is_row
+                    and (variables[target] or is_picked)
+                    and "element" not in variables[target]
+                ):
                     any_target = program.variable("target", width)
                     matrix = functools.partial(side, program, shared, batch, any_target)
                     if "element" not in variables[matrix(program.variable("column", depth))]:

@@ -124,6 +124,11 @@ class Scalars(Program):
             return shifted
         return self._bounded("clamp", shifted, detail=length, high=length - 1)
 
+    def reverse(self, position: int, length: int) -> int:
+        """Counted from the end. The clamp only hides the negative factor from `divide`."""
+        low, high = self.ranges[mirrored := self.index(length - 1, [(position, -1)])]
+        return self._bounded("clamp", mirrored, detail=length, low=low, high=high)
+
     def checked(self, loaded: int, length: int, wraps: bool) -> int:
         return self._bounded("checked", loaded, detail=(length, wraps), high=length - 1)
 

@@ -34,6 +34,7 @@ class Writers(NamedTuple):
 
     indices: Joined
     size: int
+    wraps: bool  # whether a negative index counts from the end
 
 
 class Step(NamedTuple):
@@ -46,6 +47,7 @@ class Step(NamedTuple):
     between: tuple[Node, ...] = ()  # earlier calls that it stands for
     gathers_rows: bool = False
     sources: tuple[Node, ...] = ()  # what formulas that are shared with like calls read, by number
+    summed: frozenset[int] = frozenset()  # the lengths that its products and reductions run over
 
 
 def shape_of(node: Node) -> Shape:
@@ -77,16 +79,28 @@ class _Link(NamedTuple):
     axis: int
     slots: Node
     rows: Node
+    wraps: bool
 
 
 def _as_link(node: Node, effects: Effects) -> _Link | None:
-    if (call := functional(node, effects, "index_copy")) is None:
+    if (call := functional(node, effects, "index_copy", "index_put")) is None:
         return None
-    axis, index, rows = (call.argument(*pair) for pair in enumerate(("dim", "index", "source"), 1))
+    if wraps := call.name == "index_put":
+        *before, index = call.argument(1, "indices")
+        if any(before) or call.argument(3, "accumulate"):
+            return None
+        axis, rows = len(before), call.argument(2, "values")
+    else:
+        names = "dim", "index", "source"
+        axis, index, rows = (call.argument(*pair) for pair in enumerate(names, 1))
     if not (isinstance(axis, int) and all(map(is_float, (node, rows))) and is_tensor(index)):
         return None
-    is_regular = tensor(index).ndim == 1 and tensor(rows).ndim == tensor(node).ndim > 0
-    return _Link(node, call.first, axis % tensor(node).ndim, index, rows) if is_regular else None
+    if tensor(index).ndim != 1 or tensor(index).dtype != torch.int64 or not tensor(node).ndim:
+        return None
+    shape, axis = shape_of(node), axis % tensor(node).ndim
+    is_regular = shape_of(rows) == (*shape[:axis], *shape_of(index), *shape[axis + 1 :])
+    is_regular &= len({tensor(each).device for each in (node, index, rows)}) == 1
+    return _Link(node, call.first, axis, index, rows, wraps) if is_regular else None
 
 
 def _scatter(last: _Link, effects: Effects) -> Step | None:
@@ -97,7 +111,7 @@ def _scatter(last: _Link, effects: Effects) -> Step | None:
     """
     links, axis = [last], last.axis
     while sole_user(base := links[0].base) and (link := _as_link(base, effects)):
-        if link.axis != axis or effects.write_between(base, base):
+        if (link.axis, link.wraps) != (axis, last.wraps) or effects.write_between(base, base):
             break
         links.insert(0, link)
     base, between = links[0].base, tuple(link.node for link in links[:-1])
@@ -112,7 +126,7 @@ def _scatter(last: _Link, effects: Effects) -> Step | None:
         for at, part in enumerate([slice(main), slice(main, main + 1), slice(main + 1, None)])
         if rows[part]
     ]
-    writers = Writers(Joined(tuple(link.slots for link in links), 0), size)
+    writers = Writers(Joined(tuple(link.slots for link in links), 0), size, last.wraps)
     joined = concatenated(pieces, axis)
 
     def written(program: Any, at: Indices) -> int:
@@ -140,6 +154,7 @@ class _Translation(NamedTuple):
     results: list[tuple[Shape, torch.dtype]]
     gathers: bool
     gathers_rows: bool
+    summed: frozenset[int]
 
 
 _translations: dict[tuple[object, str], _Translation | None] = {}
@@ -185,7 +200,8 @@ def _run(node: Node, stand_ins: dict[Node, Any]) -> _Translation | None:
     except UnsupportedError:
         return None
     kinds = [(tuple(result.shape), result.dtype) for result in results]
-    return _Translation(formulas, kinds, translator.gathers, translator.gathers_rows)
+    summed = frozenset(translator.summed)
+    return _Translation(formulas, kinds, translator.gathers, translator.gathers_rows, summed)
 
 
 def _translate(node: Node) -> Step | None:
@@ -214,7 +230,9 @@ def _translate(node: Node) -> Step | None:
         return None
     inline = tuple(source for source in sources if any(True for _ in tensors_in(example(source))))
     moved = tuple(filter(is_float, inline)) if known.gathers else ()
-    return Step(known.formulas, inline, moved, (), (), known.gathers_rows, tuple(sources))
+    return Step(
+        known.formulas, inline, moved, (), (), known.gathers_rows, tuple(sources), known.summed
+    )
 
 
 def read_step(node: Node, effects: Effects) -> Step | None:

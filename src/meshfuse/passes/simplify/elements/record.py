@@ -26,6 +26,7 @@ MAX_FIELDS = 64  # of one result
 MAX_NESTING = 150  # calls that each wait for the next; Python's stack has to hold them
 MAX_VALUES = 50_000
 MAX_OFFSET = (1 << 31) - (1 << 16)  # offsets are 32-bit, also those of a last block's idle rows
+_NO_PRODUCT = "a product is not of each element's row by a shared matrix"
 
 Operand = Node | Joined | Writers
 
@@ -137,7 +138,7 @@ class _Evaluator(Scalars):
         if not self._region.products:
             axes = sorted((a for a in axes if shape[a] > 1), key=strides.__getitem__)
             return self._fields(slot, node, along, next(iter(axes), None))
-        problem = UnsupportedError("a product is not of each element's row by a shared matrix")
+        problem, written_out = UnsupportedError(_NO_PRODUCT), None
         for tried, across in enumerate([*axes, None]):
             self._nesting = 0
             try:
@@ -145,14 +146,22 @@ class _Evaluator(Scalars):
             except UnsupportedError as reason:
                 problem = problem if tried else reason
                 continue
-            if any(self[at].op == "product" for at in self.cone(s.value for s in stores)):
+            if self.has_product(stores):
                 return stores
-        raise problem
+            written_out = written_out or stores  # as for the mean of a linear triangle's nodes
+        if written_out is None:
+            raise problem
+        return written_out
+
+    def has_product(self, stores: list[Store]) -> bool:
+        return any(self[at].op == "product" for at in self.cone(store.value for store in stores))
 
 
 def record(region: Region) -> Recording:
     program = _Evaluator(region)
     stores = [each for pair in enumerate(region.results) for each in program.stores(*pair)]
+    if region.products and not program.has_product(stores):
+        raise UnsupportedError(_NO_PRODUCT)
     program.undo_needless_sums(store.value for store in stores)
     block = Block(
         str(tensor(region.results[0]).dtype).removeprefix("torch."),

@@ -22,12 +22,14 @@ from meshfuse.graph.values import elements, example, is_tensor, tensor, tensors_
 from meshfuse.ops.concat_split import join
 from meshfuse.passes import profit
 from meshfuse.passes.simplify.elements.calls import (
+    MAX_MATRIX_SIDE,
     Step,
     is_plain_view,
     is_product,
     read_step,
     shape_of,
 )
+from meshfuse.rows.elements.lazy import MAX_DIRECTIONS
 
 MAX_OTHER_PIECES = 4  # each is a load for each field
 MAX_DISTANCE = 120  # in calls from a result; recording them takes Python's stack
@@ -42,6 +44,10 @@ class Region(NamedTuple):
 
 def size_of(node: Node) -> int:
     return sum(elements(part.shape) or 0 for part in tensors_in(example(node)))
+
+
+def _is_long(node: Node) -> bool:
+    return is_tensor(node) and max(shape_of(node), default=0) > MAX_MATRIX_SIDE
 
 
 def views_behind(nodes: Iterable[Node]) -> list[Node]:
@@ -66,6 +72,10 @@ class Finder:
     def __init__(self, editor: Editor, products: list[Node]) -> None:
         self._effects, self._products = editor.effects, set(products)
         self._step = functools.cache(self._read)
+        matrices = (n for product in products for n in product.all_input_nodes if is_tensor(n))
+        sides = (shape_of(each) for each in matrices if not _is_long(each))
+        # How many nodes or quadrature points an element may have.
+        self._widths = {side for shape in sides for side in shape if side > MAX_DIRECTIONS}
         self._levels: dict[Node, int] = defaultdict(int)
         # The calls that follow from a product of their own level, each with those of them it reads.
         self._following: dict[Node, list[Node]] = {}
@@ -82,15 +92,40 @@ class Finder:
             self._visit(node)
 
     def _read(self, node: Node) -> Step | None:
-        """An item of a tuple that is in memory is an operand itself."""
+        """An item of a tuple that is in memory is an operand itself.
+
+        A product with each element's own matrix, such as its inverse mass, stays outside, and so
+        does a reduction over its nodes. A thread has only one node.
+        """
         tuples = [n for n in node.all_input_nodes if isinstance(example(n), tuple | list)]
-        return read_step(node, self._effects) if all(map(self._step, tuples)) else None
+        step = read_step(node, self._effects) if all(map(self._step, tuples)) else None
+        if step and step.summed & self._widths and all(map(_is_long, step.inline)):
+            return None
+        return step
+
+    def _is_table(self, node: Node) -> bool:
+        """Whether it is a reshaped copy that is only gathered from, as an `einsum`'s result needs.
+
+        The gather's kernel then reads the original.
+        """
+        if not call_named(node, "reshape", "flatten", "ravel") or is_plain_view(node):
+            return False
+        return all((step := self._step(user)) and node in step.moved for user in node.users)
+
+    def _goes_with(self, source: Node, node: Node) -> bool:
+        """A kernel stops at the end of a `no_grad`, and before a call that starts a gradient."""
+        if source not in self._following:
+            return True
+        needs = [any(t.requires_grad for t in tensors_in(example(n))) for n in (source, node)]
+        return self._effects.same_mode(source, node) and needs[0] == needs[1]
 
     def _visit(self, node: Node) -> None:
         sources, levels = node.all_input_nodes, self._levels
         near = [source for source in sources if source in self._following]
         step = self._step(node) if near or node in self._products else None
         local = set(step.inline) - {*step.moved, *step.stored} if step else set()
+        local = set() if local and self._is_table(node) else local
+        local = {each for each in local if self._goes_with(each, node)}
         if step and call_named(node, "cat"):  # of several sets of elements, if it makes them more
             local = {each for each in local if max(shape_of(each)) == max(shape_of(node))}
         if step and step.between:  # the chain's other pieces are its operands too

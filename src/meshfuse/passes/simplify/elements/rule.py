@@ -29,6 +29,7 @@ from meshfuse.ops.concat_split import join
 from meshfuse.ops.elements import element_blocks, slot_writers
 from meshfuse.passes import profit
 from meshfuse.passes.context import Context
+from meshfuse.passes.simplify.elements.assignments import replace_assignments
 from meshfuse.passes.simplify.elements.calls import Joined, Writers, is_plain_view, is_product
 from meshfuse.passes.simplify.elements.record import Operand, Recording, record
 from meshfuse.passes.simplify.elements.regions import (
@@ -151,7 +152,7 @@ def _emit_operand(operand: Operand, anchor: Node, editor: Editor) -> Node:
     if isinstance(operand, Writers):
         if len(pieces := list(operand.indices.pieces)) > _MAX_INDEX_PIECES:
             pieces = [_emit_operand(operand.indices, anchor, editor)]
-        return editor.emit(anchor, slot_writers, pieces, operand.size)
+        return editor.emit(anchor, slot_writers, pieces, operand.size, operand.wraps)
     if isinstance(operand, Joined):
         pieces = [_emit_operand(piece, anchor, editor) for piece in operand.pieces]
         return editor.emit(anchor, join, pieces, operand.axis) if pieces[1:] else pieces[0]
@@ -219,10 +220,20 @@ def _kernels(editor: Editor) -> list[Node]:
     return [node for node in editor.nodes() if node.target is element_blocks]
 
 
+def _prepare(products: list[Node], context: Context) -> None:
+    """A graph that the rule is sure to decline keeps its assignments."""
+    editor, inferred = context.editor, [n for n in products if not tensor(n).requires_grad]
+    if any(runs_element_blocks(tensor(node).device) for node in inferred):
+        for node in editor.nodes():
+            if replace_assignments(node, editor):
+                context.note(node, "built a tensor in one call instead of by assignments")
+
+
 def fuse_elements(context: Context) -> None:
     editor = context.editor
     if not (products := _products(editor)):
         return
+    _prepare(products, context)
     small: dict[Node, _TooSmall] = {}
     for region in _regions(editor, products):
         if reason := _attempt(region, context, is_beside=False):
