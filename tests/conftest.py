@@ -48,3 +48,10 @@ def fresh_state():
 def plain_cpu(monkeypatch):
     """A CPU as users have it: without Triton's interpreter, and so without kernels."""
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+
+
+@pytest.fixture
+def separate_layers(monkeypatch):
+    """As on a GPU other than Hopper, where narrow layers too go to the rule `affine`."""
+    name = "meshfuse.passes.fuse.dense_layers.rule.multiplies_from_shared_memory"
+    monkeypatch.setattr(name, lambda device: False)

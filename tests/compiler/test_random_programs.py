@@ -10,14 +10,32 @@ import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, Phase, assume, event, given, note, settings
 from hypothesis import strategies as st
-from support import Traced, compile_for_real, evaluate, grammars, shared_gradients, without_inductor
+from support import (
+    DEVICE,
+    Traced,
+    allowing_tf32,
+    compile_for_real,
+    evaluate,
+    grammars,
+    shared_gradients,
+    without_inductor,
+)
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from meshfuse import internals
 
 
-@pytest.mark.parametrize("kind", ["NETWORK", "MESSAGES", "SOLVER", "TRANSFORMER"])
+@pytest.fixture
+def tf32_for_layers(kind):
+    if kind == "LAYERS" and DEVICE == "cuda":
+        pytest.skip("only the interpreter computes TF32 as exactly as this test compares")
+    with allowing_tf32(kind == "LAYERS"):
+        yield
+
+
+@pytest.mark.usefixtures("tf32_for_layers")
+@pytest.mark.parametrize("kind", ["NETWORK", "LAYERS", "MESSAGES", "SOLVER", "TRANSFORMER"])
 @settings(
     max_examples=int(os.environ.get("MESHFUSE_PROGRAMS", "30")),
     derandomize="MESHFUSE_PROGRAMS" not in os.environ,

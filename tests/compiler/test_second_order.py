@@ -195,6 +195,7 @@ def test_sizes_that_depend_on_data(graphs, caplog):
     assert "runs eagerly" in caplog.text
 
 
+@pytest.mark.usefixtures("separate_layers")
 def test_autocast(graphs):
     def under_autocast(fn, *args):
         with torch.autocast(DEVICE, torch.half):

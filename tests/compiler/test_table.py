@@ -42,6 +42,7 @@ def test_no_pass_after_autograd_depends_on_another(name):
 
 
 @pytest.mark.parametrize("disabled", [False, True])
+@pytest.mark.usefixtures("separate_layers")
 def test_casts(disabled):
     def fn(x, *weights):
         with torch.autocast(DEVICE, torch.half):

@@ -26,6 +26,7 @@ def tokens():
     return (torch.randint(1, 100, (2, 9), device=DEVICE),)
 
 
+@pytest.mark.usefixtures("separate_layers")
 def test_marian():
     config = transformers.MarianConfig(activation_function="swish", **MARIAN, **LAYERS, **HEADS)
     model = Logits(transformers.MarianMTModel(config).half(), "input_ids", "decoder_input_ids")

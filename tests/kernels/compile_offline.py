@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map
 from triton.backends.compiler import GPUTarget
 
 from meshfuse.bench import boundaries
+from meshfuse.bench.networks.parts import mlp
 from meshfuse.compiler.pipeline import rewrite
 from meshfuse.graph.decisions import Record
 from meshfuse.kernels.attention import plan as mask_plans
@@ -28,6 +29,7 @@ from meshfuse.kernels.norm import backward, forward
 from meshfuse.ops.layer import MAX_DEPTH
 from meshfuse.passes import checks
 from meshfuse.passes.context import Settings
+from meshfuse.passes.fuse.dense_layers import rule as dense_rule
 from meshfuse.passes.simplify.elements import rule
 
 ROWS, SEGMENTS = 256, 64
@@ -198,6 +200,24 @@ def launch_messages(layer, dtype, heads, size, depth):
     compiled(*tensors, torch.zeros(2, ROWS, dtype=torch.int64)).sum().backward()
 
 
+def launch_edge_mlp():
+    """MeshGraphNet's edge update: forward, the norm's backward, and a stage for each layer."""
+
+    def backend(module, _):
+        rewrite(module, Settings(force=True), record := Record())
+        assert "dense_layers" in [decision.rule for decision in record.applied], record.declined
+        return module
+
+    def step(x, e, index):
+        return e + layers(torch.cat([e, x[index[0]], x[index[1]]], -1))
+
+    layers = mlp([384, 128, 128, 128], torch.nn.ReLU, norm=True).bfloat16()
+    x, e = (torch.zeros(n, 128, dtype=torch.bfloat16, requires_grad=True) for n in (SEGMENTS, ROWS))
+    torch.compiler.reset()
+    out = torch.compile(step, backend=backend)(x, e, torch.zeros(2, ROWS, dtype=torch.int64))
+    out.backward(torch.ones_like(out))
+
+
 def launch_elements(dtype):
     """Only the rule makes their programs. No kernel really runs."""
 
@@ -244,9 +264,10 @@ if __name__ == "__main__":
     launch_messages(attention, torch.bfloat16, 16, 64, 11)
     launch_messages(gat_v2, torch.float16, 4, 32, 4)
     launch_messages(pna, torch.float32, 1, 128, 4)
-    rule.why_no_kernels = checks.why_no_kernels
-    if sys.argv[1] == "90":  # elsewhere the rule declines
+    rule.why_no_kernels = dense_rule.why_no_kernels = checks.why_no_kernels
+    if sys.argv[1] == "90":  # elsewhere these rules do not apply
         launch_elements(torch.float64)
+        launch_edge_mlp()
     launch_attention(torch.bfloat16, 128, 2)
     launch_attention(torch.float32, 24, 0)
     launch_tma()

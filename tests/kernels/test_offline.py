@@ -38,6 +38,11 @@ def test_kernels_compile_for(capability):
         assert blocks["asserts"], blocks
         assert blocks["instructions"] == ["mma."], blocks
         assert not blocks["spilled"], blocks
+        stages = [facts for facts in kernels if facts["kernel"] == "tiles_kernel"]
+        assert len(stages) == 5
+        assert stages[0]["shared"] == 96 * 1024  # three weights: no row passes through it
+        for facts in stages:
+            assert facts["instructions"] == ["st.global.v4", "wgmma."], facts
     for facts in kernels:
         if facts["kernel"] == "tma_matmul_kernel":  # two to a multiprocessor
             assert facts["shared"] <= 113 * 1024, facts

@@ -117,6 +117,20 @@ def walk_segments():
     return plan()[2], plan()[1], stage, [nodes()[None]], plan()[:1], 1, NODES
 
 
+def dense_layers():
+    x, weight = rand(EDGES, WIDTH, dtype=torch.half), rand(WIDTH, WIDTH, dtype=torch.half)
+    backend = check(lambda x, w: (x @ w.T / 8).tanh(), (x, weight))
+    graph = backend.rewritten[0].graph
+    [call] = graph.find_nodes(op="call_function", target=ops.dense_layers.default)
+    return call.args[0], [weight, x], [], [], [], EDGES
+
+
+def row_tiles():
+    recipe, (weight, x), *_ = dense_layers()
+    stage = json.loads(recipe)[0][0][0][0]  # forward's only launch
+    return [x.detach()[None], weight.detach()[None]], stage, [], None, 1, EDGES
+
+
 def head_matmuls():
     return (
         rand(2, WIDTH // 2, 4, grad=False),
@@ -131,6 +145,8 @@ def head_matmuls():
 ARGUMENTS = {
     "messages": messages,
     "walk_segments": walk_segments,
+    "dense_layers": dense_layers,
+    "row_tiles": row_tiles,
     "head_matmuls": head_matmuls,
     "checked_index": lambda: (index(device="cpu"), NODES, False),
     "flat_index": lambda: (index(), NODES, 2, 3, True),

@@ -6,6 +6,8 @@ from support import DEVICE, DTYPES, EDGES, NODES, WIDTH, check, graph, index, ra
 from support.networks import ACTIVATIONS, GATHERS, SUMS, Network
 from torch import nn
 
+pytestmark = pytest.mark.usefixtures("separate_layers")
+
 ONE_STEP = {"split_linear": 1, "affine": 2, "norm": 2, "segment_sum": 1}
 
 
@@ -47,7 +49,8 @@ STYLES = [
 @pytest.mark.parametrize("style", STYLES, ids=lambda style: "-".join(map(str, style.values())))
 def test_every_style_is_fused_whole(style):
     backend = check(Network(**style), graph())
-    assert fused(backend) == ONE_STEP
+    reads_only_nodes = style == {"order": "rs"}  # so its first layer is a message
+    assert fused(backend) == ONE_STEP | ({"messages": 1, "affine": 1} if reads_only_nodes else {})
     assert_no_edge_work_is_left(backend)
 
 

@@ -51,6 +51,17 @@ def graph(nodes=NODES, edges=EDGES, width=WIDTH, device=DEVICE, **kwargs):
     return *features, index(nodes, edges, device=device), index(nodes, edges, device=device)
 
 
+@contextmanager
+def allowing_tf32(is_allowed=True):
+    """For a GPU's matmuls. A CPU's, and those of Triton's interpreter, keep all of float32."""
+    matmul = torch.backends.cuda.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32" if is_allowed else "ieee"
+    try:
+        yield
+    finally:
+        matmul.fp32_precision = before
+
+
 class Traced:
     """The real pipeline down to Inductor's input, which is then run as it is: no code to build."""
 

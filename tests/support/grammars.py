@@ -96,6 +96,18 @@ def program(x, e, senders, receivers, w1, w2, w3, b, noise):
     ],
 )
 
+# The same with many layers, for where TF32 is allowed.
+NEW_LAYERS = [
+    "F.linear({e}, w1, b).tanh()",
+    "F.linear(F.softplus(F.linear(torch.cat([{e}, {n}[{i}]], -1), w2)), w1, b)",
+    "{e} + F.layer_norm(F.linear({e}, w1), (WIDTH,), b, b, 0.1)",
+    "F.linear({e}, w1).sigmoid() * F.elu({e} @ w1)",
+    "{e} * F.linear({e}.sin(), w1[:1], b[:1]).sigmoid()",
+    "F.linear({e}[:, :3], w1[:, :3]).relu_() @ w1",
+    "{e} * {e}.mean(-1, keepdim=True).cos() + {n}[{i}]",
+]
+LAYERS = NETWORK._replace(templates=NETWORK.templates | {"e": NEW_EDGES + 5 * NEW_LAYERS})
+
 # Two heads of four features on the nodes {n} and on the edges {e}; a number for each head on the
 # nodes {t} and on the edges {s}; indices {i}. `a` has three features an edge, and `at` is offsets.
 NEW_MESSAGES = [

@@ -13,8 +13,9 @@ from meshfuse.passes.after_autograd.unread_outputs import drop_unread_outputs
 from meshfuse.passes.context import each_call
 from meshfuse.passes.fuse.affine import affine
 from meshfuse.passes.fuse.conditions import inline_condition
+from meshfuse.passes.fuse.dense_layers.rule import fuse_dense_layers
 from meshfuse.passes.fuse.matmul import fold_into_matmul
-from meshfuse.passes.fuse.messages.rule import fuse_messages
+from meshfuse.passes.fuse.messages.rule import fuse_first_layer, fuse_messages
 from meshfuse.passes.fuse.norm import norm
 from meshfuse.passes.fuse.segment_sum import segment_sum
 from meshfuse.passes.fuse.shared_input_linears import merge_shared_input_linears
@@ -99,8 +100,10 @@ PASSES = [
     Pass("split_linear", SIMPLIFY, each_call(join_terms)),  # knows equal inputs by their node
     Pass("split_linear", SIMPLIFY, each_call(cut_terms)),
     #
+    Pass("dense_layers", FUSE, each_call(fuse_dense_layers)),  # takes the sums that it can
     # Before `affine`, which would write a split linear's result to memory.
     Pass("messages", FUSE, each_call(fuse_messages, last_first=True)),
+    Pass("messages", FUSE, each_call(fuse_first_layer)),
     Pass("norm", FUSE, each_call(inline_condition)),  # before `affine` merges those linears
     Pass("affine", FUSE, each_call(affine)),  # takes the split's gathers before `segment_sum` does
     Pass("affine", FUSE, each_call(merge_shared_input_linears)),  # of the linears that are left

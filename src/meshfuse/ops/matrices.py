@@ -1,5 +1,7 @@
 """Tensors as the matrices that the kernels take."""
 
+import math
+
 from torch import Tensor
 
 
@@ -22,3 +24,14 @@ def dense_rows(matrix: Tensor) -> Tensor:
 
 def optional_rows(matrix: Tensor | None) -> Tensor | None:
     return None if matrix is None else dense_rows(matrix)
+
+
+def as_table(operand: Tensor, features: int, batch: list[int]) -> Tensor:
+    """[..., rows, *features] as [batch or 1, rows, width]. Missing axes have size one."""
+    operand = operand[(None,) * (len(batch) + 1 + features - operand.ndim)]
+    *leading, rows = operand.shape[: operand.ndim - features]
+    width = math.prod(operand.shape[operand.ndim - features :])
+    if all(size == 1 for size in leading):
+        return operand.reshape(1, rows, width)
+    whole = operand.expand(*batch, *operand.shape[len(batch) :])
+    return whole.reshape(math.prod(batch), rows, width)

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from meshfuse.ops.heads import expand_heads, project_heads
+from meshfuse.ops.matrices import as_table
 from meshfuse.ops.plan import Plan
 from meshfuse.ops.registration import fused_operator, kernel_operator, without_autocast
 from meshfuse.rows.schedule import Launch, Schedule, as_tuples, read_schedule, read_stage
@@ -132,17 +133,6 @@ class _Messages(torch.autograd.Function):
         return None, None, *found
 
 
-def _as_table(operand: Tensor, features: int, batch: list[int]) -> Tensor:
-    """[..., rows, *features] as [batch or 1, rows, width]. Missing axes have size one."""
-    operand = operand[(None,) * (len(batch) + 1 + features - operand.ndim)]
-    *leading, rows = operand.shape[: operand.ndim - features]
-    width = math.prod(operand.shape[operand.ndim - features :])
-    if all(size == 1 for size in leading):
-        return operand.reshape(1, rows, width)
-    whole = operand.expand(*batch, *operand.shape[len(batch) :])
-    return whole.reshape(math.prod(batch), rows, width)
-
-
 def _as_matrix(table: Tensor) -> Tensor:
     return table.flatten(0, 1)
 
@@ -162,7 +152,7 @@ def messages(
 ) -> list[Tensor]:
     """Each index has three tensors in `plans` and a size in `segments`; the receivers' first."""
     how = _read_recipe(recipe)
-    tables = [_as_table(t, count, batch) for t, count in zip(operands, how.features, strict=True)]
+    tables = [as_table(t, count, batch) for t, count in zip(operands, how.features, strict=True)]
     for at, weight in how.projections:
         wide, thin = project_heads(_as_matrix(tables[at]), weights[weight])
         tables.append(thin.unflatten(0, tables[at].shape[:2]))

@@ -11,6 +11,7 @@ from torch.fx import Node
 from meshfuse.graph.calls import call_named
 from meshfuse.graph.values import is_tensor, storages
 from meshfuse.ops.contraction import contraction
+from meshfuse.ops.dense_layers import dense_layers
 from meshfuse.ops.masked_attention import masked_attention
 from meshfuse.ops.mlp import mlp
 from meshfuse.ops.norm import norm
@@ -20,7 +21,15 @@ from meshfuse.ops.sum_terms import sum_terms
 
 _VIEWS = ("expand", "view", "reshape", "flatten")
 _MATMULS = ("linear", "matmul", "mm", "addmm", "bmm", "einsum", "scaled_dot_product_attention")
-_OUR_MATMULS = (mlp, project, sum_terms, shared_input_linears, contraction, masked_attention)
+_OUR_MATMULS = (
+    mlp,
+    project,
+    sum_terms,
+    shared_input_linears,
+    contraction,
+    masked_attention,
+    dense_layers,
+)
 
 
 def _maker(node: Node) -> Node:

@@ -118,6 +118,14 @@ THIN_MAX_DEPTH = 16
 FOLD_MIN_WIDENING = 2
 FOLD_MAX_HEAD = 256
 
+# dense_layers. On 1.2 million edges of width 128, MeshGraphNet's edge update takes 0.77 ms forward
+# and 2.0 backward. An earlier schedule lost at width 192 and in TF32, where it spilled registers.
+# The present one spills few there, but has not been timed.
+
+DENSE_MIN_BYTES = 4 << 20  # without a plan, it takes fewer launches than what it replaces
+DENSE_MAX_WIDTH = 128
+DENSE_TF32_MAX_WIDTH = 0
+
 # matmul. In `matmul`, folding the copies of 32 MiB operands gives 1.4 to 2.5 times stock's speed.
 
 MATMUL_MIN_SAVING = 4 << 20  # in bytes moved; less is within the error of `ops/axes.py`'s estimates

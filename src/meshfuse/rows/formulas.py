@@ -3,6 +3,7 @@
 Each is keyed by the operator's name and takes its arguments. Autograd never sees inside them.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,10 @@ import torch
 from torch import Tensor
 
 from meshfuse.rows.program import UnsupportedError
+
+# The tanh form of GELU is x * sigmoid(_GELU_LINEAR * x + _GELU_CUBIC * x^3).
+_GELU_LINEAR = 2 * (2 / math.pi) ** 0.5
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 def _dot_products(left: Tensor, right: Tensor) -> Tensor:
@@ -54,6 +59,26 @@ def _round(x: Tensor, decimals: int) -> Tensor:
     return (x * scale).round() / scale if decimals > 0 else (x / scale).round() * scale
 
 
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    if approximate == "none":
+        return x * torch.ops.aten.special_ndtr(x)
+    return x * torch.sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * (x * x)))
+
+
+def _gelu_backward(grad: Tensor, x: Tensor, approximate: str = "none") -> Tensor:
+    square = x * x
+    if approximate == "none":
+        return grad * (
+            torch.ops.aten.special_ndtr(x) + x * (square * -0.5).exp() * (2 * math.pi) ** -0.5
+        )
+    gate = torch.sigmoid(x * (_GELU_LINEAR + _GELU_CUBIC * square))
+    return grad * (gate + x * gate * (1 - gate) * (_GELU_LINEAR + 3 * _GELU_CUBIC * square))
+
+
+def _softplus_backward(grad: Tensor, x: Tensor, beta: float, threshold: float) -> Tensor:
+    return torch.where(x * beta > threshold, grad, grad * torch.sigmoid(x * beta))
+
+
 def _is_negative(x: Tensor) -> Tensor:
     return torch.copysign(torch.ones(()), x) < 0
 
@@ -66,11 +91,15 @@ FORMULAS: dict[str, Callable[..., Tensor]] = {
     "clamp_max": lambda x, max: _clamp(x, None, max),
     "div": _rounded_quotient,
     "floor_divide": _floor_divide,
+    "gelu": _gelu,
+    "gelu_backward": _gelu_backward,
     "logical_xor": lambda a, b: (a != 0) != (b != 0),
     "reciprocal": lambda x: torch.div(torch.ones(()), x),
+    "relu": lambda x: _clamp(x, 0),
     "remainder": _remainder,
     "round": _round,
     "sign": lambda x: (x > 0).float() - (x < 0).float(),
     "signbit": _is_negative,
+    "softplus_backward": _softplus_backward,
     "var": _variance,
 }

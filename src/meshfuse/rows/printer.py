@@ -25,8 +25,8 @@ _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|"}
 _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _PREFIX = {"neg": "-1.0 * ", "not": "~"}  # Triton negates by subtracting, which loses -0.0
 _TRITONS = ("abs", "ceil", "cos", "erf", "floor", "log", "rsqrt", "sin", "where")
-_TAKE_PRECISION = ("div", "exp", "sigmoid", "sqrt")  # the rest are in `kernels.graph.pointwise` too
-_NEUTRAL = {"sum": 0.0, "mean": 0.0, "max": -math.inf, "min": math.inf}
+_TAKE_PRECISION = ("div", "exp", "expm1", "log1p", "ndtr", "sigmoid", "sqrt", "tanh")
+NEUTRAL = {"sum": 0.0, "mean": 0.0, "max": -math.inf, "min": math.inf}
 
 
 class _Scope(IntEnum):
@@ -45,13 +45,13 @@ def print_pointwise(op: str, names: Sequence[str], is_precise: bool) -> str:
         return f" {_INFIX[op]} ".join(names)
     if op in _PREFIX:
         return _PREFIX[op] + names[0]
-    if op in LIBRARY or op == "rint":
+    if op in (*LIBRARY, "rint") and op not in _TAKE_PRECISION:
         return f"libdevice.{op}({', '.join(names)})"
     arguments = [*names, *[str(is_precise)] * (op in _TAKE_PRECISION)]
     return f"{'tl.' * (op in _TRITONS)}{op}({', '.join(arguments)})"
 
 
-def _tuple(items: Sequence[str], last: str = "0") -> str:
+def print_tuple(items: Sequence[str], last: str = "0") -> str:
     """With one more item, since Triton cannot pass an empty tuple around."""
     return f"({', '.join([*items, last])},)"
 
@@ -111,7 +111,7 @@ class _Printer:
     def _feature_reduction(self, value: Value) -> str:
         tile, shape = f"v{value.operands[0]}", self._values[value.operands[0]].shape
         if (mask := _mask(shape, axes=value.detail)) != "None":
-            tile = f"tl.where({mask}, {tile}, {print_number(_NEUTRAL[value.op])})"
+            tile = f"tl.where({mask}, {tile}, {print_number(NEUTRAL[value.op])})"
         for axis in reversed(value.detail):
             tile = f"{'tl.sum' if value.op == 'sum' else f'reduce_{value.op}'}({tile}, {1 + axis})"
         return tile
@@ -152,7 +152,7 @@ class _Printer:
         return lines + [f"v{at} = {self._expression(self._values[at])}" for at in computed]
 
     def _handed_on(self, scope: _Scope) -> str:
-        return _tuple([f"v{at}" for at in self._in(scope)])
+        return print_tuple([f"v{at}" for at in self._in(scope)])
 
     def _taken(self, scope: _Scope, name: str) -> list[str]:
         return [f"v{at} = {name}[{number}]" for number, at in enumerate(self._in(scope))]
@@ -174,18 +174,18 @@ class _Printer:
     def _initial(self, kind: str, items: str) -> str:
         tiles = [
             f"tl.full([{', '.join([items, *map(str, padded(shape))])}], "
-            f"{print_number(_NEUTRAL[how])}, {self._dtype})"
+            f"{print_number(NEUTRAL[how])}, {self._dtype})"
             for how, _, shape in self._accumulators(kind)
         ]
-        return _tuple(tiles, "tl.zeros((), tl.int32)")
+        return print_tuple(tiles, "tl.zeros((), tl.int32)")
 
     def _accumulated(self, kind: str, name: str) -> str:
         tiles = []
         for number, (how, at, shape) in enumerate(self._accumulators(kind)):
             old = f"{name}[{number}]"
-            new = f"{old} + v{at}" if _NEUTRAL[how] == 0 else f"{how}imum({old}, v{at})"
+            new = f"{old} + v{at}" if NEUTRAL[how] == 0 else f"{how}imum({old}, v{at})"
             tiles.append(f"tl.where({_spread('live', shape)}, {new}, {old})")
-        return _tuple(tiles, f"{name}[{len(tiles)}]")
+        return print_tuple(tiles, f"{name}[{len(tiles)}]")
 
     def read_parameters(self) -> list[str]:
         """Each item gets a copy, so that the tiles have the layout of those that they meet."""
@@ -207,7 +207,7 @@ class _Printer:
         loads = [self._values[at] for at in self._loads(_Scope.EDGE)]
         indices = sorted({value.detail[1] for value in loads} - {"edge"})
         rows = [f"row{k} = as_vector(tl.load(indices[{k}] + edge))" for k in indices]
-        return [*rows, "edge = as_vector(edge)", f"return {_tuple([*map(self._load, loads)])}"]
+        return [*rows, "edge = as_vector(edge)", f"return {print_tuple([*map(self._load, loads)])}"]
 
     def take_edges(self) -> list[str]:
         loaded = [f"loaded[{number}]" for number in range(len(self._loads(_Scope.EDGE)))]
@@ -225,7 +225,7 @@ class _Printer:
             shape, is_mean = value.shape, value.op == "segment_mean"
             items = f"{_spread('item', shape)}, {_spread('length', shape)}, counts"
             places = f"outputs[{slot}], partials[{number}], {_offsets(shape)}, {_mask(shape)}"
-            is_neutral = value.detail == _NEUTRAL[value.op.removeprefix("segment_")]
+            is_neutral = value.detail == NEUTRAL[value.op.removeprefix("segment_")]
             how = f"{value.size}, {None if is_neutral else print_number(value.detail)}, {is_mean}"
             lines.append(f"store_items(sums[{number}], {items}, {places}, {how})")
         return lines or ["pass"]

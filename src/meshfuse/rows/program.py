@@ -11,6 +11,7 @@ A value's shape is that of one row. It has no edge axis, no batch axis, and no a
 | `align`, `broadcast`, `reshape`       | None. `align` alone adds axes of size one               |
 | `sum`, `max`, `min`                   | The feature axes to reduce                              |
 | `segment_sum`, `_mean`, `_max`, `_min`| An index's number, and the result of an empty segment   |
+| `dense`, `outer`                      | See `dense.recording`                                   |
 
 A segment's reduction is a value of each edge in that segment, so it needs no gather to read it.
 """
@@ -31,7 +32,7 @@ LIBRARY = """
     acos acosh asin asinh atan atan2 atanh copysign cosh erfc erfinv exp2 expm1 fmod hypot lgamma
     log10 log1p log2 pow sinh tan tanh trunc
 """.split()
-_NOT_POINTWISE = ("load", "constant", "align", "broadcast", "reshape", *FEATURE_REDUCTIONS)
+_NOT_POINTWISE = {*"load constant align broadcast reshape dense outer".split(), *FEATURE_REDUCTIONS}
 
 
 class UnsupportedError(Exception):

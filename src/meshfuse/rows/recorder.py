@@ -28,7 +28,10 @@ _BASIC = """
     abs add ceil cos div eq erf exp floor ge gt le log lt maximum minimum mul ne neg rsqrt sigmoid
     sin sqrt sub where
 """.split()
-_POINTWISE = {name: name for name in (*_BASIC, *LIBRARY)} | {"round": "rint"}
+_POINTWISE = {name: name for name in (*_BASIC, *LIBRARY)} | {
+    "round": "rint",
+    "special_ndtr": "ndtr",
+}
 _POINTWISE |= {
     f"{kind}_{name}": name for kind in ("logical", "bitwise") for name in ("and", "or", "not")
 }

@@ -7,6 +7,8 @@ from torch.utils.checkpoint import checkpoint
 
 from meshfuse.graph.arguments import argument
 
+pytestmark = pytest.mark.usefixtures("separate_layers")
+
 
 def edge_sized(nodes):
     return [node for node in nodes if EDGES in node.all_input_nodes[0].meta["val"].shape]

@@ -1,8 +1,11 @@
+import pytest
 import torch
 import torch.nn.functional as F
 from support import DEVICE, EDGES, WIDTH, assert_same, check, compile_for_real, rand, weight
 
 from meshfuse.passes import profit
+
+pytestmark = pytest.mark.usefixtures("separate_layers")
 
 
 def half():

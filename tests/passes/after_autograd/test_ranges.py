@@ -22,6 +22,8 @@ from meshfuse.ops.plan import index_plan
 from meshfuse.ops.ranges import Program, sum_in_ranges
 from meshfuse.passes import profit
 
+pytestmark = pytest.mark.usefixtures("separate_layers")
+
 NODES, EDGES, WIDTH = 21, 830, 32
 
 

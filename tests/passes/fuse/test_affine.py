@@ -7,6 +7,8 @@ from support import DEVICE, DTYPES, EDGES, WIDTH, Traced, check, graph, rand, we
 
 from meshfuse.passes.context import Context
 
+pytestmark = pytest.mark.usefixtures("separate_layers")
+
 
 def two_layers(dtype=torch.float32):
     sizes = [(EDGES, WIDTH), (48, WIDTH), (48,), (16, 48), (16,)]

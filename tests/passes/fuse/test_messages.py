@@ -491,3 +491,16 @@ def test_a_message_ends_where_a_batch_axis_is_dropped(pick):
         return rows.new_zeros(NODES, WIDTH).index_add(0, receivers, rows)
 
     assert "messages" in check(fn, [rand(2, NODES, WIDTH), index(), index()]).applied
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_first_layer_keeps_only_its_activation(dtype):
+    def fn(x, a, senders, receivers, w1, b, w2):
+        joined = torch.cat([x[senders], x[receivers], a], -1)
+        return F.linear(F.softplus(F.linear(joined, w1, b)), w2)
+
+    shapes = (NODES, 80), (EDGES, 3)
+    parameters = weight(320, 163, dtype=dtype), rand(320, dtype=dtype), weight(8, 320, dtype=dtype)
+    backend = fused(fn, [*(rand(*s, dtype=dtype) for s in shapes), index(), index(), *parameters])
+    saved = backend.graphs[0].graph.output_node().all_input_nodes
+    assert sum(node.meta["val"].numel() == EDGES * 320 for node in saved) == 1

@@ -6,6 +6,8 @@ from support import DEVICE, DTYPES, EDGES, WIDTH, Traced, check, rand, weight
 import meshfuse
 from meshfuse.compiler.pipeline import rewrite
 
+pytestmark = pytest.mark.usefixtures("separate_layers")
+
 
 def three(dtype=torch.float32, width=48, depth=WIDTH):
     weights = [weight(width, depth, dtype=dtype) for _ in "qkv"]

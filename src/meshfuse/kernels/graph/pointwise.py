@@ -8,19 +8,23 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice as cuda_libdevice
 
-from meshfuse.kernels.activations import sigmoid
+from meshfuse.kernels.activations import LOG2_E, SQRT_HALF, normal_cdf, sigmoid
 from meshfuse.kernels.runtime.limits import interpreting
 
 __all__ = [
     "div",
     "exp",
+    "expm1",
     "libdevice",
+    "log1p",
     "maximum",
     "minimum",
+    "ndtr",
     "reduce_max",
     "reduce_min",
     "sigmoid",
     "sqrt",
+    "tanh",
 ]
 
 
@@ -57,8 +61,50 @@ def exp(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
     """The fast form loses a bit of accuracy each time that the argument doubles."""
     if PRECISE:
         y = libdevice.exp(x)
-    else:
+    elif x.dtype == tl.float64:
         y = tl.exp(x)
+    else:
+        y = tl.exp2(x * LOG2_E)
+    return y
+
+
+@triton.jit
+def expm1(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    """The fast form is right to 1e-5, in a third of the instructions. So are the next three."""
+    if PRECISE or x.dtype == tl.float64:
+        y = libdevice.expm1(x)
+    else:
+        y = tl.where(tl.abs(x) < 1 / 32, x * (1.0 + x * (0.5 + x * (1 / 6))), exp(x, False) - 1.0)
+    return y
+
+
+@triton.jit
+def log1p(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    if PRECISE or x.dtype == tl.float64:
+        y = libdevice.log1p(x)
+    else:
+        large = libdevice.fast_logf(1.0 + x) if IS_COMPILED else tl.log(1.0 + x)
+        y = tl.where(tl.abs(x) < 1 / 32, x * (1.0 + x * (-0.5 + x * (1 / 3))), large)
+    return y
+
+
+@triton.jit
+def tanh(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    if PRECISE or x.dtype == tl.float64:
+        y = libdevice.tanh(x)
+    else:
+        large = 1.0 - 2.0 * sigmoid(-2.0 * x, False)
+        y = tl.where(tl.abs(x) < 1 / 16, x * (1.0 - x * x * (1 / 3)), large)
+    return y
+
+
+@triton.jit
+def ndtr(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
+    """The normal distribution's cumulative probability."""
+    if PRECISE or x.dtype == tl.float64:
+        y = 0.5 + 0.5 * tl.erf(x * SQRT_HALF)
+    else:
+        y = normal_cdf(x, exp(x * x * -0.5, False))
     return y
 
 

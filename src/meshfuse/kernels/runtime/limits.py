@@ -50,6 +50,11 @@ def runs_element_blocks(device: torch.device) -> bool:
     return device.type != "cuda" or is_hopper_gpu(device)
 
 
+def multiplies_from_shared_memory(device: torch.device) -> bool:
+    """Only Hopper's tensor cores take one operand from there, and leave the sums in registers."""
+    return device.type != "cuda" or is_hopper_gpu(device)
+
+
 def interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1" and not Assumed.h100
 

@@ -14,11 +14,13 @@ from meshfuse.graph.arguments import argument, arguments_of
 from meshfuse.graph.estimates import likely_elements, likely_size
 from meshfuse.graph.values import example, is_tensor, tensors_in
 from meshfuse.ops.cublas import cublas_matmul, float32_matmul
+from meshfuse.ops.dense_layers import row_tiles
 from meshfuse.ops.masked_attention import attention_forward
 from meshfuse.ops.matmul import matmul_forward
 from meshfuse.ops.shared_input_linears import shared_input_matmuls
 from meshfuse.passes import profit
 from meshfuse.passes.budget.timeline import size_in_bytes
+from meshfuse.rows.dense.stages import read_stage
 
 
 def _rows_by_weights(rows: Node, weights: list[Node]) -> int:
@@ -34,10 +36,17 @@ def _of_layer(call: Node) -> int:
     return _rows_by_weights(inputs[0], argument(call, "weights")) if inputs else 0
 
 
+def _of_stage(call: Node) -> int:
+    values = read_stage(argument(call, "stage")).values
+    a_row = sum(v.size * values[v.operands[0]].size for v in values if v.op == "dense")
+    return a_row * likely_elements(next(iter(call.users)), slice(2))
+
+
 _MULTIPLIES: dict[Any, Callable[[Node], int]] = {
     cublas_matmul: _of_two_matrices,
     float32_matmul: _of_two_matrices,
     matmul_forward: _of_layer,
+    row_tiles: _of_stage,
     shared_input_matmuls: lambda call: _rows_by_weights(
         argument(call, "x"), argument(call, "weights")
     ),

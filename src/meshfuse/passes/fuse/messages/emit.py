@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from meshfuse.graph.calls import Call
 from meshfuse.graph.editor import Editor
+from meshfuse.graph.recognise.spellings import Linear
 from meshfuse.graph.values import tensor
 from meshfuse.passes.fuse.messages.steps import number
 from meshfuse.passes.fuse.messages.thin_linears import ThinLinear
@@ -33,6 +34,9 @@ class Emitter:
         self._editor, self._anchor, self._stand_in = editor, anchor, stand_in
         self._emit: Callable[..., Node] = functools.partial(editor.emit, anchor)
         self._columns = functools.cache(self._unbind)
+        self._blocks = functools.cache(
+            lambda ln, widths: editor.emit_columns(anchor, ln, [*widths])
+        )
         self._weight = functools.cache(self._composed_weight)
         self._weight_rows = functools.cache(self._transposed_weight)
 
@@ -55,6 +59,10 @@ class Emitter:
                 weight = self._emit(operator.add, weight, bias)
             whole = weight
         return whole
+
+    def weight_block(self, linear: Linear, widths: tuple[int, ...], at: int) -> Node:
+        """The columns that multiply one piece of a concatenation."""
+        return self._blocks(linear, widths)[at]
 
     def feature(self, x: Node, at: int) -> Node:
         return self._columns(x, -1)[at]

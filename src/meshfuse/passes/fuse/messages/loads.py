@@ -12,8 +12,10 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from meshfuse.graph.recognise.spellings import Gather, SegmentReduction
 from meshfuse.graph.values import Size, is_one, same_size, tensor
 from meshfuse.passes.fuse.messages.emit import Emitter, folded_depth
+from meshfuse.passes.fuse.messages.steps import Step, one_row, parameter_row
 from meshfuse.passes.fuse.messages.thin_linears import ThinLinear
 from meshfuse.rows.program import Source
 from meshfuse.rows.recorder import Recorder
@@ -47,7 +49,7 @@ class Loads:
         self.rows: list[Tensor] = []
         self.indices: list[Index] = []
 
-    def _load(self, key: Hashable, operand: Operand) -> Tensor:
+    def load(self, key: Hashable, operand: Operand) -> Tensor:
         if (slot := self._slots.setdefault(key, len(self.rows))) == len(self.rows):
             is_mask = operand.dtype == torch.bool
             row = self._recorder.load(slot, operand.source, operand.shape, is_mask)
@@ -72,29 +74,48 @@ class Loads:
         is_batched = not all(map(is_one, given.shape[: -features - 1]))
         kind = given.dtype, given.requires_grad, is_batched
         operand = Operand(lambda _: node, source, shape, features, *kind)
-        return self._load((node, source, features), operand)
+        return self.load((node, source, features), operand)
+
+    def operand(self, node: Node, step: Step, source: Source = "edge") -> Tensor:
+        """One that `step` reads from memory. `source` is for one that has rows."""
+        if (count := step.parameters.get(node)) is not None:
+            return self.existing(node, "parameter", parameter_row(node, count), count)
+        shape = one_row(node, axis := step.rows[node])
+        return self.existing(node, source, shape, len(shape) - axis - 1)
+
+    def index_of(self, gather: Gather) -> int:
+        return self.index(Index(gather.index, tensor(gather.table).shape[gather.dim], gather.wrap))
+
+    def segments_of(self, reduction: SegmentReduction) -> int:
+        segments = tensor(reduction.node).shape[reduction.dim]
+        return self.index(Index(reduction.index, segments, reduction.wrap))
+
+    def gathered(self, gather: Gather) -> Tensor:
+        shape = one_row(gather.node, gather.dim)
+        count = len(shape) - gather.dim - 1
+        return self.existing(gather.table, self.index_of(gather), shape, count)
 
     def dropout_mask(self, dropout: Node, shape: tuple[int, ...], features: int) -> Tensor:
         emit = partial(Emitter.dropout_mask, dropout=dropout)
-        return self._load(dropout, Operand(emit, "edge", shape, features, torch.bool))
+        return self.load(dropout, Operand(emit, "edge", shape, features, torch.bool))
 
     def feature(self, thin: ThinLinear, at: int) -> Tensor:
         """One of the few features of the edge."""
         emit, x = partial(Emitter.feature, x=thin.x, at=at), tensor(thin.x)
         operand = Operand(emit, "edge", (1,) * (thin.axis + 1), 0, x.dtype, x.requires_grad)
-        return self._load((thin.x, "feature", at), operand)
+        return self.load((thin.x, "feature", at), operand)
 
     def weight_column(self, thin: ThinLinear, at: int) -> Tensor:
         """The bias comes after the weight's columns."""
         emit = partial(Emitter.weight_column, thin=thin, at=at)
         operand = Operand(emit, "parameter", (thin.width,), 1, requires_grad=thin.is_trained)
-        return self._load((thin, at), operand)
+        return self.load((thin, at), operand)
 
     def padded_features(self, thin: ThinLinear) -> Tensor:
         """All of the edge's few features, for a linear that is folded."""
         emit, x = partial(Emitter.padded_features, thin=thin), tensor(thin.x)
         shape = (*[1] * (thin.axis + 1), folded_depth(thin))
-        return self._load(thin, Operand(emit, "edge", shape, 1, requires_grad=x.requires_grad))
+        return self.load(thin, Operand(emit, "edge", shape, 1, requires_grad=x.requires_grad))
 
     def projection(self, row: Tensor, thin: ThinLinear) -> Tensor:
         """Each head of the operand `row`, times that head's rows of the linear's weight."""
@@ -105,4 +126,4 @@ class Loads:
             dtype=torch.float32,
             requires_grad=wide.requires_grad or thin.is_trained,
         )
-        return self._load(len(self.rows), projected)
+        return self.load(len(self.rows), projected)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from torch.fx import Node
 from meshfuse import internals
 from meshfuse.graph.calls import call_named
 from meshfuse.graph.recognise.spellings import SegmentReduction
-from meshfuse.graph.values import is_one, tensor
+from meshfuse.graph.values import Size, is_one, tensor
 from meshfuse.ops.messages import Recipe
 from meshfuse.passes.fuse.messages.emit import Emitter, dropout_chance
 from meshfuse.passes.fuse.messages.folds import Way, ways_of
@@ -22,7 +23,6 @@ from meshfuse.passes.fuse.messages.steps import (
     Step,
     features,
     one_row,
-    parameter_row,
     run_call,
 )
 from meshfuse.passes.fuse.messages.thin_linears import ThinLinear
@@ -40,7 +40,7 @@ class Recording(NamedTuple):
     read_in_backward: set[int]  # positions among the operands
 
 
-def _name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
@@ -55,24 +55,17 @@ class _Forward:
         self.projections: list[tuple[int, int]] = []  # an operand's slot, and its weight
         self.expansions: list[tuple[int, int, Tensor]] = []  # a result, its weight, the thin sum
         self._ways = {node: ways for node in region.steps if (ways := ways_of(node, region))}
-        self._receivers(region.roots[0])
+        for root in region.roots:
+            self.loads.segments_of(root)
         for node, step in region.steps.items():
             self.values[node] = self._step(node, step)
 
-    def _receivers(self, reduction: SegmentReduction) -> None:
-        segments = tensor(reduction.node).shape[reduction.dim]
-        self.loads.index(Index(reduction.index, segments, reduction.wrap))
-
     def _value(self, operand: Node, reader: Node) -> Tensor | None:
         step = self._region.steps[reader]
-        if (count := step.parameters.get(operand)) is not None:
-            return self.loads.existing(operand, "parameter", parameter_row(operand, count), count)
-        if operand in self.values:
+        if operand in self.values and operand not in step.parameters:
             return self.values[operand]
-        shape = one_row(operand, axis := step.rows[operand])
         is_per_segment = reader in self._region.on_segments and not step.reduction
-        source: Source = RECEIVERS if is_per_segment else "edge"
-        return self.loads.existing(operand, source, shape, len(shape) - axis - 1)
+        return self.loads.operand(operand, step, RECEIVERS if is_per_segment else "edge")
 
     def _tensor(self, operand: Node, reader: Node) -> Tensor:
         if (value := self._value(operand, reader)) is not None:
@@ -113,7 +106,7 @@ class _Forward:
 
     def _reduction(self, reduction: SegmentReduction) -> Tensor:
         node, recorder = reduction.node, self._recorder
-        self._receivers(reduction)
+        self.loads.segments_of(reduction)
         is_result = node not in self._region.on_segments
         how = Reduction(reduction.kind, reduction.initial, reduction.includes_initial, is_result)
         for way in self._ways_to(node):  # sum(p a), which the operator multiplies by the weight
@@ -122,7 +115,7 @@ class _Forward:
             thin = reduce_segments(recorder, rows, how, "float32")
             self.expansions.append((self._region.results.index(node), len(self.weights) - 1, thin))
         rows = self._tensor(reduction.values, node)
-        return reduce_segments(recorder, rows, how, _name(tensor(node).dtype))
+        return reduce_segments(recorder, rows, how, dtype_name(tensor(node).dtype))
 
     def _without_zero(self, total: Node, zero: Node, operands: list[Node]) -> Any:
         """What is left of a sum or a difference with a folded linear's zero."""
@@ -145,15 +138,12 @@ class _Forward:
         return result if result is None or result.shape == shape else result.expand(shape)
 
     def _step(self, node: Node, step: Step) -> Tensor | None:
-        shape = one_row(node, step.axis)
-        count = len(shape) - step.axis - 1
         if step.reduction:
             return self._reduction(step.reduction)
-        if gather := step.gather:
-            size = tensor(gather.table).shape[gather.dim]
-            index = self.loads.index(Index(gather.index, size, gather.wrap))
-            if not step.rows:
-                return self.loads.existing(gather.table, index, shape, count)
+        if step.gather and not step.rows:
+            return self.loads.gathered(step.gather)
+        if step.gather:
+            self.loads.index_of(step.gather)
         if step.kind is Kind.CALL:
             return self._call(node, step)
         if node in self._ways:
@@ -163,31 +153,38 @@ class _Forward:
             terms += [term for thin in step.linears for term in self._thin_terms(thin)]
             return functools.reduce(torch.add, terms)
         [operand] = step.rows
-        if (value := self._value(operand, node)) is None:
-            return None
-        if step.kind is Kind.DROPOUT:
-            kept = 1 - dropout_chance(node)
-            return value * (
-                self.loads.dropout_mask(node, shape, count) * (1 / kept if kept else 0.0)
-            )
-        value = value.detach() if call_named(node, "detach") else value
-        return value.reshape(shape) if value.numel() == math.prod(shape) else value.expand(shape)
+        value = self._value(operand, node)
+        return None if value is None else pass_on(node, step, value, self.loads)
 
 
-def _output(recorder: Recorder, rows: Tensor, source: Source, dtype: torch.dtype) -> Output:
+def pass_on(node: Node, step: Step, value: Tensor, loads: Loads) -> Tensor:
+    """Run a view or a dropout."""
+    shape = one_row(node, step.axis)
+    if step.kind is Kind.DROPOUT:
+        kept, count = 1 - dropout_chance(node), len(shape) - step.axis - 1
+        return value * (loads.dropout_mask(node, shape, count) * (1 / kept if kept else 0.0))
+    value = value.detach() if call_named(node, "detach") else value
+    return value.reshape(shape) if value.numel() == math.prod(shape) else value.expand(shape)
+
+
+def as_output(recorder: Recorder, rows: Tensor, source: Source, dtype: torch.dtype) -> Output:
     """Writes `rows` as the transpose of a load from `source` would: a gather becomes a sum."""
     program, value = recorder.program, recorder.whole(rows)
     while program[value].op == "reshape":  # memory has no shape
         [value] = program[value].operands
     if isinstance(source, str):
-        return Output(value, "edges" if source == "edge" else "total", _name(dtype))
+        return Output(value, "edges" if source == "edge" else "total", dtype_name(dtype))
     total = program.add("segment_sum", program[value].shape, value, detail=(source, 0.0))
-    return Output(total, "segments", _name(dtype))
+    return Output(total, "segments", dtype_name(dtype))
 
 
-def _gradients(
-    recorder: Recorder, loads: Loads, results: list[Tensor], sources: list[Source]
-) -> dict[int, Tensor]:
+def record_gradients(
+    recorder: Recorder,
+    loads: Loads,
+    results: list[Tensor],
+    sources: list[Source],
+    batch: Sequence[Size],
+) -> dict[int, Output]:
     """By the operand's slot. The results' own gradients get the slots after the operands'."""
     flowing = [at for at, result in enumerate(results) if result.requires_grad]
     trained = [slot for slot, row in enumerate(loads.rows) if row.requires_grad]
@@ -199,30 +196,31 @@ def _gradients(
         [recorder.load(len(loads.rows) + at, sources[at], results[at].shape) for at in flowing],
         allow_unused=True,
     )
-    return {slot: grad for slot, grad in zip(trained, grads, strict=True) if grad is not None}
+    outputs, has_batch = {}, not all(map(is_one, batch))
+    for slot, grad in zip(trained, grads, strict=True):
+        operand = loads.operands[slot]
+        is_summed_again = has_batch and not operand.is_batched  # and so is not rounded yet
+        dtype = torch.float32 if is_summed_again else operand.dtype
+        if grad is not None:
+            outputs[slot] = as_output(recorder, grad, operand.source, dtype)
+    return outputs
 
 
 def _record(region: Region, recorder: Recorder) -> Recording:
-    run, root = _Forward(region, recorder), region.roots[0]
+    run = _Forward(region, recorder)
     operands, on_edges = run.loads.operands, region.edge_results
     results = [run.values[node] for node in region.results] + [thin for *_, thin in run.expansions]
     dtypes = [tensor(node).dtype for node in region.results] + [torch.float32] * len(run.expansions)
     sources: list[Source] = ["edge" if node in on_edges else RECEIVERS for node in region.results]
     sources += [RECEIVERS] * len(run.expansions)
     forward = [
-        _output(recorder, rows, source, dtype)
+        as_output(recorder, rows, source, dtype)
         if source == "edge"
-        else Output(recorder.row(rows).value, "segments", _name(dtype))
+        else Output(recorder.row(rows).value, "segments", dtype_name(dtype))
         for rows, source, dtype in zip(results, sources, dtypes, strict=True)
     ]
 
-    gradients, backward = _gradients(recorder, run.loads, results, sources), []
-    has_batch = not all(map(is_one, tensor(root.node).shape[: root.dim]))
-    for slot, grad in gradients.items():
-        operand = operands[slot]
-        is_summed_again = has_batch and not operand.is_batched  # and so is not rounded yet
-        dtype = torch.float32 if is_summed_again else operand.dtype
-        backward.append(_output(recorder, grad, operand.source, dtype))
+    gradients = record_gradients(recorder, run.loads, results, sources, region.batch)
 
     # The operator makes the projections, so their slots follow those of the tensors it is given.
     order = sorted(range(len(operands)), key=lambda slot: operands[slot].emit is None)
@@ -230,7 +228,13 @@ def _record(region: Region, recorder: Recorder) -> Recording:
     recorder.program.renumber_loads(slots)
     is_precise = all(operand.dtype.itemsize != 2 for operand in operands)
     recipe = Recipe(
-        schedule(recorder.program, forward, backward, len(operands) + len(results), is_precise),
+        schedule(
+            recorder.program,
+            forward,
+            [*gradients.values()],
+            len(operands) + len(results),
+            is_precise,
+        ),
         features=tuple(operand.features for operand in operands if operand.emit),
         shapes=tuple(features(node, region.steps[node].axis) for node in region.results),
         differentiable=tuple(at for at, result in enumerate(results) if result.requires_grad),

@@ -14,7 +14,7 @@ from torch.fx import Node
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.recognise.spellings import SegmentReduction, as_segment_reduction, is_float
-from meshfuse.graph.values import is_row_major, same_shape, same_size, tensor
+from meshfuse.graph.values import Size, is_row_major, same_shape, same_size, tensor
 from meshfuse.passes.fuse.messages.steps import Kind, Step, as_step, reads_only_shape
 
 
@@ -44,12 +44,17 @@ class Region:
         return [*(root.node for root in self.roots), *self.edge_results]
 
     @property
+    def batch(self) -> tuple[Size, ...]:
+        first = self.results[0]
+        return tuple(tensor(first).shape[: self.steps[first].axis])
+
+    @property
     def inputs(self) -> set[Node]:
         """The tensors that the program reads from memory."""
-        found = {self.roots[0].index, *(root.base for root in self.roots if root.base)}
+        found = {node for root in self.roots for node in (root.index, root.base) if node}
         for step in self.steps.values():
             found |= {operand for operand in step.rows if operand not in self.steps}
-            found |= {*step.parameters, *(n for linear in step.linears for n in linear.inputs)}
+            found |= {*step.parameters, *step.weights}
             if step.gather and not step.rows:
                 found |= {step.gather.table, step.gather.index}
         return found

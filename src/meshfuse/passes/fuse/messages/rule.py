@@ -8,33 +8,29 @@ the loads to the results, and there are no atomics.
 Near miss: the plain sum of a matmul's result, which `norm` or `segment_sum` takes.
 """
 
-import functools
 import itertools
 import math
-import operator
 
 import torch
 from torch.fx import Node
 
-from meshfuse import internals
 from meshfuse.graph.calls import call_named
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.estimates import likely_elements
-from meshfuse.graph.motion import closure
 from meshfuse.graph.recognise.norms import as_norm
 from meshfuse.graph.recognise.spellings import SegmentReduction
 from meshfuse.graph.values import RETRACED, tensor
-from meshfuse.ops.copies import snapshot
+from meshfuse.kernels.runtime.limits import why_no_kernels
 from meshfuse.ops.messages import messages
-from meshfuse.ops.plan import index_plan
 from meshfuse.passes.checks import require_kernels, require_regular
 from meshfuse.passes.context import Context
-from meshfuse.passes.fuse.messages.emit import Emitter
-from meshfuse.passes.fuse.messages.record import Recording, record
+from meshfuse.passes.fuse.messages.first_layers import first_layer
+from meshfuse.passes.fuse.messages.record import record
 from meshfuse.passes.fuse.messages.region import Finder, Region, reduce_alike, reduction_of
-from meshfuse.passes.fuse.messages.steps import Kind, features, fits_a_kernel, reads_only_shape
+from meshfuse.passes.fuse.messages.replacement import Replacement, early_readers
+from meshfuse.passes.fuse.messages.steps import Kind, features, fits_a_kernel
 from meshfuse.passes.materialised import comes_from_memory
 from meshfuse.passes.profit import MIN_BYTES_WITH_PLAN, SEGMENT_MIN_ROW_BYTES
 from meshfuse.rows.program import UnsupportedError
@@ -49,23 +45,6 @@ def _is_plain_sum(region: Region, effects: Effects) -> bool:
     work -= {node for found in norms for node in (found.node, *found.members)}
     is_plain = all(node is root.node or call_named(node, "add") for node in work)
     return is_plain and not others and root.kind in ("sum", "mean")
-
-
-def _early_readers(region: Region) -> list[Node] | None:
-    """What reads a result before the last root, and has to move behind it. None if the region needs
-    one of those itself."""
-    anchor = max(region.results)
-    dying = region.steps.keys() - region.surviving
-
-    def readers(node: Node) -> list[Node]:
-        users = (user for user in node.users if not (node in dying and user in dying))
-        return [u for u in users if not (node in region.steps and reads_only_shape(u, node))]
-
-    start = (reader for result in region.results for reader in readers(result))
-    early = closure(
-        start, lambda n: [u for u in readers(n) if u not in dying], lambda n: n <= anchor
-    )
-    return None if not region.inputs.isdisjoint([*early, *region.results]) else early
 
 
 def _neighbours(last: Node, region: Region, effects: Effects, *, later: bool) -> list[Node]:
@@ -97,7 +76,7 @@ def _with_siblings(last: SegmentReduction, finder: Finder, editor: Editor) -> Re
             continue
         if any(finder.shares_rows(other, root) for root in region.roots):
             wider = finder.region([*region.roots, other])
-            early = _early_readers(wider)
+            early = early_readers(wider)
             if early is not None and all(map(effects.is_removable, early)):
                 region = wider
     return region
@@ -109,7 +88,11 @@ def _is_read_by_gradient(region: Region) -> bool:
     Inductor does both in one pass over those rows, and adds their gradients up as it computes them.
     By its schedule, a training step on SchNet's forces then moves 88 edge tensors instead of 100.
     """
-    if RETRACED not in region.roots[0].node.meta or torch.are_deterministic_algorithms_enabled():
+    if (
+        not region.roots
+        or RETRACED not in region.roots[0].node.meta
+        or torch.are_deterministic_algorithms_enabled()
+    ):
         return False
     reductions = [step.reduction for step in region.steps.values() if step.reduction]
     if any(r.kind != "sum" or tensor(r.node).dtype != torch.float32 for r in reductions):
@@ -133,71 +116,6 @@ def _require_gain(region: Region, context: Context) -> None:
     )
 
 
-def _check_movable(region: Region, early: list[Node], anchor: Node, editor: Editor) -> None:
-    if not all(map(editor.effects.is_removable, early)):
-        raise Decline("a call that has to keep its place reads a result before the last reduction")
-    between = [
-        node for s in region.steps.values() for linear in s.linears for node in linear.between
-    ]
-    for node in (*region.steps, *between, *early):
-        editor.check_movable(node, anchor, [node, *node.all_input_nodes] if node < anchor else [])
-
-
-def _stand_in(editor: Editor, node: Node) -> Node:
-    """Zeros like `node`, for calls that read only its shape. Inductor never computes them."""
-    model = tensor(node)
-    sizes = editor.emit_sizes(node, [editor.locate(size) for size in model.shape])
-    like = internals.example_like(model.detach(), model.shape)
-    return editor.emit(node, torch.zeros, sizes, like=like, dtype=model.dtype, device=model.device)
-
-
-def _kept(editor: Editor, anchor: Node, operand: Node) -> Node:
-    """Eager's backward reads a gathered copy, so the program may write to the table later."""
-    effects = editor.effects
-    is_returned = (
-        effects.escapes(operand) and not editor.checkpointed and operand.op != "placeholder"
-    )
-    if is_returned or effects.write_between(operand, anchor):
-        return editor.emit(anchor, snapshot, operand, tensor(operand).dtype)
-    return operand
-
-
-def _replace(region: Region, recording: Recording, early: list[Node], editor: Editor) -> None:
-    anchor, root = max(region.results), region.roots[0]
-    sizes = [editor.locate(index.size) for index in recording.indices]
-    batch = [editor.locate(size) for size in tensor(root.node).shape[: root.dim]]
-
-    stand_in = functools.cache(functools.partial(_stand_in, editor))
-    for node in region.steps:
-        for reader in [user for user in node.users if reads_only_shape(user, node)]:
-            reader.replace_input_with(node, stand_in(node))
-    emitter = Emitter(editor, anchor, stand_in)
-    operands = [emit(emitter) for emit in recording.operands]
-    operands = [
-        _kept(editor, anchor, operand) if at in recording.read_in_backward else operand
-        for at, operand in enumerate(operands)
-    ]
-    segments, plans = editor.emit_sizes(anchor, sizes), []
-    for index, size in zip(recording.indices, segments, strict=True):
-        plan = editor.emit(anchor, index_plan, index.node, size, [], [], index.wrap)
-        plans += editor.emit_items(anchor, plan)
-    weights = [emit(emitter) for emit in recording.weights]
-    arguments = operands, weights, plans, segments, editor.emit_sizes(anchor, batch)
-    likes = [tensor(result) for result in region.results]
-    fused = editor.emit(anchor, messages, recording.recipe.as_text(), *arguments, like=likes)
-    results = editor.emit_items(anchor, fused)
-    for at, each in enumerate(region.roots):
-        if each.base is not None:
-            results[at] = editor.emit(anchor, operator.add, each.base, results[at], like=likes[at])
-    for node in reversed(early):
-        anchor.append(node)
-    editor.replace(*zip(region.results, results, strict=True))
-    for node, step in reversed(region.steps.items()):
-        if step.kind is Kind.DROPOUT:
-            editor.effects.add_pure(node, node)  # its mask is drawn by another call now
-        editor.erase_unused([node])
-
-
 def _fuse(last: SegmentReduction, context: Context) -> str | None:
     editor = context.editor
     if comes_from_memory(last.values) and last.kind in ("sum", "mean"):
@@ -208,14 +126,16 @@ def _fuse(last: SegmentReduction, context: Context) -> str | None:
     region = _with_siblings(last, Finder(editor.effects), editor)
     if _is_plain_sum(region, editor.effects):
         return None
+    return _replace(region, context)
+
+
+def _replace(region: Region, context: Context) -> str:
     require_regular(*region.results)
     require_kernels(
         *(node for node in region.inputs if tensor(node).is_floating_point() and tensor(node).ndim)
     )
     _require_gain(region, context)
-    if (early := _early_readers(region)) is None:
-        raise Decline("it needs something that is computed from one of its own results")
-    _check_movable(region, early, max(region.results), editor)
+    replacement = Replacement(region, context.editor)
     try:
         recording = record(region)
     except UnsupportedError as reason:
@@ -224,7 +144,12 @@ def _fuse(last: SegmentReduction, context: Context) -> str | None:
     for each in reductions:
         if each.kind in ("sum", "mean"):
             context.record.apply("segment_sum", each.node, "taken into the messages before it")
-    _replace(region, recording, early, editor)
+    operands = replacement.emit_operands(recording.operands, recording.read_in_backward)
+    plans, segments = replacement.emit_plans(recording.indices)
+    weights = replacement.emit_operands(recording.weights, ())
+    batch = replacement.emit_sizes(region.batch)
+    recipe = recording.recipe.as_text()
+    replacement.finish(messages, recipe, operands, weights, plans, segments, batch)
     what = f"fused {len(region.steps) - len(reductions)} calls and {len(reductions)} reductions"
     return what + ", and folded an edge linear into the nodes" * bool(recording.weights)
 
@@ -233,3 +158,9 @@ def fuse_messages(node: Node, context: Context) -> str | None:
     """The calls are offered last first, so that a softmax is found from the sum that it weighs."""
     last = reduction_of(node, context.editor.effects)
     return _fuse(last, context) if last else None
+
+
+def fuse_first_layer(node: Node, context: Context) -> str | None:
+    region = first_layer(node, context.editor.effects)
+    has_kernels = region and not why_no_kernels(tensor(node).device, tensor(node).dtype)
+    return _replace(region, context) if region and has_kernels else None

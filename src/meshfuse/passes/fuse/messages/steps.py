@@ -43,6 +43,7 @@ class Kind(Enum):
     VIEW = auto()  # of the first operand: the same numbers in another shape or dtype, or repeated
     DROPOUT = auto()
     LINEAR = auto()  # thin linears, and for a split linear also the gathered terms and the bias
+    DENSE = auto()  # a layer that tensor cores multiply; only the rule `dense_layers` has these
     CALL = auto()  # anything else that the recorder can follow
 
 
@@ -59,6 +60,16 @@ class Step:
     gather: Gather | None = None
     reduction: SegmentReduction | None = None
     linears: list[ThinLinear] = field(default_factory=list)
+
+    @property
+    def between(self) -> list[Node]:
+        """Further calls that it stands for."""
+        return [node for linear in self.linears for node in linear.between]
+
+    @property
+    def weights(self) -> list[Node]:
+        """Further tensors that it reads."""
+        return [node for linear in self.linears for node in linear.inputs]
 
 
 def features(node: Node, axis: int) -> tuple[int, ...]:

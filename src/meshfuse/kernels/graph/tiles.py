@@ -1,0 +1,168 @@
+"""The skeleton that runs one stage of a row program with dense layers, on tiles of rows.
+
+Each program loads the weights once, and the programs take the tiles in turn. What they compute is
+printed by `rows.dense.printer`. Edges come in the order of their receivers, so that the gathered
+rows of one tile are mostly those of its neighbours, and come from the cache.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from meshfuse.kernels.graph import fragments, products
+from meshfuse.kernels.graph.fragments import own_rows
+from meshfuse.kernels.graph.printed import load_printed
+from meshfuse.kernels.runtime.launch import ceil_div, launch, multiprocessors
+from meshfuse.kernels.runtime.replay import scratch
+from meshfuse.kernels.sum_partials import sum_partials
+from meshfuse.rows.dense.printer import FUNCTIONS, Layout, print_stage, vector_size
+from meshfuse.rows.dense.stages import choose_tile, read_stage
+
+
+@triton.jit
+def starts_of(
+    tensor: tl.tensor, rows: tl.tuple, WHICH: tl.constexpr, STRIDE: tl.constexpr, batch: tl.tensor
+) -> tl.tuple:
+    """Pointers to each thread's pair of rows, or to the one row of a parameter. See `_gathered`."""
+    starts: tl.tuple = ()
+    for i in tl.static_range(1 if STRIDE == 0 and batch is None else 2):
+        start = tensor + rows[i][WHICH].to(tl.int64) * STRIDE
+        if batch is not None:
+            start += rows[i][0].to(tl.int64) * batch
+        starts += (start,)
+    return starts
+
+
+@triton.jit
+def _edges(
+    tile: tl.tensor,
+    order: tl.tensor,
+    rows: tl.tensor,
+    count: tl.tensor,
+    IS_BATCHED: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tl.tuple:
+    """For each row of a pair, its member and its edge. A row past the end repeats the last."""
+    own = own_rows(ROWS)
+    edges: tl.tuple = ()
+    for i in tl.static_range(2):
+        position = tl.minimum(tile * ROWS + own[i], count - 1)
+        member = position // rows if IS_BATCHED else tl.zeros_like(position)
+        edge = position - member * rows
+        edges += ((member, edge if order is None else tl.load(order + edge)),)
+    return edges
+
+
+@triton.jit
+def _gathered(edges: tl.tuple, indices: tl.tuple) -> tl.tuple:
+    """For each row of a pair: its member, its edge, and then the edge's entry of each index."""
+    rows: tl.tuple = ()
+    for i in tl.static_range(2):
+        row = edges[i]
+        if indices is not None:
+            for k in tl.static_range(len(indices)):
+                row += (tl.load(indices[k] + edges[i][1]),)
+        rows += (row,)
+    return rows
+
+
+@triton.jit(do_not_specialize=["rows", "count"])
+def tiles_kernel(
+    operands: tl.tuple,
+    indices: tl.tuple,
+    outputs: tl.tuple,
+    sums: tl.tensor,
+    order: tl.tensor,
+    rows: tl.tensor,
+    count: tl.tensor,
+    batch_strides: tl.tuple,
+    read_weights: tl.constexpr,
+    take_tile: tl.constexpr,
+    write_totals: tl.constexpr,
+    SUMS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Each member has `rows`, and all have `count`. A program leaves SUMS numbers in `sums`: its
+    share of the parameters' gradients."""
+    IS_BATCHED: tl.constexpr = batch_strides is not None
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    weights, totals = read_weights(operands, ROWS)
+    # The order is read two tiles ahead and the indices one, so that nothing waits for them.
+    here = _gathered(_edges(program, order, rows, count, IS_BATCHED, ROWS), indices)
+    edges = _edges(program + programs, order, rows, count, IS_BATCHED, ROWS)
+    # Without `disable_licm`, addresses are computed before the loop and then take up registers.
+    for tile in tl.range(program, tl.cdiv(count, ROWS), programs, num_stages=1, disable_licm=True):
+        ahead = _gathered(edges, indices)
+        edges = _edges(tile + 2 * programs, order, rows, count, IS_BATCHED, ROWS)
+        left, own = count - tile * ROWS, own_rows(ROWS)
+        live, is_live = (own[0] < left, own[1] < left), tl.arange(0, ROWS)[:, None] < left
+        totals = take_tile(
+            operands,
+            outputs,
+            batch_strides,
+            weights,
+            totals,
+            here,
+            live,
+            is_live,
+            rows,
+            ROWS,
+        )
+        here = ahead
+    if sums is not None:
+        write_totals(totals, sums + program * SUMS)
+
+
+@functools.lru_cache(1024)
+def _functions(text: str, layouts: tuple[Layout, ...], is_batched: bool) -> tuple[Any, ...]:
+    helpers = {
+        name: part
+        for name, part in (vars(fragments) | vars(products)).items()
+        if isinstance(part, type(starts_of))
+    }
+    source = print_stage(read_stage(text), layouts, is_batched)
+    module = load_printed(source, starts_of=starts_of, **helpers)
+    return tuple(getattr(module, name) for name in FUNCTIONS)
+
+
+def _layout(operand: Tensor) -> Layout:
+    dtype, (batch, rows, width) = str(operand.dtype).removeprefix("torch."), operand.shape
+    between, stride, step = operand.stride()
+    between, stride = between * (batch > 1), stride * (rows > 1)
+    vector = vector_size(dtype, operand.data_ptr() // operand.itemsize, between, stride, width)
+    return Layout(dtype, stride, step, vector, between != 0)
+
+
+def take_tiles(
+    text: str,
+    operands: Sequence[Tensor],
+    indices: Sequence[Tensor],
+    order: Tensor | None,
+    outputs: Sequence[Tensor],
+    batch: int,
+    rows: int,
+) -> None:
+    """Run a stage. Operands and outputs are [batch, rows, width]; an operand's batch may be one."""
+    stage, like = read_stage(text), outputs[0]
+    tile = choose_tile(stage)
+    programs = min(ceil_div(batch * rows, tile.rows), tile.resident * multiprocessors(like.device))
+    totals = [out for out, each in zip(outputs, stage.outputs, strict=True) if each.kind == "total"]
+    summed = sum(total.numel() for total in totals)
+    sums = scratch(like, programs, summed) if totals else None
+    batch_strides = tuple(tuple(t.stride(0) for t in group) for group in (operands, outputs))
+    launch(
+        tiles_kernel,
+        programs,
+        (tuple(operands), tuple(indices) or None, tuple(outputs), sums, order),
+        (rows, batch * rows, batch_strides if batch > 1 else None),
+        (*_functions(text, tuple(map(_layout, operands)), batch > 1), summed, tile.rows),
+        num_warps=tile.warps,
+        num_stages=1,
+        maxnreg=min(255, 2048 // (tile.warps * tile.resident) // 8 * 8),
+    )
+    if sums is not None:
+        sum_partials(sums, totals)

@@ -1,0 +1,98 @@
+"""dense_layers: narrow linears and the work around them are one kernel, with weights on chip.
+
+    e2 = e + norm(relu(e W1 + p[s] + q[r]) W2);  zeros.index_add(0, r, e2)
+        ->   dense_layers(e, p, q, W1, W2, plan(r), plan(s))
+
+In inference no hidden layer reaches memory. Training keeps the first and computes others again.
+A node's MLP is the same program without an index. There are no atomics.
+Near miss: a layer of width 512, whose weight does not fit on chip. `affine` takes that.
+"""
+
+import torch
+from torch.fx import Node
+
+from meshfuse import internals
+from meshfuse.graph.decisions import Decline
+from meshfuse.graph.estimates import likely_elements
+from meshfuse.graph.values import RETRACED, tensor
+from meshfuse.kernels.runtime.limits import multiplies_from_shared_memory, why_no_kernels
+from meshfuse.ops.dense_layers import dense_layers
+from meshfuse.passes import profit
+from meshfuse.passes.checks import require_kernels, require_known_sizes
+from meshfuse.passes.context import Context
+from meshfuse.passes.fuse.dense_layers.layers import Layer, as_layer
+from meshfuse.passes.fuse.dense_layers.record import record
+from meshfuse.passes.fuse.dense_layers.region import Grower, is_narrow
+from meshfuse.passes.fuse.messages.region import Region
+from meshfuse.passes.fuse.messages.replacement import Replacement
+from meshfuse.passes.fuse.messages.steps import Kind, as_step
+from meshfuse.rows.dense.stages import MAX_SUMMED_WEIGHT, MAX_WEIGHT_BYTES, MAX_WIDTH, padded
+from meshfuse.rows.program import UnsupportedError
+
+
+def _widest(dtype: torch.dtype, context: Context) -> int:
+    """The most elements that a row may have."""
+    if dtype == torch.float32 and not internals.allows_tf32():
+        return 0
+    if context.settings.force:
+        return MAX_WIDTH
+    return profit.DENSE_TF32_MAX_WIDTH if dtype == torch.float32 else profit.DENSE_MAX_WIDTH
+
+
+def _can_start(node: Node, layer: Layer, context: Context) -> bool:
+    """Other layers are left to the later rules, which say what they do with them."""
+    device, most = tensor(node).device, _widest(layer.dtype, context)
+    if why_no_kernels(device, layer.dtype) or not multiplies_from_shared_memory(device):
+        return False
+    if RETRACED in node.meta:  # a written-out gradient reads every hidden layer
+        return False
+    if not layer.products or any(1 in shape for shape in layer.shapes):
+        return False
+    if not all(is_narrow(row, layer.axis, most) for row in (node, *layer.rows)):
+        return False
+    is_thin = as_step(node, layer.axis, context.editor.effects) is not None  # it is for `messages`
+    return not is_thin and layer.bytes_on_chip <= MAX_WEIGHT_BYTES
+
+
+def _saves_a_pass(region: Region) -> bool:
+    """A lone layer needs work to take in, and a weight whose gradient the kernel can sum."""
+    layers = [step for step in region.steps.values() if isinstance(step, Layer) and step.products]
+    has_work = any(step.kind not in (Kind.VIEW, Kind.DENSE) for step in region.steps.values())
+    is_small = all(padded(n) * padded(k) <= MAX_SUMMED_WEIGHT for n, k in layers[0].shapes)
+    return len(layers) > 1 or (has_work and is_small)
+
+
+def _require_size(region: Region, context: Context) -> None:
+    on_rows = (node for node, step in region.steps.items() if not step.reduction)
+    has_plan = any(step.gather or step.reduction for step in region.steps.values())
+    least = profit.MIN_BYTES_WITH_PLAN if has_plan else profit.DENSE_MIN_BYTES
+    context.require_large(max(on_rows, key=likely_elements), least)
+
+
+def fuse_dense_layers(node: Node, context: Context) -> str | None:
+    editor = context.editor
+    if (layer := as_layer(node, editor.effects)) is None or not _can_start(node, layer, context):
+        return None
+    region = Grower(node, layer, editor.effects, _widest(layer.dtype, context)).region()
+    if region is None or not _saves_a_pass(region):
+        return None
+    floats = (
+        each for each in region.inputs if tensor(each).is_floating_point() and tensor(each).ndim
+    )
+    require_kernels(*region.results, *floats)
+    require_known_sizes(*(weight for step in region.steps.values() for weight in step.weights))
+    _require_size(region, context)
+    replacement = Replacement(region, editor)
+    try:
+        recording = record(region, editor)
+    except UnsupportedError as reason:
+        raise Decline(str(reason)) from None
+    for root in region.roots:
+        context.record.apply("segment_sum", root.node, "taken into the dense layers before it")
+    recipe = recording.recipe
+    operands = replacement.emit_operands(recording.operands, recipe.backward.reads)
+    plans, segments = replacement.emit_plans(recording.indices)
+    *batch, rows = replacement.emit_sizes(tensor(node).shape[:-1])
+    replacement.finish(dense_layers, recipe.as_text(), operands, plans, segments, batch, rows)
+    layers = sum(isinstance(step, Layer) for step in region.steps.values())
+    return f"fused {layers} linears with {len(region.steps) - layers} other calls"

@@ -1,0 +1,330 @@
+"""Printing a stage as the Triton functions that `kernels.graph.tiles` calls.
+
+A value is a tile [ROWS, size] for each block of its columns, or a column [ROWS, 1] if it has one
+number for each row. A block is printed when it is first needed, so few are alive at once.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import product
+from typing import Any, NamedTuple
+
+from meshfuse.rows.dense.stages import WIDEST_BLOCK, Block, Stage, block_of_wide_rows, blocks
+from meshfuse.rows.printer import NEUTRAL, print_number, print_pointwise, print_tuple
+from meshfuse.rows.program import FEATURE_REDUCTIONS, Output, Value
+
+FUNCTIONS = {
+    "read_weights": "operands, ROWS: tl.constexpr",
+    "take_tile": "operands, outputs, batch_strides, weights, totals, here, live,"
+    " is_live, rows, ROWS: tl.constexpr",
+    "write_totals": "totals, out",
+}
+_COLUMN = Block(0, 1)
+
+
+class Layout(NamedTuple):
+    """What a kernel has compiled in of an operand [batch, rows, width]."""
+
+    dtype: str
+    stride: int  # from row to row
+    step: int  # from column to column; only a weight's may differ from one
+    vector: int  # the most elements to which every row is aligned
+    is_batched: bool
+
+
+class _Task(NamedTuple):
+    needs: int  # the latest value that it reads
+    column: int
+    work: Callable[[], Any]  # prints it
+
+
+def vector_size(dtype: str, *multiples: int) -> int:
+    """How many elements one access can take, of rows whose places and width are such multiples."""
+    return math.gcd(4 if dtype == "float32" else 8, *multiples)
+
+
+class _Printer:
+    def __init__(self, stage: Stage, layouts: Sequence[Layout], is_batched: bool) -> None:
+        self._stage, self._values, self._layouts = stage, stage.values, layouts
+        self._is_batched, self._dtype = is_batched, f"tl.{stage.dtype}"
+        self._blocks = partial(blocks, of_wide=block_of_wide_rows(stage))
+        self._names: dict[str, str] = {}
+        self._lines: list[str] = []
+        self._known: dict[tuple[int, Block], str] = {}
+        self._parked: dict[tuple[int, Block], tuple[str, int]] = {}  # with its epoch
+        self._is_gradient: list[bool] = []  # whether it follows from one of backward's matmuls
+        for value in stage.values:
+            is_transposed = value.op == "dense" and value.detail[1]
+            self._is_gradient.append(
+                is_transposed or any(self._is_gradient[at] for at in value.operands)
+            )
+        self._weights: dict[str, int] = {}  # what loads each block, and its place among them
+        self._totals: list[tuple[str, str, str]] = []  # the first value, the new one and the store
+        self._epoch = 0  # see `_forget`
+        self._loaded: dict[str, int] = {}  # the epoch in which each block was first loaded
+
+    def _let(self, expression: str) -> str:
+        """A name for the expression. It is computed once."""
+        if expression not in self._names:
+            self._names[expression] = f"v{len(self._names)}"
+            self._lines.append(f"{self._names[expression]} = {expression}")
+        return self._names[expression]
+
+    def _blocks_of(self, value: Value) -> list[Block]:
+        return self._blocks(value.size) if value.size > 1 else [_COLUMN]
+
+    # Loads
+
+    def _starts(self, load: Value) -> str:
+        slot, source = load.detail
+        layout, which = self._layouts[slot], {"edge": 1, "parameter": 1}.get(source) or 2 + source
+        stride = 0 if source == "parameter" else layout.stride
+        batch = f"batch_strides[0][{slot}]" if layout.is_batched else None
+        return self._let(f"starts_of(operands[{slot}], here, {which}, {stride}, {batch})")
+
+    def _load(self, load: Value, block: Block, widens: bool) -> str:
+        if block is _COLUMN:
+            return self._let(f"load_column({self._starts(load)})")
+        layout = self._layouts[load.detail[0]]
+        if widens and load.detail[1] != "parameter":  # another reader may want it as it is
+            return self._let(f"widen({self._load(load, block, False)})")
+        arguments = ", ".join(
+            map(str, (self._starts(load), *block, load.size, layout.vector, widens))
+        )
+        is_again = self._loaded.setdefault(arguments, self._epoch) < self._epoch
+        return self._let(f"load_block({arguments}, {is_again})")
+
+    # Values
+
+    def _narrow(self, at: int, block: Block, dtype: str) -> str:
+        """In `dtype`, and without a detour through float32 if it is loaded so."""
+        value = self._values[at]
+        if value.op == "round" and value.detail == dtype:
+            if (at, block) not in self._parked:
+                self._parked[at, block] = self._narrow(value.operands[0], block, dtype), self._epoch
+            return self._parked[at, block][0]
+        is_loaded = value.op == "load" and block is not _COLUMN
+        tile = self._load(value, block, False) if is_loaded else self._whole(at, block)
+        return self._let(
+            f"{tile}.to(tl.{dtype})" if block is _COLUMN else f"narrow({tile}, tl.{dtype})"
+        )
+
+    def _whole(self, at: int, block: Block) -> str:
+        return self._let(f"tl.broadcast_to({self._value(at, block)}, (ROWS, {block.size}))")
+
+    def _without_padding(self, tile: str, at: int, block: Block, neutral: float = 0.0) -> str:
+        if sum(block) <= (width := self._values[at].size):
+            return tile
+        inside = f"(columns({block.first}, {block.size}) < {width})[None, :]"
+        if neutral == 0:
+            return self._let(f"only({inside}, {tile})")
+        return self._let(f"tl.where({inside}, {tile}, {print_number(neutral)})")
+
+    def _operand(self, at: int, block: Block) -> str:
+        return self._let(f"as_operand({self._narrow(at, block, self._stage.dtype)}, {self._dtype})")
+
+    def _weight(self, dense: Value, down: Block, across: Block) -> str:
+        (slot, is_transposed), depth = dense.detail, self._values[dense.operands[0]].size
+        strides = self._layouts[slot].step, self._layouts[slot].stride
+        strides = strides[::-1] if is_transposed else strides
+        sides = [(*down, depth, strides[0]), (*across, dense.size, strides[1])]
+        # Tensor cores can transpose half precision, so both directions share one copy.
+        is_shared = is_transposed and self._stage.dtype != "float32"
+        first, second = sides[::-1] if is_shared else sides
+        load = f"load_weight(operands[{slot}], {first}, {second}, {self._dtype})"
+        weight = f"weights[{self._weights.setdefault(load, len(self._weights))}]"
+        return f"tl.trans({weight})" if is_shared else weight
+
+    def _multiply(self, dense: Value, block: Block, steps: int | None = None) -> str:
+        """A block of the result, after so many blocks of the operand."""
+        [x], total = dense.operands, f"tl.zeros((ROWS, {block.size}), tl.float32)"
+        for down in self._blocks_of(self._values[x])[:steps]:
+            rows = self._without_padding(self._operand(x, down), x, down)
+            total = self._let(f"multiply({rows}, {self._weight(dense, down, block)}, {total})")
+        return total
+
+    def _widens(self, dense: Value) -> bool:
+        return len(self._blocks(dense.size)) > len(
+            self._blocks(self._values[dense.operands[0]].size)
+        )
+
+    def _dense(self, dense: Value, block: Block) -> str:
+        total = self._multiply(dense, block)
+        if dense.detail[1] and not block.first and not self._widens(dense):
+            self._forget()  # the slope is computed now, and not kept since the activation
+        return total
+
+    def _feature_reduction(self, value: Value) -> str:
+        [x], is_sum = value.operands, value.op == "sum"
+        parts = []
+        for block in self._blocks_of(self._values[x]):
+            tile = self._without_padding(self._whole(x, block), x, block, NEUTRAL[value.op])
+            parts.append(self._let(f"{'tl.sum' if is_sum else f'reduce_{value.op}'}({tile}, 1)"))
+        total, *rest = parts
+        for part in rest:
+            total = f"{total} + {part}" if is_sum else f"{value.op}imum({total}, {part})"
+        return self._let(f"({total})[:, None]")
+
+    def _pointwise(self, value: Value, block: Block) -> str:
+        # A gradient's matmul comes first, since what it meets may be computed again after it.
+        order = sorted(value.operands, key=lambda at: not self._is_gradient[at])
+        found = {at: self._value(at, block) for at in order}
+        names = [found[at] for at in value.operands]
+        if value.op == "div" and self._values[value.operands[1]].size == 1:
+            return self._let(f"{names[0]} * {self._let(f'1.0 / {names[1]}')}")
+        return self._let(print_pointwise(value.op, names, is_precise=False))
+
+    def _value(self, at: int, block: Block) -> str:
+        """In float32, or as truth values. It may still have to be broadcast to the block."""
+        value = self._values[at]
+        block = block if value.size > 1 else _COLUMN
+        if (at, block) not in self._known:
+            name = self._compute(at, value, block)
+            self._known[at, block] = name
+        return self._known[at, block]
+
+    def _rounded(self, at: int, block: Block) -> str:
+        """A layer's result as it is at first, and after `_forget` from its rounded copy."""
+        copy = self._narrow(at, block, self._values[at].detail)
+        if block is _COLUMN or self._parked[at, block][1] == self._epoch:
+            return self._value(self._values[at].operands[0], block)
+        # A mask that the assembler cannot see through, or it would keep the earlier values.
+        return self._let(f"widen(only(rows != -{self._epoch}, {copy}))")
+
+    def _forget(self) -> None:
+        """Rows are loaded or computed again from here on, instead of waiting in registers."""
+        self._epoch += 1
+        self._known = {
+            (at, block): name
+            for (at, block), name in self._known.items()
+            if block is _COLUMN or self._values[at].op == "dense" or self._is_gradient[at]
+        }
+
+    def _compute(self, at: int, value: Value, block: Block) -> str:
+        if value.op == "constant":
+            dtype = "tl.int1" if type(value.detail) is bool else "tl.float32"
+            return self._let(f"tl.full((1, 1), {print_number(value.detail)}, {dtype})")
+        if value.op == "load":
+            return self._load(value, block, True)
+        if value.op == "round":
+            return self._rounded(at, block)
+        if value.op == "dense":
+            return self._dense(value, block)
+        if value.op in FEATURE_REDUCTIONS:
+            return self._feature_reduction(value)
+        if value.is_pointwise:
+            return self._pointwise(value, block)
+        return self._value(value.operands[0], block)
+
+    # Outputs
+
+    def _starts_of_output(self, slot: int, which: int, width: int) -> str:
+        batch = f"batch_strides[1][{slot}]" if self._is_batched else None
+        return self._let(f"starts_of(outputs[{slot}], here, {which}, {width}, {batch})")
+
+    def _store(self, slot: int, output: Output, block: Block) -> None:
+        width = self._values[output.value].size
+        tile, starts = (
+            self._narrow(output.value, block, output.dtype),
+            self._starts_of_output(slot, 1, width),
+        )
+        if block is _COLUMN:
+            self._lines.append(f"store_column({tile}, {starts}, live)")
+        else:
+            sizes = f"{block.first}, {width}, {vector_size(output.dtype, width)}"
+            self._lines.append(f"store_block({tile}, {starts}, live, {sizes})")
+
+    def _total(self, shape: str, new: str, store: str) -> None:
+        """`new` and `store` have a {} for the total so far."""
+        old = f"totals[{len(self._totals)}]"
+        self._totals.append(
+            (f"tl.zeros({shape}, tl.float32)", self._let(new.format(old)), store.format(old))
+        )
+
+    def _of_live_rows(self, tile: str) -> str:
+        return self._let(f"only(is_live, {tile})")
+
+    def _outer(self, value: Value, offset: int, block: Block, across: Block) -> None:
+        pairs = zip(value.operands, (block, across), strict=True)
+        grad, x = (self._of_live_rows(self._operand(*pair)) for pair in pairs)
+        self._total(
+            f"({block.size}, {across.size})",
+            f"tl.dot(tl.trans({grad}), {x}, {{}})",
+            f"store_outer({{}}, out + {offset}, {block.first, across.first}, {value.shape})",
+        )
+
+    def _column_sum(self, at: int, offset: int, block: Block) -> None:
+        rows, width = self._whole(at, block), self._values[at].size
+        if block is _COLUMN:
+            new = f"{{}} + tl.where(is_live, {rows}, 0.0)"
+            self._total("(ROWS, 1)", new, f"tl.store(out + {offset}, tl.sum({{}}))")
+        else:
+            store = f"store_columns({{}}, out + {offset}, {block.first}, {width})"
+            self._total(
+                f"({block.size // 32}, 2 * ROWS)", f"add_columns({rows}, is_live, {{}})", store
+            )
+
+    def _writes(self) -> Iterator[_Task]:
+        offset = 0  # among the totals
+        for slot, output in enumerate(self._stage.outputs):
+            at, value = output.value, self._values[output.value]
+            if value.op == "outer":
+                for down, across in product(*map(self._blocks, value.shape)):
+                    work = partial(self._outer, value, offset, down, across)
+                    yield _Task(max(value.operands), max(down.first, across.first), work)
+            elif output.kind == "total":
+                for block in self._blocks_of(value):
+                    yield _Task(at, block.first, partial(self._column_sum, at, offset, block))
+            else:
+                for block in self._blocks_of(value):
+                    yield _Task(at, block.first, partial(self._store, slot, output, block))
+            offset += value.size * (output.kind == "total")
+
+    def _early_matmuls(self) -> Iterator[_Task]:
+        """A matmul into fewer columns takes each block of its operand as soon as there is one."""
+        for dense in (value for value in self._values if value.op == "dense"):
+            [x] = dense.operands
+            downs, results = self._blocks_of(self._values[x]), self._blocks_of(dense)
+            if len(downs) > len(results):
+                for (steps, down), block in product(enumerate(downs, 1), results):
+                    yield _Task(x, down.first, partial(self._multiply, dense, block, steps))
+
+    def _print_outputs(self) -> None:
+        """All that can be done with one block of columns is done before the next block."""
+        values, levels = self._values, list[int]()
+        for value in values:
+            is_matmul = value.op == "dense" and not self._widens(value)
+            earlier = max((levels[at] for at in value.operands), default=0)
+            levels.append(earlier + (value.is_reduction or is_matmul))  # those need whole rows
+        sums = [at for at, value in enumerate(values) if value.op in FEATURE_REDUCTIONS]
+        is_wide = any(values[values[at].operands[0]].size > WIDEST_BLOCK for at in sums)
+        if is_wide and any(output.kind == "total" for output in self._stage.outputs):
+            for at in sums:  # the backward of such a norm goes over its rows twice
+                self._value(at, _COLUMN)
+            self._forget()
+            levels = [max(level, levels[sums[-1]]) for level in levels]
+        tasks = [*self._writes(), *self._early_matmuls()]
+        for task in sorted(tasks, key=lambda task: (levels[task.needs], task.column, task.needs)):
+            task.work()
+
+    def functions(self) -> dict[str, list[str]]:
+        self._print_outputs()
+        firsts, news, stores = zip(*self._totals, strict=True) if self._totals else ((), (), ())
+        last = "tl.zeros((), tl.int32)"
+        return {
+            "read_weights": [
+                f"return {print_tuple([*self._weights])}, {print_tuple(firsts, last)}"
+            ],
+            "take_tile": [*self._lines, f"return {print_tuple(news, f'totals[{len(news)}]')}"],
+            "write_totals": [*stores, "pass"],
+        }
+
+
+def print_stage(stage: Stage, layouts: Sequence[Layout], is_batched: bool) -> str:
+    bodies = _Printer(stage, layouts, is_batched).functions()
+    return "\n\n".join(
+        f"@triton.jit\ndef {name}({parameters}):\n"
+        + "".join(f"    {line}\n" for line in bodies[name])
+        for name, parameters in FUNCTIONS.items()
+    )

@@ -1,0 +1,116 @@
+"""What one kernel computes, and what that takes of a multiprocessor. All tuning is here."""
+
+import functools
+import json
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from meshfuse.rows.program import Output, Value
+from meshfuse.rows.schedule import as_tuples
+
+GRAIN = 32  # columns: four threads share a row, and each takes eight at a time
+WIDEST_BLOCK = 128
+SHARED_BYTES = 227 << 10  # that one program may have on Hopper
+# Of one kernel's weights. The rest is for backward's operands, and for the L1 cache.
+MAX_WEIGHT_BYTES = 160 << 10
+# Of a weight's gradient that a kernel sums in its registers: 64 for each of 256 threads.
+MAX_SUMMED_WEIGHT = 128 * 128
+# Backward computes a layer's result again from a kept one through this many layers and weights.
+MAX_REPEATED_LAYERS = 2
+MAX_REPEATED_BYTES = 80 << 10
+MAX_WIDTH = 256  # a row of float32 sums then fills half of a thread's registers
+MAX_TRAINED_NORM = 192  # whose backward holds two whole rows
+MAX_SHARED_WIDTH = 64  # long work on wider rows cannot share the registers with a weight's gradient
+
+
+class Stage(NamedTuple):
+    """What one kernel computes. Its outputs are rows, or totals over all rows."""
+
+    values: tuple[Value, ...]
+    outputs: tuple[Output, ...]
+    dtype: str  # in which the layers multiply; float32 stands for TF32
+
+
+@functools.lru_cache(1024)
+def read_stage(text: str) -> Stage:
+    values, outputs, dtype = as_tuples(json.loads(text))
+    return Stage(tuple(Value(*v) for v in values), tuple(Output(*o) for o in outputs), dtype)
+
+
+class Block(NamedTuple):
+    """Columns of a row that are one Triton tile."""
+
+    first: int
+    size: int
+
+
+def padded(width: int) -> int:
+    return -(-width // GRAIN) * GRAIN
+
+
+def blocks(width: int, of_wide: int = WIDEST_BLOCK) -> list[Block]:
+    """A tile's sides are powers of two, so 96 columns are a block of 64 and one of 32.
+
+    A row that is wider than any block is cut into blocks of at most `of_wide`.
+    """
+    found, first, most = [], 0, of_wide if width > WIDEST_BLOCK else WIDEST_BLOCK
+    while left := padded(width) - first:
+        found.append(Block(first, size := min(1 << left.bit_length() - 1, most)))
+        first += size
+    return found
+
+
+def block_of_wide_rows(stage: Stage) -> int:
+    """Narrower blocks take fewer registers, which matters most beside a weight's gradient."""
+    return GRAIN if any(value.op == "outer" for value in stage.values) else 2 * GRAIN
+
+
+def weight_bytes(width: int, depth: int, dtype: str) -> int:
+    return padded(width) * padded(depth) * (4 if dtype == "float32" else 2)
+
+
+def weights_on_chip(values: Sequence[Value], among: Iterable[int], dtype: str) -> int:
+    """In bytes. Tensor cores read half precision in either order, but TF32 in only one."""
+    copies = {}
+    for layer in (values[at] for at in among if values[at].op == "dense"):
+        key = layer.detail if dtype == "float32" else layer.detail[0]
+        copies[key] = weight_bytes(layer.size, values[layer.operands[0]].size, dtype)
+    return sum(copies.values())
+
+
+def staging_bytes(values: Iterable[Value], rows: int, dtype: str) -> int:
+    """Of shared memory, through which the operands of sums over a tile's rows pass."""
+    shapes = [value.shape for value in values if value.op == "outer"]
+    operands = sum(blocks(width)[0].size + padded(depth) for width, depth in shapes)
+    return rows * max(operands * (4 if dtype == "float32" else 2), 2 * WIDEST_BLOCK)
+
+
+def is_summed_on_chip(outer: Value, dtype: str) -> bool:
+    """Whether a kernel sums a weight's gradient. Otherwise it writes the operands for cuBLAS."""
+    width, depth = outer.shape
+    shared = 2 * weight_bytes(width, depth, dtype) + staging_bytes([outer], 128, dtype)
+    return padded(width) * padded(depth) <= MAX_SUMMED_WEIGHT and shared <= SHARED_BYTES
+
+
+class Tile(NamedTuple):
+    warps: int  # each takes 16 rows
+    resident: int  # programs on one multiprocessor
+
+    @property
+    def rows(self) -> int:
+        return 16 * self.warps
+
+
+def choose_tile(stage: Stage) -> Tile:
+    """A thread has up to 255 registers, so that eight warps fill a multiprocessor.
+
+    As two programs they are out of step, and one computes while the other waits for memory.
+    """
+    values, dtype = stage.values, stage.dtype
+    shared = weights_on_chip(values, range(len(values)), dtype)
+    summed = sum(padded(v.shape[0]) * padded(v.shape[1]) for v in values if v.op == "outer")
+    has_sums = any(output.kind == "total" for output in stage.outputs)
+    narrow, wide = (shared + has_sums * staging_bytes(values, rows, dtype) for rows in (64, 128))
+    if 2 * narrow <= SHARED_BYTES - 1024 and 2 * summed <= MAX_SUMMED_WEIGHT:
+        return Tile(4, 2)
+    return Tile(8, 1) if wide <= SHARED_BYTES else Tile(4, 1)
