@@ -192,6 +192,35 @@ def test_a_sum_over_directions_and_nodes_computes_each_node_once():
     assert [phase.width for phase in plan.phases] == [NODES]
 
 
+@pytest.mark.parametrize(
+    ("equation", "depth"),
+    [
+        ("rde,rnm,fen->dfem", NODES),
+        ("rde, rnm, dfen -> fem", 2 * NODES),
+        ("e,nm,fen->fem", NODES),
+        ("rdem,rnm,fen->dfem", NODES),
+    ],
+)
+def test_a_metric_in_an_einsum_leaves_the_matrix_shared(equation, depth):
+    def fn(metric, d, q):
+        return torch.einsum(equation, metric, d, q * q.sum(0))
+
+    sizes = {"e": COUNT, "n": NODES, "m": NODES}
+    terms = equation.replace(" ", "").split("->")[0].split(",")
+    [plan] = plans(check(fn, [doubles(*(sizes.get(c, 2) for c in term)) for term in terms]))
+    assert {(p.fields, p.depth) for p in plan.products} == {(2, depth)}
+
+
+def test_a_viscous_term_with_its_metric_in_einsums_pays():
+    def fn(metric, d, q):
+        slopes = torch.einsum("rde,rnm,fen->dfem", metric, d, q)
+        return torch.einsum("rde,rnm,dfen->fem", metric, d, slopes * q[0])
+
+    shapes = (3, 3, 48_000), (3, 20, 20), (4, 48_000, 20)
+    report = explain(fn, [torch.empty(s, dtype=torch.float64, device="meta") for s in shapes])
+    assert report.applied["elements"] == 1
+
+
 def test_float32_through_inductor():
     q, d = state(torch.float32)
     assert check(chained, [q, d]).applied["elements"] == 1

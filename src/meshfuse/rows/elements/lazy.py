@@ -413,6 +413,10 @@ class Translator(internals.DispatchMode):
         def entry(program: Scalars, at: Indices) -> int:
             batch, pair, variables = at[:-2], at[-2:], program.variables
             for shared in (1, 0):
+                # A metric. Asking for it as a matrix would take fields by a variable, and fail.
+                is_own = any("element" in variables[i] for i in batch)
+                if is_own and depth <= MAX_DIRECTIONS and (left, right)[shared].stride(0):
+                    continue
                 row, target, width = pair[1 - shared], pair[shared], result.shape[shared - 2]
                 is_row = all(variables[each] <= {"element"} for each in (*batch, row))
                 # One fixed column, such as a cell's mean among its modes, is written out if short.

@@ -1,5 +1,6 @@
 """Which calls a kernel for elements can compute, each as a formula for one entry of its result."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from meshfuse.graph.editor import sole_user
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.recognise.spellings import functional, is_float
 from meshfuse.graph.values import elements, example, is_tensor, is_view, tensor, tensors_in
+from meshfuse.passes.simplify.elements.einsum import matrices_first
 from meshfuse.rows.elements.lazy import Formula, Indices, Translator, concatenated, scattered
 from meshfuse.rows.program import Shape, UnsupportedError
 
@@ -61,7 +63,10 @@ def is_product(node: Node, effects: Effects) -> bool:
     shapes = [shape_of(each) for each in (node, *node.all_input_nodes) if is_tensor(each)]
     is_long = [max(shape, default=0) > MAX_MATRIX_SIDE for shape in shapes]
     is_wide_enough = tensor(node).dtype in (torch.float32, torch.float64)
-    return is_wide_enough and is_long[0] and not all(is_long) and min(map(len, shapes)) > 1
+    has_matrix = any(
+        len(shape) > 1 for shape, long in zip(shapes, is_long, strict=True) if not long
+    )
+    return is_wide_enough and is_long[0] and len(shapes[0]) > 1 and has_matrix
 
 
 def is_plain_view(node: Node) -> bool:
@@ -189,6 +194,8 @@ def _run(node: Node, stand_ins: dict[Node, Any]) -> _Translation | None:
 
     function: Callable[..., Any] = node.target  # type: ignore[assignment]
     function = getattr(Tensor, function) if isinstance(function, str) else function
+    if function is torch.einsum:
+        function = functools.partial(matrices_first, MAX_MATRIX_SIDE)
     try:
         with internals.plain_eager_mode():
             tensors = {source: meta(given) for source, given in stand_ins.items()}

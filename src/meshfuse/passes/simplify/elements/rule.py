@@ -40,6 +40,7 @@ from meshfuse.passes.simplify.elements.regions import (
     size_of,
     views_behind,
 )
+from meshfuse.rows.elements.lazy import MAX_DIRECTIONS
 from meshfuse.rows.elements.schedule import Schedule, read_block, schedule
 from meshfuse.rows.elements.tiles import MAX_SHARED_BYTES, choose_tile, multiplies
 from meshfuse.rows.program import UnsupportedError
@@ -87,13 +88,20 @@ def _require_safe(region: Region, recording: Recording) -> None:
             raise Decline("it writes to a tensor that the kernel would read")
 
 
+def _intermediates(region: Region) -> int:
+    """About how many numbers PyTorch writes inside the `einsum`s of more than two operands."""
+    operands = ((node, region.steps[node].inline) for node in region.products)
+    return sum(max(len(own) - 2, 0) * max(map(size_of, (node, *own))) for node, own in operands)
+
+
 def _saved_bytes(region: Region) -> int:
     """Each product's operand and result would be written, and then read."""
     dying = dying_with(region.results, region.steps)
     passed = set(region.products).union(*(region.steps[node].inline for node in region.products))
     bases = views_behind(passed)
     spared = [n for n in bases if n in dying and n not in region.results and not is_plain_view(n)]
-    return 2 * tensor(region.products[0]).itemsize * sum(map(size_of, spared))
+    count = sum(map(size_of, spared)) + _intermediates(region)
+    return 2 * tensor(region.products[0]).itemsize * count
 
 
 def _require_saving(region: Region, recording: Recording, plan: Schedule, context: Context) -> None:
@@ -129,6 +137,7 @@ def _require_fit(region: Region, plan: Schedule, context: Context) -> None:
     )
     ours = region.elements * sum(phase.work * phase.width for phase in plan.phases)
     theirs = sum(size_of(node) for node in region.steps if not is_plain_view(node))
+    theirs += 2 * MAX_DIRECTIONS * _intermediates(region)  # a multiply-add for each direction
     context.require_gain(
         ours <= profit.ELEMENTS_MAX_REPEATS * theirs, "it would compute values many times over"
     )
