@@ -37,6 +37,7 @@ from meshfuse.passes.simplify.elements.rule import (
 from meshfuse.passes.simplify.fields import keep_fields
 from meshfuse.passes.simplify.index_views import merge_index_views
 from meshfuse.passes.simplify.prefilled_scatter import merge_prefilled_scatter
+from meshfuse.passes.simplify.receivers import trim_tables
 from meshfuse.passes.simplify.slices import move_slices
 from meshfuse.passes.simplify.sorted_segments import index_sorted_segments
 from meshfuse.passes.simplify.split_linear import split_linear
@@ -93,6 +94,7 @@ PASSES = [
     Pass("batch", SIMPLIFY, each_call(rejoin)),
     Pass("elements", SIMPLIFY, fuse_joined_boundaries),
     Pass("fields", SIMPLIFY, each_call(keep_fields)),  # after `batch`, to widen one subgraph only
+    Pass("split_linear", SIMPLIFY, trim_tables),
     Pass("split_linear", SIMPLIFY, each_call(move_slices)),
     Pass("split_linear", SIMPLIFY, each_call(split_linear)),
     Pass("attention", SIMPLIFY, fuse_attention),  # `affine` then sees what it reads

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from meshfuse import internals
 from meshfuse.ops.cublas import cublas_matmul
 from meshfuse.ops.matrices import as_table
 from meshfuse.ops.plan import Plan
@@ -152,8 +153,11 @@ class _DenseLayers(torch.autograd.Function):
         ended = _run(recipe.backward, slots, plans, ctx.sizes)
         for at, grad in zip(recipe.gradients, ended, strict=True):
             shape, dtype = ctx.operands[at]
-            is_weight = grad.ndim == 2 or grad.shape[2] != shape[2]
-            found[at] = (grad.view(shape) if is_weight else grad.sum_to_size(shape)).to(dtype)
+            if grad.ndim == 2 or grad.shape[2] != shape[2]:  # of a weight
+                grad = grad.view(shape)
+            elif shape[0] == 1 and not internals.known_true(grad.shape[0] == 1):
+                grad = grad.sum(0, keepdim=True, dtype=torch.float32)  # the members shared it
+            found[at] = grad.to(dtype)
         return None, None, *found
 
 

@@ -214,3 +214,16 @@ def test_a_few_rows_of_a_large_table_get_a_graph_of_their_own(plain_cpu):
         compiled(rand(nodes, 64, device="cpu"), index(nodes, edges, device="cpu"), torch.eye(64))
         assert len(backend.rewritten) == graphs
     assert backend.applied == {"split_linear": 1}
+
+
+@pytest.mark.parametrize(("wraps", "projected"), [(False, 5), (True, 12)])
+def test_only_the_rows_that_the_sum_has_segments_for_are_projected(wraps, projected):
+    def fn(x, receivers, w):
+        messages, zeros = F.linear(x[receivers], w).sin(), x.new_zeros(5, 32)
+        if wraps:
+            return zeros.index_put((receivers,), messages, accumulate=True)
+        return zeros.index_add(0, receivers, messages)
+
+    backend = check(fn, [rand(12, 32), index(5) - 2 * wraps, weight(32, 32)])
+    assert backend.calls("mm")[0].meta["val"].shape[0] == projected
+    assert len(backend.calls("sort_index")) == 1 + wraps

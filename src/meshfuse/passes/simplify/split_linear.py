@@ -4,7 +4,7 @@
 
 W's columns are cut as the concatenation is, in any order, and `linear(x[s])` is the case of one
 piece. The terms stay in float32 until they are summed, since large ones may cancel.
-The files `slices`, `differences` and `terms` bring more programs to this form, or go on from it.
+`receivers`, `slices`, `differences` and `terms` bring programs to this form, or go on from it.
 Near miss: a table with more rows than are gathered from it.
 """
 
