@@ -39,7 +39,9 @@ BATCH_MANY = 8
 
 ELEMENTS_MIN_SAVED = 64 << 20  # in bytes; with less, the cache holds the products' operands anyway
 ELEMENTS_MIN_SAVED_SHARE = 1  # of the bytes that it still moves
-ELEMENTS_MIN_BLOCK = 4  # elements whose values fit in shared memory; fewer leave most warps idle
+# The columns of the longest phase, over the elements that fit in shared memory. With fewer, a
+# multiprocessor has under two warps for each of its schedulers, and mostly waits.
+ELEMENTS_MIN_LANES = 256
 # For each byte saved, padding included. At a third of their peak rate, the float64 tensor cores
 # then take as long as those bytes did. `dg`'s kernel makes 0.9.
 ELEMENTS_MAX_MULTIPLIES_A_BYTE = 4

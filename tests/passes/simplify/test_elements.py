@@ -519,6 +519,15 @@ def test_where_it_pays(nodes, count, reason):
     assert reason is None or reason in reasons[0]
 
 
+def test_too_many_fields_for_shared_memory_are_declined():
+    def fn(q, d):
+        return sum(with_many_fields(q * at, d * at) for at in range(1, 9))
+
+    shapes = (2, 60_000, 20), (20, 20)
+    report = explain(fn, [torch.empty(s, dtype=torch.float64, device="meta") for s in shapes])
+    assert any("hold only 9 elements" in each.reason for each in report.declined)
+
+
 @pytest.mark.skipif(DEVICE == "cuda", reason="the interpreter skips assertions")
 def test_an_index_out_of_range_touches_no_other_memory():
     own, slots, others, given = faces()

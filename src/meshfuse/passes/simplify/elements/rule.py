@@ -132,8 +132,10 @@ def _require_fit(region: Region, plan: Schedule, context: Context) -> None:
     fitting = MAX_SHARED_BYTES // (8 * max(plan.buffer, 1))
     if not fitting:
         raise Decline("the values of one element would not fit in shared memory")
+    longest = max(plan.phases, key=lambda phase: phase.work)
     context.require_gain(
-        fitting >= profit.ELEMENTS_MIN_BLOCK, "the values of a block would not fit in shared memory"
+        fitting * longest.width >= profit.ELEMENTS_MIN_LANES,
+        f"shared memory would hold only {fitting} elements, too few to keep the GPU busy",
     )
     ours = region.elements * sum(phase.work * phase.width for phase in plan.phases)
     theirs = sum(size_of(node) for node in region.steps if not is_plain_view(node))
