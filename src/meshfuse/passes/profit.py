@@ -103,6 +103,7 @@ SHARED_INPUT_FEW_ROWS = 64  # up to this, reading the weights takes all the time
 MEMBER_MIN_ROWS = 64
 # A linear that gives each row its scale or offset is computed in the norm's kernel up to this many
 # inputs. One with far more is an ordinary layer, and the rule does not mention it.
+# Not timed: each row reads the whole weight from the cache, so the depth is kept to anemoi's.
 CONDITION_MAX_DEPTH = 4
 CONDITION_NEAR_DEPTH = 16
 
@@ -147,6 +148,7 @@ def repays_ranges(rows: int, sums: int) -> bool:
 
 
 # open_epilogues. A deeper or wider matmul is bound by the tensor cores, where cuBLAS is faster.
+# The kernel has not been timed. In `schnet_forces` it saves 8 of about 88 passes over the edges.
 
 EPILOGUE_MAX_DEPTH = 256
 EPILOGUE_WIDTHS = range(64, 513, 16)
