@@ -148,7 +148,7 @@ def repays_ranges(rows: int, sums: int) -> bool:
 
 
 # open_epilogues. A deeper or wider matmul is bound by the tensor cores, where cuBLAS is faster.
-# The kernel has not been timed. In `schnet_forces` it saves 8 of about 88 passes over the edges.
+# The kernel has not been timed. In `schnet_forces` it saves 10 of about 88 passes over the edges.
 
 EPILOGUE_MAX_DEPTH = 256
 EPILOGUE_WIDTHS = range(64, 513, 16)
