@@ -133,7 +133,8 @@ DENSE_TF32_MAX_WIDTH = 0
 
 MATMUL_MIN_SAVING = 4 << 20  # in bytes moved; less is within the error of `ops/axes.py`'s estimates
 
-# ranges
+# ranges. The plain network in `graphcast` takes 5.8 GiB instead of 10.1, and its kernels 64 ms. It
+# has not been timed beside a run without ranges. Halving them saves 0.2 GiB, at twice the launches.
 
 RANGE_BYTES = 192 << 20  # of the widest tensor of one range
 RANGE_THIN_SHARE = 1 / 8  # of that tensor's width; such an input is permuted whole
@@ -167,5 +168,5 @@ HALF_MULTIPLIES_A_SECOND = 300e12
 MULTIPLIES_A_SECOND = 30e12
 BUDGET_MIN_SHARE = 1e-3  # of the saved bytes; each smaller tensor would cost a launch for nothing
 # The least ratio between the estimated peaks of two budgets that differ at all. The estimate for
-# `processor` is within 0.08 GiB, or 3%, of what Inductor's code allocates.
+# `processor` is within 0.08 GiB, or 3%, of what Inductor's code allocates on a CPU.
 BUDGET_STEP = 1.04
