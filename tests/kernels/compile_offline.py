@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -26,6 +27,7 @@ from meshfuse.kernels.attention.tiles import Arithmetic
 from meshfuse.kernels.graph import last_writer, plan, ranges, segments, sort
 from meshfuse.kernels.matmul import activation_backward, epilogue, shared_input_linears, strided
 from meshfuse.kernels.norm import backward, forward
+from meshfuse.kernels.runtime.launch import has_gluon
 from meshfuse.ops.layer import MAX_DEPTH
 from meshfuse.passes import checks
 from meshfuse.passes.context import Settings
@@ -122,6 +124,17 @@ def launch_tma():
     epilogue.epilogue_matmul([edges], [square.T], edges, activation="silu", **saved)
     tall, odd = torch.empty(1 << 17, 512, dtype=torch.half), torch.empty(1 << 17, 227).half()
     epilogue.epilogue_matmul([tall], [square[:227]], odd, activation="gelu", bias=row)
+
+
+def launch_panel():
+    from meshfuse.kernels.matmul import panel
+
+    panel.multiprocessors = lambda device: 4  # one team; a CPU counts as one, which is too few
+    edges, square, row = (torch.empty(n, 512, dtype=torch.half) for n in (2000, 512, 1))
+    table, index = torch.empty(9, 512), torch.empty(2000, dtype=torch.int32)
+    run = partial(epilogue.epilogue_matmul, [edges], out=edges, activation="silu", side=edges)
+    run([square], bias=row, addends=[table] * 2, indices=[index] * 2)
+    run([square.T], saved=edges, column_sums=row[0])
 
 
 def launch_dense_layers():
@@ -280,3 +293,5 @@ if __name__ == "__main__":
     launch_plain_norm(torch.float32, ROWS, 10240)
     launch_plain_norm(torch.float32, ROWS, 4096, after_add=True)
     launch_plain_norm(torch.bfloat16, 4, 100_000, after_add=True)
+    if has_gluon():
+        launch_panel()

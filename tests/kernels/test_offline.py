@@ -2,7 +2,10 @@ import json
 from pathlib import Path
 
 import pytest
+import triton
 from support import run_python, slow
+
+from meshfuse.kernels.runtime.launch import GLUON_RELEASES
 
 # The most shared memory that one program may have, in KiB.
 SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -33,6 +36,11 @@ def test_kernels_compile_for(capability):
     kernels = [json.loads(line) for line in finished.stdout.splitlines()]
     assert {facts["kernel"] for facts in kernels} > WITH_ROWS | {"walk_kernel", "heads_kernel"}
     assert any(facts["kernel"] == "tma_matmul_kernel" for facts in kernels) == (capability == 90)
+    panels = [facts for facts in kernels if facts["kernel"] == "panel_matmul_kernel"]
+    assert len(panels) == 2 * (capability == 90 and triton.__version__.startswith(GLUON_RELEASES))
+    for facts in panels:
+        assert facts["instructions"] == ["st.global.v4", "wgmma."], facts
+        assert facts["shared"] <= 195 * 1024, facts  # any more would halve the L1 cache
     if capability == 90:
         _, blocks = (facts for facts in kernels if facts["kernel"] == "element_blocks")
         assert blocks["asserts"], blocks

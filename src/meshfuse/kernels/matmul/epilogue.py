@@ -20,7 +20,7 @@ from meshfuse.kernels.matmul.tiles import (
     load_rows,
     place_tile,
 )
-from meshfuse.kernels.runtime.launch import ceil_div, launch, multiprocessors
+from meshfuse.kernels.runtime.launch import ceil_div, has_gluon, launch, multiprocessors
 from meshfuse.kernels.runtime.replay import scratch
 from meshfuse.kernels.sum_partials import sum_partials
 
@@ -122,6 +122,13 @@ def epilogue_matmul(
     column_sums: Tensor | None = None,
 ) -> None:
     """Fill `out`, `side` and `column_sums`. The first addends are gathered, one for each index."""
+    if has_gluon():
+        from meshfuse.kernels.matmul import panel
+
+        if panel.takes(inputs, addends, out):
+            epilogue = (bias, addends, indices, activation, saved, side, column_sums)
+            panel.panel_matmul(inputs, weights, out, *epilogue)
+            return
     x, weight = inputs[0], weights[0]
     is_lone = len(inputs) == 1 and not addends
     if is_lone and tma.takes(x, weight, out, saved, side):

@@ -13,6 +13,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from meshfuse.kernels.runtime import replay
 from meshfuse.kernels.runtime.limits import MAX_PROGRAMS, interpreting
 
+GLUON_RELEASES = ("3.6.", "3.7.")  # of Triton, which renames parts of Gluon in each
+
 # triton.cdiv and triton.next_power_of_2 cost microseconds a call on the host.
 
 
@@ -40,6 +42,11 @@ def is_hopper() -> bool:
     the tensor cores and the small shared memory of sm_89. The interpreter runs Hopper's kernels.
     """
     return interpreting() or triton.runtime.driver.active.get_current_target().arch == 90
+
+
+def has_gluon() -> bool:
+    """Whether our Gluon kernel can run: it is Hopper's, and the interpreter has no Gluon."""
+    return triton.__version__.startswith(GLUON_RELEASES) and not interpreting() and is_hopper()
 
 
 def can_describe(matrix: torch.Tensor) -> bool:
@@ -106,7 +113,7 @@ def launch(
             f"most {MAX_PROGRAMS:,}: split them into parts"
         )
     if programs:
-        if any(isinstance(tensor, TensorDescriptor) for tensor in tensors):
+        if any(hasattr(tensor, "block_shape") for tensor in tensors):  # Triton's or Gluon's
             replay.bind_context()
         # The kernels are written for fused multiply-adds, which Triton 3.10 turns off by default.
         options.setdefault("enable_fp_fusion", True)
