@@ -35,7 +35,7 @@ CASES = {
 
 
 @pytest.fixture
-def launches(monkeypatch):
+def launches(monkeypatch, separate_layers):
     """Two teams take any number of rows. Lists the results that the kernel has filled."""
     from meshfuse.kernels.matmul import panel
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(not launch.is_hopper(), reason="needs a Hopper G
 
 
 @pytest.fixture
-def launches(monkeypatch):
+def launches(monkeypatch, separate_layers):
     """Each launch's saved matrix."""
     calls, run = [], tma.tma_matmul
     monkeypatch.setattr(tma, "MIN_MULTIPLIES", 0)
