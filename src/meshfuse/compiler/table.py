@@ -13,7 +13,7 @@ from meshfuse.passes.after_autograd.unread_outputs import drop_unread_outputs
 from meshfuse.passes.context import each_call
 from meshfuse.passes.fuse.affine import affine
 from meshfuse.passes.fuse.conditions import inline_condition
-from meshfuse.passes.fuse.dense_layers.rule import fuse_dense_layers
+from meshfuse.passes.fuse.dense_layers.rule import cut_gated_linear, fuse_dense_layers
 from meshfuse.passes.fuse.matmul import fold_into_matmul
 from meshfuse.passes.fuse.messages.rule import fuse_first_layer, fuse_messages
 from meshfuse.passes.fuse.norm import norm
@@ -96,6 +96,7 @@ PASSES = [
     Pass("fields", SIMPLIFY, each_call(keep_fields)),  # after `batch`, to widen one subgraph only
     Pass("split_linear", SIMPLIFY, trim_tables),
     Pass("split_linear", SIMPLIFY, each_call(move_slices)),
+    Pass("dense_layers", SIMPLIFY, each_call(cut_gated_linear)),  # while it is one linear
     Pass("split_linear", SIMPLIFY, each_call(split_linear)),
     Pass("attention", SIMPLIFY, fuse_attention),  # `affine` then sees what it reads
     Pass("dedupe", SIMPLIFY, merge_repeats),  # the last two rules repeat casts, slices and masks

@@ -294,6 +294,63 @@ def test_dropout_uses_one_mask_forward_and_backward():
     torch.testing.assert_close(x.grad, out, rtol=3e-3, atol=0)
 
 
+def _dropout_in_a_residual(x, w1, w2):
+    z = torch.cat([F.dropout(x, 0.3), x.sin()], -1)
+    return z + F.linear(F.linear(z, w1).tanh(), w2)
+
+
+DROPOUTS = {
+    "of_an_input": lambda x, w1, w2: F.linear(F.linear(F.dropout(x, 0.3), w1[:, :32]).tanh(), w2),
+    "in_a_residual": _dropout_in_a_residual,
+    "checkpointed": lambda x, w1, w2: checkpoint(
+        lambda x: F.linear(F.dropout(F.linear(x, w1[:, :32]).tanh(), 0.3), w2),
+        x,
+        use_reentrant=False,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", DROPOUTS)
+def test_dropout_draws_what_eager_draws(name):
+    def seeded(fn):
+        return lambda *given: (torch.manual_seed(1), fn(*given))[1]
+
+    fn, arguments, backend = DROPOUTS[name], [rows(32, 40), *half((32, 64), (64, 32))], Traced()
+    with torch._inductor.config.patch(fallback_random=True):
+        ours = evaluate(fn, arguments, lambda fn: seeded(torch.compile(fn, backend=backend)))
+    torch.testing.assert_close(ours, evaluate(fn, arguments, seeded), atol=0.02, rtol=0.01)
+    assert backend.applied["dense_layers"] == 1
+
+
+GATES = {
+    "chunk": lambda h: F.silu((halves := h.chunk(2, -1))[0]) * halves[1],
+    "split": lambda h: (halves := h.split(32, dim=1))[0].tanh() * halves[1].sigmoid(),
+    "slices": lambda h: h[:, 32:] * F.gelu(h[:, :32]),
+    "glu": F.glu,
+}
+
+
+@pytest.mark.parametrize("name", GATES)
+def test_a_linear_whose_halves_gate_each_other(name):
+    def fn(x, w1, b, w2):
+        return F.linear(GATES[name](x @ w1.T if name == "slices" else F.linear(x, w1, b)), w2)
+
+    backend = fused(fn, [rows(32, 40), *half((64, 32), (64,), (32, 32))])
+    assert not wide_on_edges(backend, 64, 40)
+
+
+def test_halves_that_are_interleaved_stay_one_linear():
+    def fn(x, w1, w2):
+        hidden = F.linear(x, w1)
+        return F.linear(hidden[:, ::2].tanh() * hidden[:, 1::2], w2)
+
+    assert wide_on_edges(fused(fn, [rows(32, 40), *half((64, 32), (32, 32))]), 64, 40)
+
+
+def test_a_long_narrow_mlp_is_several_programs():
+    fused(mlp(*[32] * 9).to(DEVICE, HALF), [rows(32, 40)], rules=2, context=torch.no_grad)
+
+
 def test_an_input_that_the_caller_overwrites_before_backward():
     block, (x, e, *edges) = Block(32).to(DEVICE, HALF), graph(edges=EDGES, dtype=HALF, grad=False)
 

@@ -13,6 +13,8 @@ WIDEST_BLOCK = 128
 SHARED_BYTES = 227 << 10  # that one program may have on Hopper
 # Of one kernel's weights. The rest is for backward's operands, and for the L1 cache.
 MAX_WEIGHT_BYTES = 160 << 10
+# Of one kernel. At width 32, Triton compiles a forward of 8 layers in 2.5 s, and one of 24 in 20.
+MAX_LAYERS = 6
 # Of a weight's gradient that a kernel sums in its registers: 64 for each of 256 threads.
 MAX_SUMMED_WEIGHT = 128 * 128
 # Backward computes a layer's result again from a kept one through this many layers and weights.

@@ -2,6 +2,7 @@
 
 | File     | Job                                                       |
 |----------|-----------------------------------------------------------|
+| `gates`  | Cutting a gated linear in two, before the other rules     |
 | `layers` | What a linear is to a row program                         |
 | `region` | Which calls one program replaces                          |
 | `record` | Running the region on one row, to get its program         |

@@ -23,7 +23,7 @@ from meshfuse.passes.fuse.messages.steps import (
     fits_a_kernel,
     reads_only_shape,
 )
-from meshfuse.rows.dense.stages import MAX_TRAINED_NORM, MAX_WEIGHT_BYTES
+from meshfuse.rows.dense.stages import MAX_LAYERS, MAX_TRAINED_NORM, MAX_WEIGHT_BYTES
 from meshfuse.rows.program import squeezed
 
 _LONGEST_WAY_IN = 3  # a layer may read the region through a concatenation and a cast
@@ -50,8 +50,9 @@ class Grower:
         self._steps: dict[Node, Step] = {first: layer}
 
     def _has_room_for(self, layer: Layer) -> bool:
-        taken = sum(step.bytes_on_chip for step in self._steps.values() if isinstance(step, Layer))
-        return layer.dtype == self._layer.dtype and taken + layer.bytes_on_chip <= MAX_WEIGHT_BYTES
+        layers = [layer, *(step for step in self._steps.values() if isinstance(step, Layer))]
+        fits = sum(each.bytes_on_chip for each in layers) <= MAX_WEIGHT_BYTES
+        return layer.dtype == self._layer.dtype and fits and len(layers) <= MAX_LAYERS
 
     def _step(self, node: Node, axis: int) -> Step | None:
         effects = self._effects
@@ -126,7 +127,10 @@ class Grower:
                 distances[reader] = min(distances.get(reader, distance + 1), distance + 1)
 
     def _is_read_outside(self, node: Node, steps: dict[Node, Step]) -> bool:
+        """A concatenation that a layer skips is still built if another step loads it."""
+        loaded = {each for step in steps.values() for each in (*step.rows, *step.parameters)}
         skipped = {each for step in steps.values() for each in step.between}
+        skipped -= loaded - steps.keys()
         return any(
             self._is_read_outside(reader, steps) if reader in skipped else reader not in steps
             for reader in _readers(node)

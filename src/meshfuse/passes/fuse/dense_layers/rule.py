@@ -20,6 +20,7 @@ from meshfuse.ops.dense_layers import dense_layers
 from meshfuse.passes import profit
 from meshfuse.passes.checks import require_kernels, require_known_sizes
 from meshfuse.passes.context import Context
+from meshfuse.passes.fuse.dense_layers.gates import cut_in_two, is_gated
 from meshfuse.passes.fuse.dense_layers.layers import Layer, as_layer
 from meshfuse.passes.fuse.dense_layers.record import record
 from meshfuse.passes.fuse.dense_layers.region import Grower, is_narrow
@@ -39,19 +40,33 @@ def _widest(dtype: torch.dtype, context: Context) -> int:
     return profit.DENSE_TF32_MAX_WIDTH if dtype == torch.float32 else profit.DENSE_MAX_WIDTH
 
 
-def _can_start(node: Node, layer: Layer, context: Context) -> bool:
-    """Other layers are left to the later rules, which say what they do with them."""
+def _can_start(node: Node, layer: Layer, context: Context, parts: int = 1) -> bool:
+    """Whether the layer can, or each of so many equal parts of it.
+
+    Other layers are left to the later rules, which say what they do with them.
+    """
     device, most = tensor(node).device, _widest(layer.dtype, context)
     if why_no_kernels(device, layer.dtype) or not multiplies_from_shared_memory(device):
         return False
     if RETRACED in node.meta:  # a written-out gradient reads every hidden layer
         return False
-    if not layer.products or any(1 in shape for shape in layer.shapes):
+    if not layer.products or any(1 in (n // parts, k) for n, k in layer.shapes):
         return False
-    if not all(is_narrow(row, layer.axis, most) for row in (node, *layer.rows)):
+    if not is_narrow(node, layer.axis, parts * most):
+        return False
+    if not all(is_narrow(row, layer.axis, most) for row in layer.rows):
         return False
     is_thin = as_step(node, layer.axis, context.editor.effects) is not None  # it is for `messages`
-    return not is_thin and layer.bytes_on_chip <= MAX_WEIGHT_BYTES
+    return not is_thin and layer.bytes_on_chip <= parts * MAX_WEIGHT_BYTES
+
+
+def cut_gated_linear(node: Node, context: Context) -> None:
+    """What this makes possible is reported by `fuse_dense_layers`."""
+    editor = context.editor
+    layer = as_layer(node, editor.effects) if is_gated(node, editor) else None
+    if layer and _can_start(node, layer, context, parts=2):
+        context.require_large(node, 2 * profit.DENSE_MIN_BYTES)
+        cut_in_two(node, editor)
 
 
 def _saves_a_pass(region: Region) -> bool:

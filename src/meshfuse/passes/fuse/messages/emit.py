@@ -88,8 +88,8 @@ class Emitter:
 
     def dropout_mask(self, dropout: Node) -> Node:
         """Drawn where and as the program draws it, but on ones in place of the values."""
-        editor, source = self._editor, Call(dropout, "dropout", False).first
-        ones = editor.emit(dropout, operator.add, self._stand_in(source), 1)
+        editor = self._editor
+        ones = editor.emit(dropout, operator.add, self._stand_in(dropout), 1)
         drawn = editor.emit(
             dropout, F.dropout, ones, dropout_chance(dropout), True, like=tensor(ones)
         )
