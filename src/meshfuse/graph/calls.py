@@ -32,7 +32,7 @@ _PYTHON_FUNCTIONS = frozenset(
     [getattr(F, name) for name in "relu silu elu leaky_relu mish sigmoid tanh softmax".split()]
     + [getattr(F, name) for name in "relu6 selu celu hardtanh hardswish hardsigmoid".split()]
     + [F.log_softmax, F.layer_norm, F.rms_norm, F.group_norm, F.dropout, F.pad]
-    + [F.embedding, F.embedding_bag, F.normalize, F.glu]
+    + [F.embedding, F.embedding_bag, F.normalize, F.glu, F.softsign, F.tanhshrink]
     + [torch.einsum, torch.split, torch.norm]
 )
 

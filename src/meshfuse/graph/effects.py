@@ -41,7 +41,7 @@ _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _PURE = frozenset(
     """
     getitem getattr tensor size float double half bfloat16 long int bool type cpu normalize
-    get_csr get_csc
+    get_csr get_csc softsign tanhshrink
     """.split()
 )
 _CHECKS = re.compile(r"_check|_assert|sym_constrain_range|_log_api_usage")

@@ -21,7 +21,7 @@ EXPANSIONS = ("expand", "broadcast_to")
 _ELEMENTWISE = frozenset(
     "to _to_copy float double half bfloat16 long int bool contiguous clone detach where maximum "
     "minimum rsub multiply divide subtract square absolute clip silu gelu relu softplus zeros_like "
-    "ones_like full_like leaky_relu hardswish log_sigmoid floor_divide".split()
+    "ones_like full_like leaky_relu hardswish log_sigmoid floor_divide softsign tanhshrink".split()
 )
 # The position of the argument that names the axes.
 _REDUCTIONS = dict.fromkeys("sum mean amax amin prod logsumexp all any var std".split(), 1)

@@ -121,6 +121,8 @@ ACTIVATIONS = {
     "elu_near_zero": lambda x: F.elu(x / 1024) * 1024,
     "tanh": torch.tanh,
     "mish": F.mish,
+    "softsign": F.softsign,
+    "tanhshrink": F.tanhshrink,
     "softmax": lambda x: x.softmax(-1),
     "rms_norm": lambda x: F.rms_norm(x, x.shape[-1:], eps=1e-3),
     "of_zero": lambda x: (x * x + 0.1).log() / (x * x + 0.5).sqrt(),
@@ -134,6 +136,19 @@ def test_any_activation(name):
 
     backend = fused(fn, [rows(20), *half((40, 20), (40,), (9, 40))])
     assert not backend.calls("mm")
+
+
+@pytest.mark.parametrize(
+    ("batch", "slopes", "is_taken"),
+    [((), 1, True), ((), 32, True), ((2,), 1, True), ((2,), 32, False)],
+)
+def test_learnt_slopes(batch, slopes, is_taken):
+    def fn(x, w1, slopes, w2):
+        return F.linear(F.prelu(F.linear(x, w1), slopes), w2)
+
+    x = rand(*batch, 32, 32, dtype=HALF)
+    backend = check(fn, [x, *half((32, 32), (slopes,), (32, 32))])
+    assert ("dense_layers" in backend.applied) == is_taken
 
 
 def test_padding_does_not_reach_the_next_layer():

@@ -148,6 +148,9 @@ def _can_be_recorded(node: Node, step: Step) -> bool:
 def _operand_axes(call: Call, axis: int, effects: Effects) -> dict[Node, int | None] | None:
     """Where each tensor operand has the rows. None unless the batch's members stay apart too."""
     operands = operands_of(call)
+    if call.name == "prelu":  # its slopes go along the second axis, unless there is only one
+        x, slopes = call.first, call.argument(1, "weight")
+        return {x: axis, slopes: None} if axis == 0 or is_one(tensor(slopes).numel()) else None
     if (axes := operand_axes(call, operands, axis, effects)) is None:
         return None
     # Each batch axis of an operand has to reach the result: `x[1]` and `x.sum(0)` drop one.
