@@ -31,6 +31,7 @@ def fused_activations(backend):
         (lambda x: x / 2 * (1 + (x * SLOPE * (1 + 0.044715 * x * x)).tanh()), "gelu_tanh"),
     ],
 )
+@pytest.mark.usefixtures("separate_layers")
 def test_spellings(activation, name):
     assert fused_activations(through(activation, torch.float16)) == [name]
 
@@ -56,6 +57,7 @@ def test_a_constant_that_is_a_variable_under_dynamic_shapes():
     torch.testing.assert_close(compiled(x), model(x))
 
 
+@pytest.mark.usefixtures("separate_layers")
 def test_constants_that_were_rounded_to_the_dtype():
     def gelu(x):
         return x * (torch.erf(x / 1.4140625) + 1) * 0.5

@@ -25,7 +25,7 @@ def test_a_tensor_reshaped_in_place_is_left_alone():
         second = F.linear(rows.detach(), w.detach())
         return first, second.t_().relu()
 
-    assert check(fn, arguments()).applied["affine"] == 1
+    assert check(fn, arguments()).applied["messages"] == 1
 
 
 def with_dual(x, i, w):
@@ -47,7 +47,7 @@ def test_the_rules_leave_only_a_transformed_region_alone(region):
         return layer(region(layer(x, i, w), i, w), i, w)
 
     backend = check(fn, arguments())
-    assert backend.applied["affine"] == 2
+    assert backend.applied["messages"] == 2
     assert "torch.func" in backend.reasons("any")
 
 
@@ -179,7 +179,7 @@ def test_other_kinds_of_checkpointing(kind):
     eager = (lambda *given: layer(*given).sin()) if kind == "nested" else layer
     backend = Traced()
     assert_same(eager, arguments(), lambda _: torch.compile(wrapped, backend=backend))
-    assert backend.applied["affine"] == 1
+    assert backend.applied["messages"] == 1
 
 
 def test_an_inactive_dropout_that_is_written_and_returned():

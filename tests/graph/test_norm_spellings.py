@@ -179,6 +179,7 @@ def blocks(x, w, v, scale, *, before):
 
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize("before", [False, True])
+@pytest.mark.usefixtures("separate_layers")
 def test_the_add_before_a_norm_is_taken_in_unforced(before, autocast):
     operands = rand(2, EDGES, WIDTH), weight(WIDTH, WIDTH), weight(WIDTH, WIDTH), rand(WIDTH)
     backend = check(
