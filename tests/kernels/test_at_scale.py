@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Traced, check, error, evaluate, graph, index
+from support import FORCE, Traced, check, error, evaluate, graph, index
 from support.networks import Network
 
 from meshfuse.ops import segment_sum
@@ -36,7 +36,8 @@ def test_wide_networks_are_accurate_and_repeat_their_bits(dtype, width, style):
         Network(2, dtype, width=width, hidden=width, **style),
         lopsided(width, dtype),
     )
-    assert check(network, arguments).applied["affine"] == 4
+    applied = check(network, arguments).applied
+    assert applied.get("affine", 0) + applied.get("dense_layers", 0) >= 4
     backend = Traced()
     runs = [
         evaluate(network, arguments, lambda fn: torch.compile(fn, backend=backend)) for _ in "ab"
@@ -73,17 +74,18 @@ def test_more_than_two_billion_elements():
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_a_weight_that_spans_two_billion_elements(transposed):
+@pytest.mark.parametrize("disabled", [[], ["dense_layers"]], ids=["on chip", "streamed"])
+def test_a_weight_that_spans_two_billion_elements(transposed, disabled):
     memory = torch.empty(40 << 26, device="cuda", dtype=torch.half)
     strides = (1, 1 << 26) if transposed else (1 << 26, 1)
     w, v = (memory.as_strided((40, 40), strides, start).normal_() for start in (0, 64))
-    x, backend = torch.randn(2, 40).to(w), Traced()
+    x, backend = torch.randn(2, 40).to(w), Traced(FORCE | {"meshfuse.disable": disabled})
 
     def fn(x, w, v):
         return F.linear(x, w), F.linear(x, v), F.linear(-x, w).relu()
 
     ours = torch.compile(fn, backend=backend)(x, w, v)
-    assert backend.applied == {"affine": 2}
+    assert sum(backend.applied.values()) == 2
     assert max(map(error, ours, fn(x.double(), w.double(), v.double()))) < 1e-3
 
 

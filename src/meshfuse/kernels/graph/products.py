@@ -42,7 +42,8 @@ def load_weight(
     if DTYPE.is_fp32():
         k = tl.reshape(_for_tf32(k[None, :]), k.shape)
     inside = (k < DOWN[2])[:, None] & (n < ACROSS[2])[None, :]
-    block = tl.load(weight + k[:, None] * DOWN[3] + n[None, :] * ACROSS[3], inside, other=0)
+    offsets = k[:, None].to(tl.int64) * DOWN[3] + n[None, :].to(tl.int64) * ACROSS[3]
+    block = tl.load(weight + offsets, inside, other=0)
     return as_operand(block, DTYPE)
 
 

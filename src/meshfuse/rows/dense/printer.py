@@ -6,11 +6,11 @@ number for each row. A block is printed when it is first needed, so few are aliv
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
-from meshfuse.rows.dense.stages import WIDEST_BLOCK, Block, Stage, block_of_wide_rows, blocks
+from meshfuse.rows.dense.stages import WIDEST_BLOCK, Block, Stage, blocks_in
 from meshfuse.rows.printer import NEUTRAL, print_number, print_pointwise, print_tuple
 from meshfuse.rows.program import FEATURE_REDUCTIONS, Output, Value
 
@@ -48,7 +48,7 @@ class _Printer:
     def __init__(self, stage: Stage, layouts: Sequence[Layout], is_batched: bool) -> None:
         self._stage, self._values, self._layouts = stage, stage.values, layouts
         self._is_batched, self._dtype = is_batched, f"tl.{stage.dtype}"
-        self._blocks = partial(blocks, of_wide=block_of_wide_rows(stage))
+        self._blocks = cache(partial(blocks_in, stage))
         self._names: dict[str, str] = {}
         self._lines: list[str] = []
         self._known: dict[tuple[int, Block], str] = {}

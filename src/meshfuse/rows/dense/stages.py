@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -50,21 +51,38 @@ def padded(width: int) -> int:
     return -(-width // GRAIN) * GRAIN
 
 
-def blocks(width: int, of_wide: int = WIDEST_BLOCK) -> list[Block]:
-    """A tile's sides are powers of two, so 96 columns are a block of 64 and one of 32.
-
-    A row that is wider than any block is cut into blocks of at most `of_wide`.
-    """
-    found, first, most = [], 0, of_wide if width > WIDEST_BLOCK else WIDEST_BLOCK
+def blocks(width: int, most: int = WIDEST_BLOCK) -> list[Block]:
+    """A tile's sides are powers of two, so 96 columns are a block of 64 and one of 32."""
+    found, first = [], 0
     while left := padded(width) - first:
         found.append(Block(first, size := min(1 << left.bit_length() - 1, most)))
         first += size
     return found
 
 
-def block_of_wide_rows(stage: Stage) -> int:
-    """Narrower blocks take fewer registers, which matters most beside a weight's gradient."""
-    return GRAIN if any(value.op == "outer" for value in stage.values) else 2 * GRAIN
+def blocks_in(stage: Stage, width: int) -> list[Block]:
+    """Narrower blocks take fewer registers. Wide rows need them, and so do several layers side by
+    side, as in a gate."""
+    values, depths = stage.values, list[int]()  # how many layers lead to each value
+    for value in values:
+        depths.append(max((depths[at] for at in value.operands), default=0) + (value.op == "dense"))
+    has_outer = any(value.op == "outer" for value in values)
+    if width > WIDEST_BLOCK:
+        return blocks(width, GRAIN if has_outer else 2 * GRAIN)
+    # The terms of one layer share an accumulator, so this counts the layers' rounded results.
+    results = {
+        at for at, value in enumerate(values) if value.op == "round" and _is_result(values, at)
+    }
+    abreast = max(Counter(depths[at] for at in results).values(), default=1)
+    return blocks(width, WIDEST_BLOCK if has_outer else max(WIDEST_BLOCK >> abreast - 1, GRAIN))
+
+
+def _is_result(values: Sequence[Value], at: int) -> bool:
+    """Whether a value is a matmul with at most some addends."""
+    is_sum = values[at].op in ("add", "round")
+    return values[at].op == "dense" or (
+        is_sum and any(_is_result(values, k) for k in values[at].operands)
+    )
 
 
 def weight_bytes(width: int, depth: int, dtype: str) -> int:
