@@ -184,6 +184,14 @@ EXAMPLES = {
         "messages",
         lambda: (*[rand(NODES, 2, 16) for _ in "qkv"], index(), index()),
     ),
+    "edge_update": (
+        "dense_layers",
+        lambda: (
+            *(rand(rows, WIDTH).half() for rows in (EDGES, NODES)),
+            *(index() for _ in range(2)),
+            *(weight(WIDTH, k * WIDTH).half() for k in (3, 1)),
+        ),
+    ),
     "mlp": ("affine", lambda: (*features(1), *squares(1), rand(WIDTH), *squares(1))),
     "query_key_value": ("affine", lambda: features(1) + squares(3)),
     "update": ("norm", lambda: (*features(2), rand(NODES, WIDTH), index())),

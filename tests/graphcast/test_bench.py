@@ -52,6 +52,7 @@ def test_a_rank_of_four_holds_less():
     )
 
 
+@pytest.mark.usefixtures("separate_layers")  # as its real width of 512 is
 def test_the_plain_network_is_fused_throughout():
     grid_nodes, mesh_nodes, graphs = globe(1, 30)
     network = Weather(mesh_nodes, graphs, 21, 5, 16, 2).half()

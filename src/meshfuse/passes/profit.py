@@ -122,8 +122,8 @@ FOLD_MIN_WIDENING = 2
 FOLD_MAX_HEAD = 256
 
 # dense_layers. On 1.2 million edges of width 128, MeshGraphNet's edge update takes 0.77 ms forward
-# and 2.0 backward. An earlier schedule lost at width 192 and in TF32, where it spilled registers.
-# The present one spills few there, but has not been timed.
+# and 2.0 backward. Wider rows and TF32 leave a thread hardly any registers, and a
+# kernel that spills takes several times as long. They have not been shown to pay.
 
 DENSE_MIN_BYTES = 4 << 20  # without a plan, it takes fewer launches than what it replaces
 DENSE_MAX_WIDTH = 128
