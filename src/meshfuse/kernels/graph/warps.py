@@ -49,37 +49,6 @@ def _write(buffer: tl.tensor, place: tl.tensor, value: tl.tensor, mask: tl.tenso
 
 
 @triton.jit
-def _load(pointer: tl.tensor, STAYS: tl.constexpr = False) -> tl.tensor:
-    """From a tensor that the kernel does not write. What STAYS is the last to leave the cache.
-
-    For each `tl.load` and `tl.store`, Triton walks the whole kernel in search of a layout. That
-    takes it over a minute for a reacting mixture, and there is only one layout to find.
-    """
-    bits: tl.constexpr = pointer.dtype.element_ty.primitive_bitwidth
-    if bits < 32:
-        value = tl.load(pointer)
-    else:
-        hint: tl.constexpr = ".L1::evict_last" if STAYS else ""
-        text: tl.constexpr = f"ld.global.nc{hint}.b{bits} $0, [$1];"
-        registers: tl.constexpr = "=l,l" if bits == 64 else "=r,l"
-        given = (pointer.to(tl.int64),)
-        value = tl.inline_asm_elementwise(
-            text, registers, given, pointer.dtype.element_ty, False, 1
-        )
-    return value
-
-
-@triton.jit
-def _store(pointer: tl.tensor, value: tl.tensor, mask: tl.tensor) -> None:
-    kind: tl.constexpr = pointer.dtype.element_ty
-    bits: tl.constexpr = kind.primitive_bitwidth
-    text: tl.constexpr = f"@$3 st.global.b{bits} [$1], $2;"
-    registers: tl.constexpr = "=r,l,l,b" if bits == 64 else "=r,l,r,b"
-    given = pointer.to(tl.int64), value.to(kind), mask
-    tl.inline_asm_elementwise(text, registers, given, tl.int32, False, 1)
-
-
-@triton.jit
 def _multiply_add(upper: tl.tensor, lower: tl.tensor, entry: tl.tensor, totals: tl.tuple) -> Any:
     """`totals + rows @ matrix` on the tensor cores, for 16 rows, a depth of 4, and 8 targets.
 
@@ -121,8 +90,6 @@ PARTS: dict[str, Any] = {
     "shared_buffer": _shared_buffer,
     "read": _read,
     "write": _write,
-    "load": _load,
-    "store": _store,
     "multiply_add": _multiply_add,
 }
 if interpreting():
@@ -131,7 +98,5 @@ if interpreting():
         "shared_buffer": lambda size: np.full(size, np.nan),  # so that reading too early shows
         "read": lambda buffer, place: _tile(buffer[np.broadcast_to(place.handle.data, 32)]),
         "write": _interpreted_write,
-        "load": lambda pointer, stays=False: tl.load(pointer),
-        "store": lambda pointer, value, mask: tl.store(pointer, value, mask),
         "multiply_add": _interpreted_multiply_add,
     }

@@ -49,15 +49,15 @@ class _Printer:
         if place.result is None:
             return f"write(buffer, {self._in_buffer(place, row, column)}, {value}, {mask})"
         offset = f"{row} * {place.step} + {column} * {place.stride}"
-        return f"store(results[{place.result}] + ({offset}) + {place.start}, {value}, {mask})"
+        return f"tl.store(results[{place.result}] + ({offset}) + {place.start}, {value}, {mask})"
 
     def _load(self, slot: int, offset: int) -> str:
         """The offset's constant is added last, so that a tensor's fields share one address."""
         op, _, operands, detail = self._block.values[offset]
         if op != "index" or detail[0] <= 0:
-            return f"load(operands[{slot}] + v{offset})"
+            return f"tl.load(operands[{slot}] + v{offset})"
         terms = (f"v{at} * {factor}" for at, factor in zip(operands, detail[1], strict=True))
-        return f"load(operands[{slot}] + ({' + '.join(terms) or 0}) + {detail[0]})"
+        return f"tl.load(operands[{slot}] + ({' + '.join(terms) or 0}) + {detail[0]})"
 
     def _expression(self, at: int, loads: Mapping[int, Place]) -> str:
         op, _, operands, detail = self._block.values[at]
@@ -125,7 +125,7 @@ class _Printer:
             yield f"part{half} = {kept if is_partial else part}"
         for j in range(tiles.width):
             entries = f"matrix + ({step} * {tiles.width * LANES} + {j * LANES})"
-            yield f"entry = load({entries}, True)"
+            yield f"entry = tl.load({entries}, eviction_policy='evict_last')"
             for i in range(tiles.height):
                 yield f"sum{i}_{j} = multiply_add(part{2 * i}, part{2 * i + 1}, entry, sum{i}_{j})"
 
@@ -167,7 +167,7 @@ class _Printer:
                     start += self._schedule.regions[place.region] * tile.elements
                     yield f"write(buffer, first + {start}, {value}, {mask})"
                 else:
-                    yield f"store(results[{place.result}] + first + {start}, {value}, {mask})"
+                    yield f"tl.store(results[{place.result}] + first + {start}, {value}, {mask})"
 
     def steps(self) -> Iterator[list[str] | None]:
         """The lines of each phase and product, with None where all warps have to meet."""
