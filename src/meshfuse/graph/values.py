@@ -125,3 +125,8 @@ def is_row_major(value: Tensor) -> bool:
             return False
         expected = expected * (1 if hint(size) == 0 else size)
     return True
+
+
+def row_width(node: Node) -> int:
+    """The length of its last axis, or 0 if that depends on the data."""
+    return elements(tensor(node).shape[-1:]) or 0

@@ -19,6 +19,7 @@ from meshfuse.ops.matrices import as_table
 from meshfuse.ops.plan import Plan
 from meshfuse.ops.registration import fused_operator, kernel_operator, without_autocast
 from meshfuse.ops.segments import sum_segments
+from meshfuse.ops.slots import restore_slots, save_slots
 from meshfuse.rows.dense.schedule import Ending, Phase, read_phase
 from meshfuse.rows.dense.stages import read_stage
 from meshfuse.rows.schedule import as_tuples
@@ -122,8 +123,6 @@ def _run(phase: Phase, slots: dict[int, Tensor], plans: list[Plan], sizes: _Size
 
 
 class _DenseLayers(torch.autograd.Function):
-    """Slots number the operands, then the results' gradients, then what the stages write."""
-
     @staticmethod
     def forward(ctx: Any, recipe: Recipe, sizes: _Sizes, *flat: Tensor) -> Any:
         count = len(recipe.features)
@@ -131,9 +130,7 @@ class _DenseLayers(torch.autograd.Function):
         ended = _run(recipe.forward, slots, Plan.each(plans), sizes)
         results = [t.to(getattr(torch, name)) for t, name in zip(ended, recipe.dtypes, strict=True)]
         ctx.recipe, ctx.sizes = recipe, sizes
-        ctx.saved_slots = sorted(recipe.backward.reads & slots.keys())
-        ctx.operands = [(operand.shape, operand.dtype) for operand in flat[:count]]
-        ctx.save_for_backward(*plans, *(slots[slot] for slot in ctx.saved_slots))
+        save_slots(ctx, flat[:count], plans, slots, recipe.backward.reads)
         fixed = (result for at, result in enumerate(results) if at not in recipe.differentiable)
         ctx.mark_non_differentiable(*fixed)
         return tuple(results)
@@ -142,14 +139,12 @@ class _DenseLayers(torch.autograd.Function):
     @once_differentiable
     @without_autocast
     def backward(ctx: Any, *grads: Tensor) -> Any:  # type: ignore[override]
-        recipe, saved, count = ctx.recipe, ctx.saved_tensors, 3 * len(ctx.sizes.segments)
-        plans, first = Plan.each(saved[:count]), len(ctx.operands)
-        slots = dict(zip(ctx.saved_slots, saved[count:], strict=True))
-        slots |= dict(enumerate(grads, first))
+        recipe, first = ctx.recipe, len(ctx.operands)
+        plans, slots = restore_slots(ctx, grads)
         for at, index in recipe.means:
             counts = plans[index].counts(ctx.sizes.segments[index])
             slots[first + at] = (grads[at].float() / counts).to(grads[at].dtype)
-        found: list[Tensor | None] = [None] * (first + count)
+        found: list[Tensor | None] = [None] * (first + 3 * len(plans))
         ended = _run(recipe.backward, slots, plans, ctx.sizes)
         for at, grad in zip(recipe.gradients, ended, strict=True):
             shape, dtype = ctx.operands[at]

@@ -19,6 +19,7 @@ from meshfuse.ops.heads import expand_heads, project_heads
 from meshfuse.ops.matrices import as_table
 from meshfuse.ops.plan import Plan
 from meshfuse.ops.registration import fused_operator, kernel_operator, without_autocast
+from meshfuse.ops.slots import restore_slots, save_slots
 from meshfuse.rows.schedule import Launch, Schedule, as_tuples, read_schedule, read_stage
 
 
@@ -102,17 +103,14 @@ def _run(
 
 
 class _Messages(torch.autograd.Function):
-    """Slots number the operands, then the results' gradients, then what the stages write."""
-
     @staticmethod
     def forward(ctx: Any, recipe: Recipe, sizes: _Sizes, *flat: Tensor) -> Any:
         count = len(flat) - 3 * len(sizes.segments)
         slots, plans = dict(enumerate(flat[:count])), flat[count:]
         _run(recipe.schedule.forward, slots, Plan.each(plans), sizes)
         read = {slot for launch in recipe.schedule.backward for slot in launch.operands}
-        ctx.recipe, ctx.sizes, ctx.saved_slots = recipe, sizes, sorted(read & slots.keys())
-        ctx.operands = [(operand.shape, operand.dtype) for operand in flat[:count]]
-        ctx.save_for_backward(*plans, *(slots[slot] for slot in ctx.saved_slots))
+        ctx.recipe, ctx.sizes = recipe, sizes
+        save_slots(ctx, flat[:count], plans, slots, read)
         results = [slots[slot] for slot in recipe.schedule.results]
         fixed = (result for at, result in enumerate(results) if at not in recipe.differentiable)
         ctx.mark_non_differentiable(*fixed)
@@ -122,11 +120,9 @@ class _Messages(torch.autograd.Function):
     @once_differentiable
     @without_autocast
     def backward(ctx: Any, *grads: Tensor) -> Any:  # type: ignore[override]
-        recipe, saved, count = ctx.recipe, ctx.saved_tensors, 3 * len(ctx.sizes.segments)
-        slots = dict(zip(ctx.saved_slots, saved[count:], strict=True))
-        slots |= dict(enumerate(grads, len(ctx.operands)))
-        _run(recipe.schedule.backward, slots, Plan.each(saved[:count]), ctx.sizes)
-        found: list[Tensor | None] = [None] * (len(ctx.operands) + count)
+        recipe, (plans, slots) = ctx.recipe, restore_slots(ctx, grads)
+        _run(recipe.schedule.backward, slots, plans, ctx.sizes)
+        found: list[Tensor | None] = [None] * (len(ctx.operands) + 3 * len(plans))
         for at, slot in zip(recipe.gradients, recipe.schedule.gradients, strict=True):
             shape, dtype = ctx.operands[at]
             found[at] = slots[slot].sum_to_size(shape).to(dtype)  # over a batch that shared it

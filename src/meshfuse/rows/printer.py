@@ -51,6 +51,15 @@ def print_pointwise(op: str, names: Sequence[str], is_precise: bool) -> str:
     return f"{'tl.' * (op in _TRITONS)}{op}({', '.join(arguments)})"
 
 
+def print_functions(parameters: dict[str, str], bodies: dict[str, list[str]]) -> str:
+    """Triton functions, from the parameters and the lines of each name."""
+    return "\n\n".join(
+        f"@triton.jit\ndef {name}({parameters[name]}):\n"
+        + "".join(f"    {line}\n" for line in lines)
+        for name, lines in bodies.items()
+    )
+
+
 def print_tuple(items: Sequence[str], last: str = "0") -> str:
     """With one more item, since Triton cannot pass an empty tuple around."""
     return f"({', '.join([*items, last])},)"
@@ -242,8 +251,4 @@ class _Printer:
 def print_stage(stage: Stage, strides: Sequence[int], accumulator: str = "float32") -> str:
     """`strides` are the operands' row strides, which are compiled in."""
     printer = _Printer(stage, strides, accumulator)
-    return "\n\n".join(
-        f"@triton.jit\ndef {name}({parameters}):\n"
-        + "".join(f"    {line}\n" for line in getattr(printer, name)())
-        for name, parameters in FUNCTIONS.items()
-    )
+    return print_functions(FUNCTIONS, {name: getattr(printer, name)() for name in FUNCTIONS})

@@ -20,6 +20,8 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple
 
+import torch
+
 Shape = tuple[int, ...]
 # The row that an edge reads: its own, the only one, or the one that the numbered index names.
 Source = Literal["edge", "parameter"] | int
@@ -68,6 +70,11 @@ class Output(NamedTuple):
     value: int
     kind: Literal["segments", "edges", "total"]
     dtype: str
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    """As a program's text spells it."""
+    return str(dtype).removeprefix("torch.")
 
 
 def padded(shape: Shape) -> Shape:

@@ -70,7 +70,7 @@ def exp(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def expm1(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
-    """The fast form is right to 1e-5, in a third of the instructions. So are the next three."""
+    """The fast form takes a short series near zero, where subtracting one would lose digits."""
     if PRECISE or x.dtype == tl.float64:
         y = libdevice.expm1(x)
     else:

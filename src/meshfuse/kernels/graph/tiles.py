@@ -21,6 +21,7 @@ from meshfuse.kernels.runtime.replay import scratch
 from meshfuse.kernels.sum_partials import sum_partials
 from meshfuse.rows.dense.printer import FUNCTIONS, Layout, print_stage, vector_size
 from meshfuse.rows.dense.stages import choose_tile, read_stage
+from meshfuse.rows.program import dtype_name
 
 
 @triton.jit
@@ -130,7 +131,7 @@ def _functions(text: str, layouts: tuple[Layout, ...], is_batched: bool) -> tupl
 
 
 def _layout(operand: Tensor) -> Layout:
-    dtype, (batch, rows, width) = str(operand.dtype).removeprefix("torch."), operand.shape
+    dtype, (batch, rows, width) = dtype_name(operand.dtype), operand.shape
     between, stride, step = operand.stride()
     between, stride = between * (batch > 1), stride * (rows > 1)
     vector = vector_size(dtype, operand.data_ptr() // operand.itemsize, between, stride, width)

@@ -31,6 +31,7 @@ from meshfuse.passes import profit
 from meshfuse.passes.after_autograd.edits import VIEWS, calls
 from meshfuse.passes.budget.timeline import size_in_bytes
 from meshfuse.passes.context import TracedContext
+from meshfuse.rows.program import dtype_name
 
 aten = torch.ops.aten
 
@@ -149,10 +150,6 @@ def _row_bytes(node: Node) -> int:
     return value.itemsize * (likely_elements(node, slice(-1, None)) if value.ndim > 1 else 1)
 
 
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def _program(
     total: _Sum, run: dict[Node, _Operands], inputs: _Operands, range_rows: int
 ) -> Program:
@@ -166,7 +163,7 @@ def _program(
         if isinstance(argument, Node):
             is_shared = argument in operands.shared
             return {"value": shared[argument] if is_shared else rows[_source(argument)]}
-        return {"dtype": _name(argument)} if isinstance(argument, torch.dtype) else argument
+        return {"dtype": dtype_name(argument)} if isinstance(argument, torch.dtype) else argument
 
     last_reader = {_source(node): call for call, operands in run.items() for node in operands.rows}
     for call, operands in list(run.items())[:-1]:
@@ -178,7 +175,7 @@ def _program(
         count += 1 if is_tensor(call) else len(example(call))
     sums, mean = tensor(total.result), arguments_of(total.call)["mean"]
     summed = written(total.summed, total.operands)
-    return Program(steps, summed, mean, int(sums.shape[-1]), _name(sums.dtype), range_rows)
+    return Program(steps, summed, mean, int(sums.shape[-1]), dtype_name(sums.dtype), range_rows)
 
 
 def _sum_in_ranges(total: _Sum) -> bool:

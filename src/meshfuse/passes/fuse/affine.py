@@ -30,7 +30,7 @@ from meshfuse.graph.recognise.spellings import (
     as_shift,
     uncast,
 )
-from meshfuse.graph.values import elements, is_one, same_shape, same_size, tensor
+from meshfuse.graph.values import is_one, row_width, same_shape, same_size, tensor
 from meshfuse.ops.alignment import aligned
 from meshfuse.ops.cublas import has_epilogue_for
 from meshfuse.ops.layer import judged_width, kernel_wins
@@ -165,16 +165,14 @@ def _next_layer(layer: _Layer, effects: Effects) -> _Layer | None:
     return following if effects.same_mode(layer.result, following.result) else None
 
 
-def _width(node: Node) -> int:
-    return elements(tensor(node).shape[-1:]) or 0
-
-
 def _pieces(linear: Linear, effects: Effects) -> list[Node]:
     """What `linear` multiplies: the pieces of a concatenation, if the kernel can take them."""
     pieces, axis = as_concatenation(linear.x, effects) or ([], 0)
     if pieces and axis == tensor(linear.x).ndim - 1 and len(linear.x.users) == 1:
         result = linear.node
-        if kernel_wins([_width(piece) for piece in pieces], _width(result), tensor(result).dtype):
+        if kernel_wins(
+            [row_width(piece) for piece in pieces], row_width(result), tensor(result).dtype
+        ):
             return pieces
     return [linear.x]
 
@@ -201,7 +199,7 @@ def _first_layer(node: Node, effects: Effects) -> _Layer | None:
     layer = _layer_around(node, effects, bias_only=True)
     if linear is None or [term.node for term in layer.linears] != [node]:
         return None
-    is_odd = judged_width(_width(node), tensor(node).dtype) != _width(node)
+    is_odd = judged_width(row_width(node), tensor(node).dtype) != row_width(node)
     has_bias = layer.result is not node
     if has_bias and _meets_a_norm(layer.result, effects):
         return layer
@@ -213,7 +211,7 @@ def _require_gain(layers: list[_Layer], depths: list[int], context: Context) -> 
     if first.gathers:
         context.require_large(first.result, profit.MIN_BYTES_WITH_PLAN)
         return
-    width, dtype = _width(first.result), tensor(first.result).dtype
+    width, dtype = row_width(first.result), tensor(first.result).dtype
     is_lone = len(depths) == 1 and not first.addends
     written = judged_width(width, dtype, is_lone)
     pays = kernel_wins([*map(aligned, depths)], written, dtype)
@@ -255,7 +253,7 @@ def affine(node: Node, context: Context) -> str | None:
     require_known_sizes(*(linear.weight for linear in linears))
     require_regular(result, *(linear.node for linear in linears))
     pieces = [_pieces(linear, effects) for linear in first.linears]
-    depths = [_width(piece) for group in pieces for piece in group]
+    depths = [row_width(piece) for group in pieces for piece in group]
     _require_gain(layers, depths, context)
 
     plans = [PlanRequest.of(editor, g.index, g.table, g.dim, g.wrap) for g in first.gathers]

@@ -11,7 +11,13 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from meshfuse.rows.dense.stages import WIDEST_BLOCK, Block, Stage, blocks_in
-from meshfuse.rows.printer import NEUTRAL, print_number, print_pointwise, print_tuple
+from meshfuse.rows.printer import (
+    NEUTRAL,
+    print_functions,
+    print_number,
+    print_pointwise,
+    print_tuple,
+)
 from meshfuse.rows.program import FEATURE_REDUCTIONS, Output, Value
 
 FUNCTIONS = {
@@ -219,16 +225,11 @@ class _Printer:
 
     # Outputs
 
-    def _starts_of_output(self, slot: int, which: int, width: int) -> str:
-        batch = f"batch_strides[1][{slot}]" if self._is_batched else None
-        return self._let(f"starts_of(outputs[{slot}], here, {which}, {width}, {batch})")
-
     def _store(self, slot: int, output: Output, block: Block) -> None:
         width = self._values[output.value].size
-        tile, starts = (
-            self._narrow(output.value, block, output.dtype),
-            self._starts_of_output(slot, 1, width),
-        )
+        tile = self._narrow(output.value, block, output.dtype)
+        batch = f"batch_strides[1][{slot}]" if self._is_batched else None
+        starts = self._let(f"starts_of(outputs[{slot}], here, 1, {width}, {batch})")
         if block is _COLUMN:
             self._lines.append(f"store_column({tile}, {starts}, live)")
         else:
@@ -322,9 +323,4 @@ class _Printer:
 
 
 def print_stage(stage: Stage, layouts: Sequence[Layout], is_batched: bool) -> str:
-    bodies = _Printer(stage, layouts, is_batched).functions()
-    return "\n\n".join(
-        f"@triton.jit\ndef {name}({parameters}):\n"
-        + "".join(f"    {line}\n" for line in bodies[name])
-        for name, parameters in FUNCTIONS.items()
-    )
+    return print_functions(FUNCTIONS, _Printer(stage, layouts, is_batched).functions())

@@ -15,8 +15,7 @@ from meshfuse import internals
 from meshfuse.graph.calls import as_call, call_named
 from meshfuse.graph.editor import Editor, sole_user
 from meshfuse.graph.recognise.spellings import Linear, as_linear, functional
-from meshfuse.graph.values import is_row_major, same_shape, tensor
-from meshfuse.passes.fuse.dense_layers.layers import width
+from meshfuse.graph.values import is_row_major, row_width, same_shape, tensor
 from meshfuse.passes.simplify.slices import as_cut, pieces_of
 
 
@@ -32,7 +31,7 @@ def _halves(node: Node, editor: Editor) -> list[Node] | None:
     pieces = [piece for cut in cuts if cut for piece in pieces_of(cut)]
     if not all(cuts) or len(pieces) != 2:
         return None
-    whole, half = tensor(node), width(node) // 2
+    whole, half = tensor(node), row_width(node) // 2
 
     def starts_at(piece: Node, column: int) -> bool:
         view = tensor(piece)
@@ -60,7 +59,7 @@ def _emit_halves(linear: Linear, editor: Editor) -> list[Node]:
 
     [weight] = editor.emit_columns(node, linear, [])
     biases = cut(linear.bias) if linear.bias else [None, None]
-    shape = (*tensor(node).shape[:-1], width(node) // 2)
+    shape = (*tensor(node).shape[:-1], row_width(node) // 2)
     return [
         editor.emit(
             node, F.linear, linear.x, *pair, like=internals.example_like(tensor(node), shape)
@@ -70,7 +69,7 @@ def _emit_halves(linear: Linear, editor: Editor) -> list[Node]:
 
 
 def is_gated(node: Node, editor: Editor) -> bool:
-    if not as_linear(node, editor.effects) or width(node) % 2 or not is_row_major(tensor(node)):
+    if not as_linear(node, editor.effects) or row_width(node) % 2 or not is_row_major(tensor(node)):
         return False
     is_alike = all(editor.effects.same_mode(node, user) for user in node.users if as_call(user))
     return is_alike and bool(_halves(node, editor) or _glu(node, editor))

@@ -9,16 +9,12 @@ from meshfuse import internals
 from meshfuse.graph.arguments import arguments_of
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.recognise.spellings import Linear, as_concatenation, as_linear, uncast
-from meshfuse.graph.values import elements, tensor
+from meshfuse.graph.values import row_width, tensor
 from meshfuse.ops.copies import snapshot
 from meshfuse.ops.sum_terms import sum_terms
-from meshfuse.passes.fuse.messages.record import dtype_name
 from meshfuse.passes.fuse.messages.steps import Kind, Step
 from meshfuse.rows.dense.stages import weight_bytes
-
-
-def width(node: Node) -> int:
-    return elements(tensor(node).shape[-1:]) or 0
+from meshfuse.rows.program import dtype_name
 
 
 @dataclass(frozen=True)
@@ -54,7 +50,11 @@ class Layer(Step):
     @property
     def shapes(self) -> list[tuple[int, int]]:
         """Of the weight of each piece."""
-        return [(width(p.linear.node), width(piece)) for p in self.products for piece in p.pieces]
+        return [
+            (row_width(p.linear.node), row_width(piece))
+            for p in self.products
+            for piece in p.pieces
+        ]
 
     @property
     def bytes_on_chip(self) -> int:
@@ -74,7 +74,7 @@ def _product(linear: Linear, effects: Effects) -> Product:
     if source := _uncast(x, dtype, effects):
         x, skipped = source, [x]
     pieces, axis = as_concatenation(x, effects) or ([], 0)
-    if pieces and axis == tensor(x).ndim - 1 and all(map(width, pieces)):
+    if pieces and axis == tensor(x).ndim - 1 and all(map(row_width, pieces)):
         skipped.append(x)
     else:
         pieces = [x]

@@ -9,17 +9,17 @@ from torch.fx import Node
 
 from meshfuse import internals
 from meshfuse.graph.editor import Editor
-from meshfuse.graph.values import is_one, tensor
+from meshfuse.graph.values import is_one, row_width, tensor
 from meshfuse.ops.dense_layers import Recipe
-from meshfuse.passes.fuse.dense_layers.layers import Layer, Product, width
+from meshfuse.passes.fuse.dense_layers.layers import Layer, Product
 from meshfuse.passes.fuse.messages.emit import Emitter
 from meshfuse.passes.fuse.messages.loads import Emit, Index, Loads, Operand
-from meshfuse.passes.fuse.messages.record import as_output, dtype_name, pass_on, record_gradients
+from meshfuse.passes.fuse.messages.record import as_output, pass_on, record_gradients
 from meshfuse.passes.fuse.messages.region import Region
 from meshfuse.passes.fuse.messages.steps import Kind, Step, features, one_row, run_call
 from meshfuse.rows.dense.recording import dense, rounded
 from meshfuse.rows.dense.schedule import schedule
-from meshfuse.rows.program import Output, Source, UnsupportedError, squeezed
+from meshfuse.rows.program import Output, Source, UnsupportedError, dtype_name, squeezed
 from meshfuse.rows.recorder import Recorder
 
 
@@ -48,7 +48,7 @@ class _Forward:
         linear, piece, name = product.linear, product.pieces[at], dtype_name(layer.dtype)
         widths = tuple(int(tensor(each).shape[-1]) for each in product.pieces)
         emit = functools.partial(Emitter.weight_block, linear=linear, widths=widths, at=at)
-        shape, given = (width(linear.node), widths[at]), tensor(linear.weight)
+        shape, given = (row_width(linear.node), widths[at]), tensor(linear.weight)
         # A weight with a side of one is a vector, which is loaded as any parameter is.
         count = 1 + (1 in shape)
         operand = Operand(emit, "parameter", shape, count, given.dtype, given.requires_grad)
@@ -81,7 +81,7 @@ class _Forward:
 
 def _record(region: Region, recorder: Recorder, editor: Editor) -> Recording:
     run, program = _Forward(region, recorder, editor), recorder.program
-    node, layer = next((n, step) for n, step in region.steps.items() if isinstance(step, Layer))
+    layer = next(step for step in region.steps.values() if isinstance(step, Layer))
     results = [run.values[result] for result in region.results]
     dtypes = [tensor(result).dtype for result in region.results]
     forward = [*map(functools.partial(as_output, recorder), results, run.sources, dtypes)]
@@ -90,7 +90,7 @@ def _record(region: Region, recorder: Recorder, editor: Editor) -> Recording:
         total = program[forward[at].value]
         mean = program.add("segment_mean", total.shape, *total.operands, detail=total.detail)
         forward[at] = Output(mean, "segments", forward[at].dtype)
-    batch = tensor(node).shape[: layer.axis]
+    batch = region.batch
     gradients = record_gradients(recorder, run.loads, results, run.sources, batch)
     for slot, output in gradients.items():
         is_shared = not run.loads.operands[slot].is_batched and not all(map(is_one, batch))

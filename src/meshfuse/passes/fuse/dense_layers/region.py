@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from meshfuse.graph.calls import call_named
 from meshfuse.graph.effects import Effects
-from meshfuse.graph.recognise.spellings import is_float
+from meshfuse.graph.recognise.spellings import as_gather, is_float
 from meshfuse.graph.values import is_one, is_row_major, is_tensor, same_shape, storages, tensor
 from meshfuse.passes.fuse.dense_layers.layers import Layer, as_layer
 from meshfuse.passes.fuse.messages.region import Region, reduction_of
@@ -160,7 +160,8 @@ class Grower:
         while pending:
             node = pending.pop()  # the last one, all of whose readers have been decided on
             is_shared = self._is_read_outside(node, steps) or node in self._parameters()
-            step = None if is_shared and not _may_be_gather(node) else self._step(node, axes[node])
+            may_join = not is_shared or as_gather(node, self._effects)
+            step = self._step(node, axes[node]) if may_join else None
             if step is None or (is_shared and not step.gather):
                 continue
             if any(axes.setdefault(row, axis) != axis for row, axis in step.rows.items()):
@@ -196,7 +197,3 @@ def _can_be_results(nodes: list[Node]) -> bool:
     keys = [key for node in nodes for key in storages(node)]
     is_regular = all(is_float(node) and is_row_major(tensor(node)) for node in nodes)
     return is_regular and len(set(keys)) == len(keys)
-
-
-def _may_be_gather(node: Node) -> bool:
-    return bool(call_named(node, "getitem", "index", "index_select", "gather", "embedding"))

@@ -26,7 +26,7 @@ from meshfuse.passes.fuse.messages.steps import (
     run_call,
 )
 from meshfuse.passes.fuse.messages.thin_linears import ThinLinear
-from meshfuse.rows.program import Output, Source
+from meshfuse.rows.program import Output, Source, dtype_name
 from meshfuse.rows.recorder import Recorder
 from meshfuse.rows.schedule import schedule
 from meshfuse.rows.segments import RECEIVERS, Reduction, reduce_segments
@@ -38,10 +38,6 @@ class Recording(NamedTuple):
     weights: list[Emit]  # of the folded linears' heads
     indices: list[Index]
     read_in_backward: set[int]  # positions among the operands
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 class _Forward:
