@@ -25,8 +25,10 @@ from support.networks import Network
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.utils import counters
 from torch._inductor import config as inductor_config
+from torch.utils._pytree import tree_leaves
 
 import meshfuse
+from meshfuse.kernels.runtime.call_sites import CallSite
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -310,3 +312,25 @@ def test_retain_graph_after_an_ordinary_step(options):
     for retain in (True, False):
         ours, eager = (torch.autograd.grad(y, x, retain_graph=retain) for y in results)
         torch.testing.assert_close(ours, eager)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_call_sites_get_the_buffers_of_their_arguments_where_sizes_are_fixed(dynamic, monkeypatch):
+    def run(site, buffers, *arguments):
+        views = [leaf for leaf in tree_leaves(arguments) if torch.is_tensor(leaf)]
+        memory = [[t.untyped_storage().data_ptr() for t in each] for each in (buffers, views)]
+        agreements.append(memory[0] == memory[1])
+        return right(site, buffers, *arguments)
+
+    agreements, right, network = [], CallSite.run, Network(1)
+    monkeypatch.setattr(CallSite, "run", run)
+    compiled = torch.compile(network, backend="meshfuse", options=FORCE, dynamic=dynamic)
+    for _ in range(3):  # on a GPU, the later calls are played
+        arguments, results = graph(), []
+        for fn in (compiled, network):
+            outputs = fn(*arguments)
+            grads = torch.autograd.grad(sum(o.sin().sum() for o in outputs), arguments[:2])
+            results.append([*outputs, *grads])
+        torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+    assert all(agreements)
+    assert bool(agreements) != dynamic

@@ -8,6 +8,7 @@ from support import DEVICE, FORCE, NODES, WIDTH, index, rand
 import meshfuse
 import meshfuse.compiler.backend
 from meshfuse.diagnostics.measure import extra_bytes, relative_errors
+from meshfuse.kernels.runtime.call_sites import CallSite
 
 
 @pytest.fixture(autouse=True)
@@ -39,9 +40,13 @@ def test_training_is_measured_against_float64_and_a_wrong_gradient_is_caught(mon
     assert all(parameter.grad is None for parameter in network.parameters())
     assert "against float64" in str(result)
 
-    operator = torch.ops.meshfuse.sum_segments.default
-    right = operator.directly
-    monkeypatch.setattr(operator, "directly", lambda *arguments: right(*arguments) * 1.001)
+    def slightly_wrong(site, buffers, *given):
+        result = right(site, buffers, *given)
+        return result * 1.001 if torch.is_tensor(result) and result.is_floating_point() else result
+
+    right = CallSite.run
+    monkeypatch.setattr(CallSite, "play", lambda *_: None)
+    monkeypatch.setattr(CallSite, "run", slightly_wrong)
     assert meshfuse.compare(network, arguments, options=FORCE).accurate is False
 
 

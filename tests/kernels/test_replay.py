@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from meshfuse.kernels.runtime import replay
+from meshfuse.kernels.runtime.call_sites import CallSite
 from meshfuse.kernels.runtime.launch import describe
 
 
@@ -18,7 +19,7 @@ class Kernel:
 
 
 @pytest.fixture
-def operator(monkeypatch):
+def taped(monkeypatch):
     def allocate(shape, strides, dtype):
         return torch.empty_strided(shape, strides, dtype=dtype)
 
@@ -32,8 +33,20 @@ def operator(monkeypatch):
         replay.note(replay.Launch(kernel, 1, operands, (scale,)))
         return None, out
 
-    replayed = replay.Replayed(run)
-    return (lambda *arguments: replayed(0, arguments)), kernel.started
+    return replay.Replayed(run), kernel.started
+
+
+@pytest.fixture
+def operator(taped):
+    replayed, started = taped
+    return (lambda *arguments: replayed(-1, arguments)), started
+
+
+@pytest.fixture
+def site(taped, operator, monkeypatch):
+    """For a call on two buffers, as generated code makes it."""
+    monkeypatch.setattr("meshfuse.internals.current_gpu", lambda: -1)
+    return CallSite(operator[0], taped[0], ["first", "second"])
 
 
 def pair(rows=4, dtype=torch.float32):
@@ -112,3 +125,33 @@ def test_a_descriptor_is_made_anew_for_its_tensor(monkeypatch):
     [[described]] = kernel.started
     assert described.base.data_ptr() == second.data_ptr()
     assert (described.shape, described.strides) == ([4, 4], [4, 1])
+
+
+def test_a_call_site_finds_its_views_in_other_buffers(site, taped):
+    first, second = pair(), pair()
+    assert site.play(*first) is None
+    site.run(first, [first[0][1:], first[1][:3]], None, 2)
+    _, out = site.play(*second)
+    [(inputs, _, result, *_)] = taped[1]
+    assert inputs == (second[1].data_ptr(), second[0][1:].data_ptr())
+    assert (result, out.shape) == (out.data_ptr(), (3, 4))
+
+
+def misaligned():
+    return [torch.empty(17)[1:].view(4, 4) for _ in range(2)]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [(pair()[:1] * 2, pair()), (misaligned(), pair()), (pair(), misaligned())],
+    ids=["one tensor twice", "misaligned at first", "misaligned later"],
+)
+def test_a_call_site_does_not_play_a_tape_that_was_made_for_other_pointers(site, first, second):
+    site.run(first, first, None, 2)
+    assert site.play(*second) is None
+
+
+def test_a_call_site_does_not_play_on_another_gpu(site, monkeypatch):
+    site.run(buffers := pair(), buffers, None, 2)
+    monkeypatch.setattr("meshfuse.internals.current_gpu", lambda: 1)
+    assert site.play(*buffers) is None

@@ -19,7 +19,7 @@ from meshfuse.graph.decisions import Record, source_line
 from meshfuse.kernels import open_linear as template
 from meshfuse.ops.concat_split import cat_in_place
 from meshfuse.ops.open_linear import open_linear
-from meshfuse.ops.registration import KERNEL_OPERATORS
+from meshfuse.ops.registration import CALL_SITES, KERNEL_OPERATORS
 from meshfuse.passes.budget.choice import choose_saved
 from meshfuse.passes.retrace import is_retraced, saving_less
 from meshfuse.workarounds.cached_floats import without_stale_floats
@@ -33,7 +33,7 @@ from meshfuse.workarounds.saved_strides import keep_saved_strides
 from meshfuse.workarounds.slow_log import operators_named_briefly
 from meshfuse.workarounds.traced_functions import gradient_through_function
 
-internals.call_directly(KERNEL_OPERATORS, home=__name__)
+internals.call_directly(KERNEL_OPERATORS, CALL_SITES, home=__name__)
 internals.lower_as_concatenation(cat_in_place)
 internals.lower_as_linear_template(
     open_linear, template.SOURCE, template.programs, template.settings

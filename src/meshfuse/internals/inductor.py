@@ -96,24 +96,53 @@ def compile_threads() -> int:
     return get_compile_threads()
 
 
-def call_directly(implementations: Mapping[Any, Callable[..., Any]], home: str) -> None:
+def _fixed_layouts(call: Any) -> list[Any] | None:
+    """The layouts of the tensors that an operator is called with, unless anything is symbolic."""
+    from torch._inductor import ir
+
+    layouts = [operand.get_layout() for operand in call.inputs]
+    if any(type(layout) not in (ir.FixedLayout, ir.NonOwningLayout) for layout in layouts):
+        return None
+    numbers = [n for layout in layouts for n in (*layout.size, *layout.stride, layout.offset)]
+    numbers += [n.node.expr if hasattr(n, "node") else n for n in call.constant_args]
+    is_symbolic = any(getattr(number, "free_symbols", None) for number in numbers)
+    return None if is_symbolic or call.kwargs else layouts
+
+
+def call_directly(
+    implementations: Mapping[Any, Callable[..., Any]],
+    call_sites: Mapping[Any, Callable[..., Any]],
+    home: str,
+) -> None:
     """Have Inductor's generated code call these operators' functions, skipping the dispatcher.
 
-    That code imports the module `home`, for a process that loads it without having compiled.
+    Where sizes are fixed, it goes through a call site (`kernels.runtime.call_sites`) if the
+    operator has them. That code imports the module `home`, for a process that loads it without
+    having compiled.
     """
     from torch._inductor.codegen import custom_extern_kernel_codegen as custom
     from torch._inductor.virtualized import V
 
     def write_call(node: Any, write_line: Callable[[str], None]) -> None:
-        V.graph.wrapper_code.add_import_once(f"import {home}")
+        at_the_top = V.graph.wrapper_code.add_import_once
+        at_the_top(f"import {home}")
+        result, operator = node.get_name(), node.python_kernel_name
         arguments = ", ".join([*node.codegen_args(), *node.codegen_kwargs()])
-        write_line(f"{node.get_name()} = {node.python_kernel_name}.directly({arguments})")
+        if node.op_overload in call_sites and (layouts := _fixed_layouts(node)):
+            names = [operand.get_name() for operand in node.inputs]
+            site, buffers = f"site_{result}", ", ".join(names)
+            # Graphs with equal code share their module, so the code has to show the layouts.
+            at_the_top(f"{site} = {operator}.call_site({names})  # {', '.join(map(str, layouts))}")
+            write_line(f"{result} = {site}.play({buffers})")
+            write_line(f"if {result} is None: {result} = {site}.run([{buffers}], {arguments})")
+        else:
+            write_line(f"{result} = {operator}.directly({arguments})")
         for output in node.outputs:  # the fake implementation is the code that allocates them
             if output is not None:
                 output.skip_size_stride_alignment_checks = True
 
     for operator, function in implementations.items():
-        operator.directly = function
+        operator.directly, operator.call_site = function, call_sites.get(operator)
         name = f"torch.ops.{operator}"
         custom.CUSTOM_EXTERN_KERNEL_CODEGEN[name] = custom.CustomCodegen(python=write_call)
 

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import torch
 
 from meshfuse import internals
+from meshfuse.kernels.runtime.call_sites import CallSite
 from meshfuse.kernels.runtime.limits import interpreting
 from meshfuse.kernels.runtime.replay import Replayed
 
@@ -23,6 +24,8 @@ Operator: TypeAlias = Callable[..., Any]
 KERNEL_OPERATORS: dict[Operator, Operator] = {}
 # Those that only allocate and launch, and the function that does so without a replay.
 LAUNCHERS: dict[Operator, Operator] = {}
+# For the same operators, what makes a call site from the names of its buffers.
+CALL_SITES: dict[Operator, Callable[[Sequence[str]], CallSite]] = {}
 _library = torch.library.Library("meshfuse", "DEF")
 
 
@@ -81,6 +84,7 @@ def kernel_operator(
         operator = _define_opaque(fill.__name__, schema, run, allocate, *tags)
         if only_launches is True:
             LAUNCHERS[operator] = as_written
+            CALL_SITES[operator] = functools.partial(CallSite, run, replayed)
         return operator
 
     return register

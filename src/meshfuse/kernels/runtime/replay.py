@@ -102,9 +102,9 @@ def _finder(operand: Any, slots: dict[Any, int]) -> _Finder:
     return lambda pointers: tuple([find(pointers) for find in parts])
 
 
-class _Tape(NamedTuple):
+class Tape(NamedTuple):
     buffers: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
-    launches: list[tuple[Any, int, _Finder, tuple[Any, ...]]]
+    launches: list[tuple[Callable[..., None], int, tuple[Any, ...], _Finder, tuple[Any, ...]]]
     outputs: Callable[[list[Any]], Any]  # picks them from None and the buffers
 
     def play(self, pointers: list[Any], device: int) -> Any:
@@ -113,13 +113,17 @@ class _Tape(NamedTuple):
             made.append(buffer := internals.empty_on_current_gpu(shape, strides, dtype))
             pointers.append(buffer.data_ptr())
         stream = internals.raw_stream(device)
-        for kernel, count, find, scalars in self.launches:
-            head = (count, 1, 1, stream, kernel.function, kernel.packed_metadata, None, None, None)
-            kernel.run(*head + find(pointers) + scalars)
+        for start, programs, kernel, find, scalars in self.launches:
+            start(programs, 1, 1, stream, *kernel, *find(pointers), *scalars)
         return self.outputs(made)
 
 
-def _make_tape(recording: _Recording, pointers: list[Any], result: Any) -> _Tape | None:
+def _handles(kernel: Any) -> tuple[Any, ...]:
+    """What Triton's launcher takes between the stream and the arguments. No hook is called."""
+    return kernel.function, kernel.packed_metadata, None, None, None
+
+
+def _make_tape(recording: _Recording, pointers: list[Any], result: Any) -> Tape | None:
     """None if a pointer does not tell which tensor was meant, or belongs to none that is known."""
     import triton  # this module is also imported where there is none
 
@@ -134,12 +138,12 @@ def _make_tape(recording: _Recording, pointers: list[Any], result: Any) -> _Tape
         return None
     try:
         launches = [
-            (kernel, programs, _finder(operands, slots), scalars)
+            (kernel.run, programs, _handles(kernel), _finder(operands, slots), scalars)
             for kernel, programs, operands, scalars in recording.launches
         ]
     except KeyError:  # such as the dense copy of a strided argument, which PyTorch made
         return None
-    return _Tape(
+    return Tape(
         [(tuple(buffer.shape), buffer.stride(), buffer.dtype) for buffer in buffers],
         launches,
         _finder(result, {pointer: position for position, pointer in enumerate(own)}),
@@ -160,20 +164,31 @@ def _read(arguments: Sequence[Any], signature: list[Hashable], pointers: list[An
             signature.append(argument)
 
 
+def _signature(device: int, arguments: Sequence[Any]) -> tuple[Hashable, list[Any]]:
+    """With the pointers of the call's first slots."""
+    signature: list[Hashable] = [device]
+    pointers: list[Any] = [None]
+    _read(arguments, signature, pointers)
+    if len(set(pointers)) < len(pointers):  # such a tape holds only for the same repeats
+        signature += map(pointers.index, pointers)
+    return tuple(signature), pointers
+
+
 class Replayed:
     """`run`, for tensors on the current GPU. It may only allocate and launch kernels."""
 
     def __init__(self, run: Callable[..., Any]) -> None:
         self._run = run
-        self._tapes: dict[Hashable, _Tape] = {}
+        self._tapes: dict[Hashable, Tape] = {}
+
+    def tape_for(self, device: int, arguments: Sequence[Any]) -> tuple[Tape | None, list[Any]]:
+        """With the pointers that it would be played on."""
+        key, pointers = _signature(device, arguments)
+        return self._tapes.get(key), pointers
 
     def __call__(self, device: int, arguments: Sequence[Any]) -> Any:
-        signature: list[Hashable] = [device]
-        pointers: list[Any] = [None]
-        _read(arguments, signature, pointers)
-        if len(set(pointers)) < len(pointers):  # such a tape holds only for the same repeats
-            signature += map(pointers.index, pointers)
-        if tape := self._tapes.get(key := tuple(signature)):
+        key, pointers = _signature(device, arguments)
+        if tape := self._tapes.get(key):
             return tape.play(pointers, device)
         token = _recording.set(recording := _Recording())
         try:
