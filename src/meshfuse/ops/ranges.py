@@ -14,7 +14,9 @@ import torch
 from torch import Tensor
 
 from meshfuse.kernels.runtime.limits import CHUNK_ROWS, partial_count
+from meshfuse.ops.dense_layers import row_tiles
 from meshfuse.ops.registration import KERNEL_OPERATORS, kernel_operator
+from meshfuse.rows.dense.stages import read_stage
 
 
 class Step(NamedTuple):
@@ -45,11 +47,19 @@ def _parse(text: str) -> Program:
     return Program([Step(*step) for step in steps], *rest)
 
 
+def _tiles_of_range(operands: list[Tensor], stage: str, indices: list[Tensor]) -> list[Tensor]:
+    """`row_tiles` on a range's rows, which are in order already and have no batch axis."""
+    on_edges = [operands[slot] for slot in read_stage(stage).edge_slots]
+    batched = [operand if operand.ndim == 3 else operand[None] for operand in operands]
+    rows = len((on_edges + indices)[0])
+    return [out[0] for out in KERNEL_OPERATORS[row_tiles](batched, stage, indices, None, 1, rows)]
+
+
 @functools.cache
 def _function(name: str) -> Callable[..., Any]:
     namespace, _, own = name.partition(".")
     operator = getattr(getattr(torch.ops, namespace), own).default
-    return KERNEL_OPERATORS.get(operator, operator)
+    return _tiles_of_range if operator is row_tiles else KERNEL_OPERATORS.get(operator, operator)
 
 
 def _read(argument: Any, values: list[Any]) -> Any:

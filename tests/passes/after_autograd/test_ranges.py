@@ -17,12 +17,11 @@ from support import (
 )
 from torch import nn
 
-from meshfuse.diagnostics.measure import extra_bytes
+from meshfuse.diagnostics.measure import extra_bytes, relative_errors
+from meshfuse.kernels.runtime.limits import multiplies_from_shared_memory
 from meshfuse.ops.plan import index_plan
 from meshfuse.ops.ranges import Program, sum_in_ranges
 from meshfuse.passes import profit
-
-pytestmark = pytest.mark.usefixtures("separate_layers")
 
 NODES, EDGES, WIDTH = 21, 830, 32
 
@@ -32,6 +31,13 @@ def small_ranges(monkeypatch):
     """Of 128 rows in float32, and of 256 in half precision."""
     monkeypatch.setattr(profit, "RANGE_BYTES", 128 * WIDTH * 4)
     monkeypatch.setattr(profit, "RANGE_THIN_SHARE", 1 / 4)
+
+
+@pytest.fixture(autouse=True)
+def layers(request):
+    """Each layer is a call of its own, but in the tests of dense layers."""
+    if "dense" not in request.node.originalname:
+        request.getfixturevalue("separate_layers")
 
 
 def mlp(inputs, norm=nn.LayerNorm):
@@ -126,6 +132,27 @@ def test_wide_inputs_are_copied_only_where_they_are_huge(monkeypatch):
     monkeypatch.setattr(profit, "RANGE_MIN_BYTES_WITH_COPY", 0)
     torch.compiler.reset()
     assert not wide_on_edges(in_ranges(Decoder(), inputs(features=WIDTH)), WIDTH, EDGES)
+
+
+@pytest.mark.parametrize("features", [4, WIDTH], ids=["raw features", "an embedding"])
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+def test_dense_layers(features, reduce, monkeypatch):
+    monkeypatch.setattr(profit, "RANGE_MIN_BYTES_WITH_COPY", 0)
+    receivers = (torch.rand(EDGES) ** 4 * NODES).long()
+    arguments = inputs(receivers, features=features, dtype=torch.float16)
+    backend = in_ranges(Decoder(reduce=reduce), arguments)
+    assert not wide_on_edges(backend, WIDTH, EDGES)
+    assert backend.applied["dense_layers"] or not multiplies_from_shared_memory(arguments[0].device)
+
+
+def test_dense_layers_with_any_number_of_edges():
+    model, backend = Decoder().to(DEVICE, torch.float16), Traced()
+    compiled = torch.compile(model, backend=backend, dynamic=True)
+    for edges in (2 * EDGES, 130):
+        arguments = inputs(torch.randint(NODES, (edges,)), dtype=torch.float16)
+        with torch.no_grad():
+            assert relative_errors([compiled(*arguments)], [model(*arguments)])[0] < 1e-2
+    assert len(backend.graphs) == len(backend.calls("sum_in_ranges")) == 1
 
 
 def test_one_graph_serves_any_number_of_edges():

@@ -2,9 +2,9 @@
 
     e = norm(mlp(features));  m = mlp(e, tables);  s = sum(norm(m))   ->   s = sum_in_ranges(...)
 
-A *run* grows backward from a segment sum, through our matmuls and norms, for as long as nothing
-else reads their results. It is computed in the order of the sum's plan, so its inputs on the edges
-are permuted. That costs nothing for indices and raw features, and a pass over memory for wide rows.
+A *run* grows backward from a segment sum, through our matmuls, norms and dense layers, for as long
+as nothing else reads their results. It is computed in the order of the sum's plan, so its inputs on
+the edges are permuted. That costs nothing for indices and raw features, and a pass for wide rows.
 Only graphs without a backward are changed: backward would keep the rows, or make them again whole.
 Near miss: messages that also update the edges' state, which has to exist whole.
 """
@@ -23,6 +23,7 @@ from meshfuse.graph.traced import emit
 from meshfuse.graph.values import example, fixed_size, is_one, is_tensor, tensor
 from meshfuse.kernels.runtime.limits import MAX_SUMMED_WIDTH
 from meshfuse.ops.cublas import cublas_activation
+from meshfuse.ops.dense_layers import row_tiles
 from meshfuse.ops.matmul import matmul_forward
 from meshfuse.ops.norm import ForwardDtypes, norm_forward
 from meshfuse.ops.ranges import Program, Step, sum_in_ranges
@@ -31,6 +32,7 @@ from meshfuse.passes import profit
 from meshfuse.passes.after_autograd.edits import VIEWS, calls
 from meshfuse.passes.budget.timeline import size_in_bytes
 from meshfuse.passes.context import TracedContext
+from meshfuse.rows.dense.stages import read_stage
 from meshfuse.rows.program import dtype_name
 
 aten = torch.ops.aten
@@ -72,10 +74,19 @@ def _of_addmm(given: dict[str, Any]) -> _Operands | None:
     return _operands([given["mat1"]], [given["mat2"], given["self"]]) if is_plain else None
 
 
+def _of_tiles(given: dict[str, Any]) -> _Operands | None:
+    if isinstance(given["batch"], Node) or given["batch"] != 1:
+        return None
+    own, operands = read_stage(given["stage"]).edge_slots, given["operands"]
+    shared = [operand for slot, operand in enumerate(operands) if slot not in own]
+    return _operands([*(operands[slot] for slot in sorted(own)), *given["indices"]], shared)
+
+
 # The calls that compute each row on its own.
 _STEPS: dict[Any, Callable[[dict[str, Any]], _Operands | None]] = {
     matmul_forward: _of_layer,
     norm_forward: _of_norm,
+    row_tiles: _of_tiles,
     cublas_activation: lambda given: _operands([given["x"]], [given["weight"], given["bias"]]),
     aten.addmm.default: _of_addmm,
     aten.mm.default: lambda given: _operands([given["self"]], [given["mat2"]]),
@@ -169,7 +180,8 @@ def _program(
     for call, operands in list(run.items())[:-1]:
         finished = [rows[node] for node, reader in last_reader.items() if reader is call]
         name = ".".join(internals.operator_name(call.target) or ())
-        steps.append(Step(name, written(call.args, operands), finished))
+        arguments = call.args[:3] if call.target is row_tiles else call.args  # not order and sizes
+        steps.append(Step(name, written(arguments, operands), finished))
         for result in _results(call):
             rows[result] = count + (0 if result is call else item_position(result))
         count += 1 if is_tensor(call) else len(example(call))

@@ -33,6 +33,11 @@ class Stage(NamedTuple):
     outputs: tuple[Output, ...]
     dtype: str  # in which the layers multiply; float32 stands for TF32
 
+    @property
+    def edge_slots(self) -> set[int]:
+        """The operands that have a row for each of the stage's."""
+        return {v.detail[0] for v in self.values if v.op == "load" and v.detail[1] == "edge"}
+
 
 @functools.lru_cache(1024)
 def read_stage(text: str) -> Stage:
