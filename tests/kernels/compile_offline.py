@@ -94,7 +94,7 @@ def launch_all(dtype, width, activation):
     sums = list(empty(3, width))
 
     plan.flat_index(order, index, SEGMENTS, 1, True)
-    plan.work_items(sort.sort(index, order, SEGMENTS), items)
+    plan.work_items(sort.sort(index, SEGMENTS), order, items)
     segments.segment_sum(edges, order, items, nodes, True)
     segments.segment_sum(empty(2, ROWS, width), order, items, empty(2, SEGMENTS, width), False)
     fused = {"weight": row, "bias": row, "residual": edges, "order": order, "items": items}

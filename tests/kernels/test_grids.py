@@ -42,7 +42,7 @@ def test_every_grid_fits(grids, rows, width):
     index = empty(rows, dtype=torch.int32)
     items = empty(partial_count(rows) + rows, 4, dtype=torch.int32)
     plan.flat_index(index, index, rows, 1, True)
-    plan.work_items(sort.sort(index, index, rows), items)
+    plan.work_items(sort.sort(index, rows), index, items)
     last_writer.last_writer([index], index)
     segments.segment_sum(x, index, items, x, False)
     forward.norm(forward.Outputs(x, None, None, statistics, None), x, 1e-5, True)

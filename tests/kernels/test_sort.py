@@ -8,7 +8,7 @@ ON_A_GPU = pytest.param(3_000_001, 70_000, marks=pytest.mark.gpu)  # several ste
 
 
 @pytest.mark.parametrize(
-    ("rows", "limit"), [(0, 5), (1, 1), (128, 256), (300, 257), (300, 2**24 + 1), ON_A_GPU]
+    ("rows", "limit"), [(0, 5), (1, 1), (128, 512), (300, 513), (300, 2**27 + 1), ON_A_GPU]
 )
 @pytest.mark.parametrize("given", ["shuffled", "sorted", "sorted but for the last"])
 def test_it_is_torchs_stable_sort(rows, limit, given):
@@ -18,7 +18,5 @@ def test_it_is_torchs_stable_sort(rows, limit, given):
         keys = keys.sort().values
     if given == "sorted but for the last":
         keys[-1:] = 0
-    order = torch.empty_like(keys)
     expected = torch.sort(keys, stable=True)
-    assert torch.equal(sort(keys, order, limit), expected.values)
-    assert torch.equal(order.long(), expected.indices)
+    assert torch.equal(sort(keys, limit), expected.values.long() << 32 | expected.indices)

@@ -77,8 +77,7 @@ def _allocate_sorted(flat: Tensor, segments: int) -> tuple[Tensor, Tensor]:
 def sort_index(outputs: tuple[Tensor, Tensor], flat: Tensor, segments: int) -> None:
     from meshfuse.kernels.graph import plan, sort
 
-    order, items = outputs
-    plan.work_items(sort.sort(flat, order, segments), items)
+    plan.work_items(sort.sort(flat, segments), *outputs)
 
 
 @fused_operator(

@@ -1,9 +1,10 @@
-"""A stable radix sort of an index, a byte at a time, over only the bytes that it can fill.
+"""A stable radix sort of an index, nine bits at a time, over only the bits that it can fill.
+
+It moves *pairs*: an int64 with a row's key in its upper half and the row in its lower half. Stores
+to scattered places take most of the time, and a pair needs only one.
 
 `torch.sort` gives the same order, but cannot skip an index that is sorted already, as most lists of
-receivers are. Otherwise it is no slower. On an H100, for indices of three bytes, it takes 96 µs for
-1.2 million rows, and this 150; for two bytes and 330,000 rows, 60 and 45. A host-bound step of
-MeshGraphNet took 9.6 ms with it, and 10.8 with this.
+receivers are.
 """
 
 import torch
@@ -11,28 +12,32 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from meshfuse.kernels.graph.counters import (
+    DIGIT_BITS,
+    DIGITS,
+    WARP,
+    count_off,
+    histogram,
+    new_counters,
+)
 from meshfuse.kernels.runtime.launch import ceil_div, launch
 from meshfuse.kernels.runtime.limits import interpreting
 from meshfuse.kernels.runtime.replay import scratch
 
-DIGITS = tl.constexpr(256)
-DESCENTS = tl.constexpr(256)  # their place among the counts, after the digits
-WARP = tl.constexpr(32)
+GROUP = tl.constexpr(8)  # digits whose counts are scanned together: one sector of memory
+DESCENTS = DIGITS  # their place among a block's counts: a group after the digits
+SLOTS = tl.constexpr(DIGITS.value + GROUP.value)
 
 
 @triton.jit
-def load_keys(keys: tl.tensor, row: tl.tensor, rows: tl.tensor, shift: tl.tensor) -> tl.tuple:
-    """Keys and their digits. Rows past the end sort last, where they do no harm."""
-    key = tl.load(keys + row, row < rows, other=-1)
-    return key, (key >> shift) & (DIGITS - 1)
-
-
-@triton.jit
-def count_equals_before(digit: tl.tensor) -> tl.tensor:
-    """For each of a warp's digits, how many of the lanes before it hold the same one."""
-    lane = tl.arange(0, WARP)
-    is_before = (digit[:, None] == digit[None, :]) & (lane[:, None] < lane[None, :])
-    return tl.sum(is_before.to(tl.int32), 0)
+def load_pairs(
+    index: tl.tensor, pairs: tl.tensor, row: tl.tensor, rows: tl.tensor, shift: tl.tensor
+) -> tl.tuple:
+    """With their digits. The first pass reads `index`. Rows past the end sort last, harmlessly."""
+    key = tl.load(index + row, (row < rows) & (shift == 0), other=-1)
+    moved = tl.load(pairs + row, (row < rows) & (shift > 0), other=-1)
+    pair = tl.where(shift == 0, key.to(tl.int64) << 32 | row, moved)
+    return pair, ((pair >> 32).to(tl.int32) >> shift) & (DIGITS - 1)
 
 
 @triton.jit
@@ -43,53 +48,63 @@ def is_known_sorted(totals: tl.tensor, shift: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["rows", "shift"])
 def count_digits_kernel(
-    keys: tl.tensor,
+    index: tl.tensor,
+    pairs: tl.tensor,
     counts: tl.tensor,
     totals: tl.tensor,
     rows: tl.tensor,
     shift: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """counts[digit, block]. The first pass counts the descents too, as one more digit."""
+    """counts[block, digit]. The first pass counts the descents too, as one more digit."""
     if not is_known_sorted(totals, shift):
         row = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-        key, digit = load_keys(keys, row, rows, shift)
-        blocks = tl.num_programs(0).to(tl.int64)
-        counts += tl.program_id(0)
-        tl.store(counts + tl.arange(0, DIGITS) * blocks, tl.histogram(digit, DIGITS))
+        counts += tl.program_id(0).to(tl.int64) * SLOTS
+        pair, digit = load_pairs(index, pairs, row, rows, shift)
+        before = tl.load(index + row - 1, (row > 0) & (row < rows) & (shift == 0), other=-1)
+        tl.store(counts + tl.arange(0, DIGITS), histogram(digit))
         if shift == 0:
-            before = tl.load(keys + row - 1, (row > 0) & (row < rows), other=-1)
-            tl.store(counts + DESCENTS * blocks, tl.sum((key < before).to(tl.int32), 0))
+            descents = tl.sum(((pair >> 32) < before).to(tl.int32), 0)
+            tl.store(counts + DESCENTS + tl.arange(0, GROUP), descents)
 
 
 @triton.jit(do_not_specialize=["blocks", "shift"])
 def scan_counts_kernel(
-    counts: tl.tensor, totals: tl.tensor, blocks: tl.tensor, shift: tl.tensor, STEP: tl.constexpr
+    counts: tl.tensor,
+    totals: tl.tensor,
+    blocks: tl.tensor,
+    shift: tl.tensor,
+    RUNS: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
-    """One program a digit: replace each block's count with that of the blocks before it."""
+    """For a group of digits, replace each block's count with that of the blocks before it."""
     if not is_known_sorted(totals, shift):
         takes_descents = (shift == 0) & (tl.program_id(0) == tl.num_programs(0) - 1)
-        digit = tl.where(takes_descents, DESCENTS, tl.program_id(0))
-        counts += digit.to(tl.int64) * blocks
-        total = 0
-        for first in range(0, blocks, STEP):
-            block = first + tl.arange(0, STEP)
-            count = tl.load(counts + block, block < blocks, other=0)
-            tl.store(counts + block, total + tl.cumsum(count, 0) - count, block < blocks)
-            total += tl.sum(count, 0)
+        digit = tl.where(takes_descents, DESCENTS // GROUP, tl.program_id(0)) * GROUP
+        digit += tl.arange(0, GROUP)
+        total = tl.zeros([GROUP], tl.int32)
+        # A thread sums a run of blocks alone, which leaves less to scan across the threads.
+        for first in range(0, blocks, RUNS * RUN):
+            block = first + tl.arange(0, RUNS)[:, None] * RUN
+            own = counts + block.to(tl.int64) * SLOTS + digit[None, :]
+            before: tl.tuple = (tl.zeros(own.shape, tl.int32),)
+            for k in tl.static_range(RUN):
+                before += (before[k] + tl.load(own + k * SLOTS, block + k < blocks, other=0),)
+            earlier = total[None, :] + tl.cumsum(before[RUN], 0) - before[RUN]
+            for k in tl.static_range(RUN):
+                tl.store(own + k * SLOTS, earlier + before[k], block + k < blocks)
+            total += tl.sum(before[RUN], 0)
         tl.store(totals + digit, total)
 
 
 @triton.jit(do_not_specialize=["rows", "shift"])
 def place_rows_kernel(
-    keys: tl.tensor,
-    order: tl.tensor,
+    index: tl.tensor,
+    pairs: tl.tensor,
     counts: tl.tensor,
     totals: tl.tensor,
-    new_keys: tl.tensor,
-    new_order: tl.tensor,
-    last_keys: tl.tensor,
-    last_order: tl.tensor,
+    new_pairs: tl.tensor,
+    last_pairs: tl.tensor,
     rows: tl.tensor,
     shift: tl.tensor,
     BLOCK: tl.constexpr,
@@ -100,24 +115,20 @@ def place_rows_kernel(
     if tl.load(totals + DESCENTS) > 0:
         digits = tl.arange(0, DIGITS)
         total = tl.load(totals + digits)
-        earlier = tl.load(counts + digits.to(tl.int64) * tl.num_programs(0) + tl.program_id(0))
-        next_places = tl.cumsum(total, 0) - total + earlier
+        earlier = tl.load(counts + tl.program_id(0).to(tl.int64) * SLOTS + digits)
+        next_places = new_counters(tl.cumsum(total, 0) - total + earlier)
         for start in range(first, tl.minimum(first + BLOCK, rows), STEP * WARP):
             loaded: tl.tuple = ()  # ahead of the work, in which each warp's rows wait for the last
             for part in tl.static_range(STEP):
                 row = start + part * WARP + tl.arange(0, WARP)
-                origin = tl.load(order + row, (row < rows) & (shift > 0), other=row)
-                loaded += ((row, origin) + load_keys(keys, row, rows, shift),)
+                loaded += ((row,) + load_pairs(index, pairs, row, rows, shift),)
             for part in tl.static_range(STEP):
-                row, origin, key, digit = loaded[part]
-                place = tl.gather(next_places, digit, 0) + count_equals_before(digit)
-                next_places += tl.histogram(digit, DIGITS)
-                tl.store(new_keys + place, key, row < rows)
-                tl.store(new_order + place, origin, row < rows)
+                row, pair, digit = loaded[part]
+                place, next_places = count_off(next_places, digit)
+                tl.store(new_pairs + place, pair, row < rows)
     elif shift == 0:  # sorted already: write what the last pass would, and the others do nothing
         block = first + tl.arange(0, BLOCK)
-        tl.store(last_keys + block, tl.load(keys + block, block < rows), block < rows)
-        tl.store(last_order + block, block, block < rows)
+        tl.store(last_pairs + block, load_pairs(index, pairs, block, rows, shift)[0], block < rows)
 
 
 def _choose_block(rows: int) -> tuple[int, int]:
@@ -127,33 +138,27 @@ def _choose_block(rows: int) -> tuple[int, int]:
     """
     if interpreting():
         return 64, 1
-    return 256 if rows < 1 << 18 else 512 if rows < 1 << 20 else 1024, 4
+    return 512 if rows < 1 << 20 else 1024, 8
 
 
-def sort(index: Tensor, order: Tensor, limit: int) -> Tensor:
-    """Fill `order` with the rows of `index`, whose entries are below `limit`; return it sorted."""
-    rows, slots = index.shape[0], DIGITS.value + 1
+def sort(index: Tensor, limit: int) -> Tensor:
+    """The sorted pairs of `index`, whose entries are below `limit`."""
+    rows, bits = index.shape[0], DIGIT_BITS.value
     block, step = _choose_block(rows)
     blocks = ceil_div(rows, block)
-    counts, totals, spare, *buffers = (
-        scratch(index, size, dtype=torch.int32)
-        for size in (slots * blocks, slots, rows, rows, rows)
-    )
-    passes = max(ceil_div((limit - 1).bit_length(), 8), 1)
-    keys, orders = index, (order, spare) if passes % 2 else (spare, order)
-    last = buffers[(passes - 1) % 2], order
-    for byte in range(passes):
-        sizes = (rows, 8 * byte)
-        moved = (orders[1 - byte % 2], counts, totals, buffers[byte % 2], orders[byte % 2])
-        launch(count_digits_kernel, blocks, (keys, counts, totals), sizes, (block,), num_warps=2)
-        digits = min(((limit - 1) >> 8 * byte) + 1, DIGITS.value)  # no row has a larger one
+    counts, totals = (scratch(index, n, SLOTS.value, dtype=torch.int32) for n in (blocks, 1))
+    pairs, moved = (scratch(index, rows, dtype=torch.int64) for _ in range(2))
+    passes = max(ceil_div((limit - 1).bit_length(), bits), 1)
+    runs = (2, 2) if interpreting() else (128, 10)
+    last = moved if passes % 2 else pairs
+    for shift in range(0, passes * bits, bits):
+        read, sizes = (index, pairs, counts, totals), (rows, shift)
+        launch(count_digits_kernel, blocks, read, sizes, (block,), num_warps=1)
+        digits = min(((limit - 1) >> shift) + 1, DIGITS.value)  # no row has a larger one
+        groups = ceil_div(digits, GROUP.value) + (shift == 0)
         launch(
-            scan_counts_kernel,
-            digits if byte else digits + 1,
-            (counts, totals),
-            (blocks, 8 * byte),
-            (2048,),
+            scan_counts_kernel, groups, read[2:], (blocks, shift), runs, num_warps=8, maxnreg=128
         )
-        launch(place_rows_kernel, blocks, (keys, *moved, *last), sizes, (block, step), num_warps=1)
-        keys = buffers[byte % 2]
-    return keys
+        launch(place_rows_kernel, blocks, (*read, moved, last), sizes, (block, step), num_warps=1)
+        pairs, moved = moved, pairs
+    return last
