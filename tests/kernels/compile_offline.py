@@ -4,7 +4,6 @@ Run as a script with a compute capability, since a process with the interpreter 
 """
 
 import json
-import os
 import re
 import subprocess
 import sys
@@ -130,7 +129,6 @@ def launch_tma():
 def launch_panel():
     from meshfuse.kernels.matmul import panel
 
-    os.environ["MESHFUSE_GLUON"] = "1"
     panel.multiprocessors = lambda device: 4  # one team; a CPU counts as one, which is too few
     edges, square, row = (torch.empty(n, 512, dtype=torch.half) for n in (2000, 512, 1))
     table, index = torch.empty(9, 512), torch.empty(2000, dtype=torch.int32)

@@ -40,7 +40,6 @@ def launches(monkeypatch, separate_layers):
     from meshfuse.kernels.matmul import panel
 
     calls, run = [], panel.panel_matmul
-    monkeypatch.setenv("MESHFUSE_GLUON", "1")
     monkeypatch.setattr(panel, "MIN_TILES", 0)
     monkeypatch.setattr(panel, "MIN_WIDTH", 0)
     monkeypatch.setattr(panel, "_teams", lambda out: 2)

@@ -4,7 +4,6 @@ Forward:   pre = sum(x W^T) + bias + sum(addend[index]),  out = act(pre)
 Backward:  out = (grad W) * act'(saved),                  side = act(saved)
 """
 
-import os
 from collections.abc import Sequence
 
 import triton
@@ -123,8 +122,7 @@ def epilogue_matmul(
     column_sums: Tensor | None = None,
 ) -> None:
     """Fill `out`, `side` and `column_sums`. The first addends are gathered, one for each index."""
-    # Only on request, since this kernel has not yet run on a GPU.
-    if os.environ.get("MESHFUSE_GLUON") == "1" and has_gluon():
+    if has_gluon():
         from meshfuse.kernels.matmul import panel
 
         if panel.takes(inputs, addends, out):
