@@ -68,7 +68,7 @@ def test_weathernext2(members, training):
     context = torch.enable_grad if training else torch.no_grad
     backend = check(Prediction(model.half()), inputs, context=context)
     assert len(backend.calls("attention_forward")) == sizes["num_hidden_layers"]
-    assert len(backend.calls("list_mask")) == 1 + training
+    assert [len(backend.calls(n)) for n in ("list_mask", "list_transposed")] == [1, training]
     assert any("behind their band, in float16" in d.reason for d in backend.record.applied)
     assert {argument(call, "members") for call in backend.calls("norm_forward")} == {members}
     assert all(argument(call, "weight") is not None for call in backend.calls("norm_forward"))

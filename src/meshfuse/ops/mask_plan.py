@@ -10,7 +10,7 @@ Backward has a second plan, of the transposed mask.
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -63,17 +63,46 @@ def _pack(mask: Tensor) -> Tensor:
     return (padded.unflatten(3, (-1, 32)).int() << bit).sum(4, dtype=torch.int32).contiguous()
 
 
-def _allocate(words: Tensor, keys: int, *_: Any) -> tuple[Tensor, ...]:
-    leading, queries = words.shape[:2], words.shape[2]
+def _empty_lists(words: Tensor, queries: int, keys: int) -> Lists:
+    leading = words.shape[:2]
     tiles, capacity = ((size + MASK_TILE - 1) // MASK_TILE for size in (queries, keys))
-    return (
-        words.new_empty((*leading, queries), dtype=torch.bool),
-        words.new_empty((), dtype=torch.bool),
+    return Lists(
         words.new_empty((*leading, queries)),
         words.new_empty((*leading, tiles)),
         words.new_empty((*leading, tiles, capacity * MASK_TILE)),
         words.new_empty((*leading, tiles, capacity * MASK_TILE), dtype=torch.int64),
     )
+
+
+def _allocate(words: Tensor, keys: int, *_: Any) -> tuple[Tensor, ...]:
+    is_blind, is_listed = (words.new_empty(s, dtype=torch.bool) for s in (words.shape[:3], ()))
+    return is_blind, is_listed, *_empty_lists(words, words.shape[2], keys)
+
+
+def _fill(
+    lists: Lists,
+    words: Tensor,
+    keys: int,
+    addresses: Tensor | None,
+    is_wanted: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """`is_wanted` is told how many keys all tiles would list. Returns each query's degree."""
+    from meshfuse.kernels.attention import plan
+
+    degrees, signatures = plan.summarise(words)
+    own = torch.arange(words.shape[1], dtype=torch.int32, device=words.device).repeat(len(words), 1)
+    alike = signatures.argsort(stable=True).int()
+    (own_unions, own_size), (unions, size) = plan.unite(words, own), plan.unite(words, alike)
+    is_shorter, is_listed = size < own_size, is_wanted(torch.minimum(own_size, size))
+    torch.where(is_shorter, alike, own, out=lists.order.view_as(own))
+    unions = torch.where(is_shorter, unions, own_unions)
+    plan.list_keys(words, lists.order, unions, addresses, is_listed, keys, lists[1:])
+    return degrees
+
+
+def _dense(words: Tensor) -> Tensor:
+    """With one axis of matrices, and without the padding that Inductor may have given its rows."""
+    return words.contiguous().flatten(0, 1)
 
 
 @kernel_operator(
@@ -91,22 +120,36 @@ def list_mask(
     max_share: float,
 ) -> None:
     """Give up if the tiles would list more than `max_share` of the keys. The GPU decides that."""
-    from meshfuse.kernels.attention import plan
+    is_blind, is_listed, lists = outputs[0], outputs[1], Lists(*outputs[2:])
 
-    is_blind, is_listed, order, counts, listed, bits = outputs
-    words = words.contiguous().flatten(0, 1)  # Inductor may have padded its strides
-    degrees, signatures = plan.summarise(words)
+    def is_short_enough(size: Tensor) -> Tensor:
+        torch.le(size, round(max_share * lists.counts.numel() * keys), out=is_listed)
+        return is_listed if is_wanted is None else is_listed.logical_and_(is_wanted)
+
+    degrees = _fill(lists, _dense(words), keys, addresses, is_short_enough)
     torch.eq(degrees.view_as(is_blind), 0, out=is_blind)
-    own = torch.arange(words.shape[1], dtype=torch.int32, device=words.device).repeat(len(words), 1)
-    alike = signatures.argsort(stable=True).int()
-    (own_unions, own_size), (unions, size) = plan.unite(words, own), plan.unite(words, alike)
-    torch.le(torch.minimum(own_size, size), round(max_share * counts.numel() * keys), out=is_listed)
-    if is_wanted is not None:
-        is_listed &= is_wanted
-    is_shorter = size < own_size
-    torch.where(is_shorter, alike, own, out=order.view_as(own))
-    unions = torch.where(is_shorter, unions, own_unions)
-    plan.list_keys(words, order, unions, addresses, is_listed, keys, (counts, listed, bits))
+
+
+@kernel_operator(
+    "(Tensor words, SymInt keys, Tensor is_sparse) -> (Tensor, Tensor, Tensor, Tensor)",
+    lambda words, keys, _: tuple(_empty_lists(words, keys, words.shape[2])),
+    only_launches=False,
+    waits=True,
+)
+def list_transposed(
+    outputs: tuple[Tensor, ...], words: Tensor, keys: int, is_sparse: Tensor
+) -> None:
+    """The lists by key. By now the host knows whether they are needed."""
+    from meshfuse.kernels.attention.plan import transpose
+
+    if is_sparse:
+        _fill(
+            Lists(*outputs),
+            transpose(_dense(words), keys),
+            words.shape[2],
+            None,
+            lambda size: size >= 0,
+        )
 
 
 @kernel_operator(
@@ -118,7 +161,7 @@ def list_mask(
 def await_lists(is_sparse: Tensor, is_listed: Tensor, is_certain: bool) -> None:
     """Only the host can choose between our kernels and PyTorch's, so here it waits for the GPU.
 
-    That is once for a plan, when all of the plan's kernels have been launched.
+    That is once for a plan.
     """
     is_sparse.fill_(is_certain or (not internals.is_capturing(is_listed) and bool(is_listed)))
 
@@ -166,8 +209,7 @@ def mask_plan(
         addresses = addresses.flatten().contiguous()  # Inductor may pad the rows of a matrix
     words, is_certain = _pack(mask), is_binary is None and max_share >= 1
     is_blind, is_listed, *lists = list_mask(words, mask.shape[3], addresses, is_binary, max_share)
-    if with_backward:
-        _, is_listed, *by_key = list_mask(_pack(mask.mT), mask.shape[2], None, is_listed, 1.0)
-        lists += by_key
-    plan = [words, is_blind, await_lists(is_listed, is_certain), *lists]
+    is_sparse = await_lists(is_listed, is_certain)
+    by_key = list_transposed(words, mask.shape[3], is_sparse) if with_backward else ()
+    plan = [words, is_blind, is_sparse, *lists, *by_key]
     return plan if addresses is None else [*plan, addresses]

@@ -77,7 +77,7 @@ def test_a_query_that_sees_nothing(make, rows):
 def test_an_encoder_in_training_has_one_plan_for_its_layers():
     backend = check(encoder(), [rand(1, NODES, WIDTH), hidden()])
     assert backend.applied["attention"] == 2
-    assert len(backend.calls("list_mask")) == 2  # by query, and by key for backward
+    assert len(backend.calls("list_mask")) == len(backend.calls("list_transposed")) == 1
 
 
 @pytest.mark.parametrize("settings", [{}, {"norm_first": True, "activation": "gelu"}])

@@ -191,7 +191,7 @@ def test_layers_share_a_plan(checkpointed):
         return q
 
     backend = check(fn, [*operands(), sparse_mask()])
-    assert len(backend.calls("list_mask")) == 2  # by query, and by key for backward
+    assert len(backend.calls("list_mask")) == len(backend.calls("list_transposed")) == 1
 
 
 def test_layers_that_each_make_their_bias_repay_a_plan_together(monkeypatch):

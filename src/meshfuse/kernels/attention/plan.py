@@ -13,6 +13,7 @@ from meshfuse.kernels.runtime.limits import MASK_TILE
 
 _SUMMARY_QUERIES = 16
 _WORDS = 128  # that a program takes of a row at a time
+_SQUARES = 8  # so that a program reads and writes whole sectors of memory
 _BIAS_KEYS = 4096
 
 
@@ -176,6 +177,44 @@ def list_keys(
         (*words.shape[1:], keys, counts.shape[1]),
         (MASK_TILE, 1024),
     )
+
+
+@triton.jit(do_not_specialize=["queries", "keys"])
+def transpose_kernel(
+    words: tl.tensor,
+    transposed: tl.tensor,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    SIDE: tl.constexpr,
+) -> None:
+    """A program takes SIDE by SIDE squares, each of 32 queries and 32 keys."""
+    width, height = tl.cdiv(keys, 32), tl.cdiv(queries, 32)
+    across, down = tl.cdiv(width, SIDE), tl.cdiv(height, SIDE)
+    matrix = (tl.program_id(0) // (across * down)).to(tl.int64)
+    column = tl.program_id(0) % across * SIDE + tl.arange(0, SIDE)[None, :, None]
+    band = tl.program_id(0) // across % down * SIDE + tl.arange(0, SIDE)[None, None, :]
+    bit = tl.arange(0, 32)[:, None, None]
+    result = tl.zeros((32, SIDE, SIDE), tl.int32)
+    for place in tl.range(32, loop_unroll_factor=8):
+        query = band * 32 + place
+        is_inside = (query < queries) & (column < width)
+        word = tl.load(words + (matrix * queries + query) * width + column, is_inside, 0)
+        result |= ((word >> bit) & 1) << place
+    key = column * 32 + bit
+    tl.store(
+        transposed + (matrix * keys + key) * height + band, result, (key < keys) & (band < height)
+    )
+
+
+def transpose(words: Tensor, keys: int) -> Tensor:
+    """The words of the transposed mask."""
+    matrices, queries, width = words.shape
+    transposed = words.new_empty(matrices, keys, height := ceil_div(queries, 32))
+    programs = matrices * ceil_div(width, _SQUARES) * ceil_div(height, _SQUARES)
+    launch(
+        transpose_kernel, programs, (words, transposed), (queries, keys), (_SQUARES,), num_warps=2
+    )
+    return transposed
 
 
 @triton.jit(do_not_specialize=["width"])
