@@ -1,9 +1,10 @@
 import pytest
 import torch
-from support import DEVICE, FORCE, ahead_of_time, assert_same, compile_for_real, rand
+from support import DEVICE, FORCE, ahead_of_time, assert_same, compile_for_real, index, rand
 
 from meshfuse import batched, internals
 from meshfuse.compiler.backend import compile_graph
+from meshfuse.kernels import joins
 
 
 @pytest.fixture
@@ -70,3 +71,26 @@ def test_a_graph_that_is_compiled_ahead_of_time_keeps_its_joins():
     arguments = rand(3, grad=False), *xs
     compiled = compile_for_real(fluxes, fullgraph=True).aot_compile((arguments, {}))
     torch.testing.assert_close(compiled(*arguments), fluxes(*arguments))
+
+
+def weighted(table, *faces):
+    calls = [(table, *faces[at : at + 3]) for at in range(0, len(faces), 3)]
+    return batched(lambda t, i, x, w: (t[i] * x * w).sum(0), (None, 0, 1, 0))(calls)
+
+
+def test_several_joins_are_one_launch_wherever_their_pieces_are(counts, monkeypatch):
+    def faces(rows):  # views, so that most are misaligned
+        x, w = rand(1 + 3 * rows, grad=False).double(), rand(1 + rows, grad=False)
+        return index(9, 1 + rows)[1:], x[1:].view(3, rows), w[1:]
+
+    calls, launch = [], joins.Joins._launch
+    monkeypatch.setattr(joins.Joins, "_launch", lambda *given: calls.append(1) or launch(*given))
+    monkeypatch.setattr(joins, "BLOCK", 16)
+    compiled = torch.compile(weighted, backend=compile_graph, options=FORCE)
+    for _ in range(3):
+        arguments = [rand(9, grad=False), *(t for rows in (4, 21, 2, 7) for t in faces(rows))]
+        for _ in range(2):  # the same memory with other values
+            torch.testing.assert_close(compiled(*arguments), weighted(*arguments))
+            arguments[2].add_(1)
+    assert counts == [4]
+    assert calls

@@ -47,7 +47,7 @@ class _Diversion:
 
     def _positions(self, count: int) -> Sequence[int | None]:
         """Where each argument of the compiled code is among the graph's `count` inputs."""
-        kept, joins = self.prologue
+        kept, joins, _ = self.prologue
         return [*kept, *[None] * len(joins)] if joins else range(count)
 
     def _learn(self, node: Any, given: Sequence[Any], results: Sequence[Any]) -> None:
