@@ -1,6 +1,7 @@
 """Compile time and run time as the boundaries multiply, and the solver's own right-hand side."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,9 @@ from meshfuse.distributed.world import best_device
 ELEMENTS = 48_000
 NEIGHBOURS = (1, 26)
 CELLS = (20, 43)  # a side: 48,000 and 477,042 tetrahedra
+# The vortex is nearly steady, so the terms of its rate cancel, and more so on a finer mesh. On the
+# larger one, stock is 9e-13 from eager. That is `compare`'s whole allowance for float64.
+SOLVER_TOLERANCE = 1e-11
 _VARIANTS = {"stock": "inductor", "ours": "meshfuse", "batched": "meshfuse"}
 
 
@@ -83,7 +87,8 @@ def solver(cells: int, motion: Callable[[Doubles], Doubles] | None, job: Job) ->
     figures = {"ns_a_node": 1e6 * ours / state[0].numel(), "over_floor": ours / floor}
     result.figures.update(figures)
     result.cells.update({name.replace("_", " "): f"{value:.2f}" for name, value in figures.items()})
-    return result
+    accurate = result.figures["accurate"] = result.figures["meshfuse"]["error"] <= SOLVER_TOLERANCE
+    return replace(result, accurate=accurate)
 
 
 def _first_call(elements: int, neighbours: int, variant: str) -> float:
