@@ -25,6 +25,7 @@ from meshfuse.kernels.attention.backward import attend_backward
 from meshfuse.kernels.attention.forward import attend as attend_listed
 from meshfuse.kernels.attention.tiles import Arithmetic
 from meshfuse.kernels.graph import last_writer, plan, ranges, segments, sort
+from meshfuse.kernels.joins import Joins
 from meshfuse.kernels.matmul import activation_backward, epilogue, shared_input_linears, strided
 from meshfuse.kernels.norm import backward, forward
 from meshfuse.kernels.runtime.launch import has_gluon
@@ -63,6 +64,13 @@ def compile_only(kernel, grid):
     )
 
 
+def fetched_layouts(compiled):
+    """`lookahead` reads eight numbers at once, so a thread has to hold just those in a row."""
+    text = compiled.asm["ttgir"]
+    names = set(re.findall(r"ld\.shared\.v4.*-> tensor<\w+, (#\w+)>", text))
+    return [re.search(rf"{name} = (.*?), warpsPerCTA", text)[1] for name in names]
+
+
 def print_facts(kernel, tensors, compiled):
     ptx = compiled.asm["ptx"]
     facts = {
@@ -77,6 +85,7 @@ def print_facts(kernel, tensors, compiled):
         "instructions": sorted(
             set(re.findall(r"\b(?:wgmma|tcgen05\.mma|mma)\.|st\.global\.v4", ptx))
         ),
+        "fetched": fetched_layouts(compiled),
         "asserts": "__assertfail" in ptx,
         "float_atomics": re.findall(r"\b(?:atom|red)\.\S*\.b?f\d+", ptx),
     }
@@ -152,6 +161,8 @@ def launch_dense_layers():
         [empty(1024, 512)], [empty(20_001, 512)], empty(1024, 20_001), activation="gelu"
     )
     last_writer.last_writer([torch.empty(9, dtype=torch.int64)], torch.empty(9, dtype=torch.int64))
+    pieces = [torch.empty(5, 3, dtype=torch.float64), torch.empty(5, 3, dtype=torch.int32)]
+    Joins([([piece], 1, piece) for piece in pieces])(pieces)
     activation_backward.activation_backward(weights[0], weights[0], "gelu", weights[0], biases[0])
     matrix = [(256, 1024, 0, 256), (256, 0, 1024, 1), (128, 1, 1, 0)]
     batch = [(8, 128, 128, 65536), (4, 262144, 262144, 524288)]
@@ -256,6 +267,7 @@ def launch_attention(dtype, size, parts):
     listed, bits = (torch.empty(1, 1, 2, 128, dtype=t) for t in (torch.int32, torch.int64))
     plan, saved = (order, counts, listed, bits), (torch.empty(q.shape), torch.empty(q.shape[:3]))
     mask_plans.summarise(words)
+    mask_plans.transpose(words, 70)
     unions, is_wanted = mask_plans.unite(words, order[0])[0], torch.tensor(True)
     mask_plans.list_keys(words, order[0], unions, order, is_wanted, 70, plan[1:])
     mask_plans.as_bias(words, 70, dtype)

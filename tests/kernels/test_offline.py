@@ -51,6 +51,9 @@ def test_kernels_compile_for(capability):
         assert stages[0]["shared"] == 96 * 1024  # three weights: no row passes through it
         for facts in stages:
             assert facts["instructions"] == ["st.global.v4", "wgmma."], facts
+        for facts in stages[1:]:
+            [layout] = facts["fetched"]
+            assert layout.endswith("sizePerThread = [1, 8], threadsPerWarp = [32, 1]"), facts
     for facts in kernels:
         if facts["kernel"] == "tma_matmul_kernel":  # two to a multiprocessor
             assert facts["shared"] <= 113 * 1024, facts

@@ -121,13 +121,23 @@ THIN_MAX_DEPTH = 16
 FOLD_MIN_WIDENING = 2
 FOLD_MAX_HEAD = 256
 
-# dense_layers. On 1.2 million edges of width 128, MeshGraphNet's edge update takes 0.77 ms forward
-# and 2.0 backward. Wider rows and TF32 leave a thread hardly any registers, and a
-# kernel that spills takes several times as long. They have not been shown to pay.
+# dense_layers. Two interaction layers on 1.2 million edges train in 12.0 ms instead of 13.2 at
+# width 160, and in 16.7 instead of 20.4 at width 128 in TF32. With three linears of width 192
+# they would take 22.5 instead of 21.8.
 
 DENSE_MIN_BYTES = 4 << 20  # without a plan, it takes fewer launches than what it replaces
-DENSE_MAX_WIDTH = 128
-DENSE_TF32_MAX_WIDTH = 0
+DENSE_MAX_WEIGHT = 160 * 160
+# Wider rows and TF32 leave a thread hardly any registers. With more layers or inputs such
+# kernels spill, and a kernel that spills takes several times as long.
+DENSE_NARROW_WIDTH = 128
+DENSE_MAX_CROWDED_LAYERS = 2
+DENSE_MAX_CROWDED_INPUTS = 3
+
+# prologue. A `torch.cat` of 26 pieces takes an H100's host 14 µs. Large tensors hide that, and
+# PyTorch's kernel copies them in wider words.
+
+JOINS_MIN_COUNT = 2
+JOINS_MAX_ELEMENTS = 1 << 22  # of each result
 
 # matmul. In `matmul`, folding the copies of 32 MiB operands gives 1.4 to 2.5 times stock's speed.
 

@@ -6,6 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 from support import (
     DEVICE,
     NODES,
@@ -24,6 +25,8 @@ from support import (
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import meshfuse
+from meshfuse.kernels.graph import tiles
 from meshfuse.rows.dense.stages import read_stage
 
 EDGES = 150  # more than one tile, and no multiple of one
@@ -434,3 +437,48 @@ def test_a_wide_gate_has_a_stage_for_its_two_gradients():
 def test_forward_keeps_a_layer_only_behind_a_long_activation(activation, kept):
     backend = fused(mlp(96, 96, 96, 96, activation=activation).to(DEVICE, HALF), [rows(96, 70)])
     assert len(stages(backend)[0].outputs) == 1 + kept
+
+
+@pytest.mark.parametrize(
+    ("width", "dtype", "depth", "applied"),
+    [
+        (128, torch.float16, 3, {"dense_layers": 1}),
+        (160, torch.float16, 3, {"dense_layers": 1, "affine": 1}),
+        (192, torch.float16, 2, {"affine": 1}),
+        (64, torch.float32, 3, {"dense_layers": 2}),
+    ],
+)
+def test_by_default_it_leaves_what_would_spill(tf32, width, dtype, depth, applied):
+    with torch.device("meta"):
+        layers = [each for _ in range(depth) for each in (nn.Linear(width, width), nn.GELU())]
+        report = meshfuse.explain(
+            nn.Sequential(*layers).to(dtype), [torch.empty(1 << 18, width, dtype=dtype)]
+        )
+    assert report.applied == applied
+
+
+def test_a_gate_with_many_inputs_is_declined_in_tf32(tf32):
+    def update(x, a, b, c, w):
+        return (F.linear(x, w) + a).sigmoid() * b + c
+
+    rows = [torch.empty(1 << 18, 64, device="meta") for _ in range(4)]
+    report = meshfuse.explain(update, [*rows, torch.empty(64, 64, device="meta")])
+    assert "dense_layers" not in report.applied
+    assert "rows of 4 inputs" in " ".join(str(report).split())
+
+
+@pytest.mark.parametrize("obstacle", ["an untested Triton", "too little shared memory"])
+def test_rows_are_loaded_directly_where_they_cannot_be_fetched_ahead(obstacle, monkeypatch):
+    def launch(kernel, *arguments, **options):
+        asked.append(arguments[-1].size)
+        if asked[-1]:
+            raise triton.OutOfResources(2, 1, "shared memory")
+        right(kernel, *arguments, **options)
+
+    asked, right = [], tiles.launch
+    monkeypatch.setattr(tiles, "launch", launch)
+    if obstacle == "an untested Triton":
+        monkeypatch.setattr("meshfuse.versions.is_tested", lambda *_: False)
+    model = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32)).to(DEVICE, torch.half)
+    assert check(model, [rand(211, 32, dtype=torch.half)]).applied["dense_layers"]
+    assert any(asked) == (obstacle == "too little shared memory")

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from meshfuse.kernels.graph import warps
 from meshfuse.kernels.graph.printed import load_printed
-from meshfuse.kernels.runtime.launch import ceil_div, launch
+from meshfuse.kernels.runtime.launch import Shared, ceil_div, launch
 from meshfuse.kernels.runtime.limits import interpreting
 from meshfuse.kernels.runtime.replay import scratch
 from meshfuse.rows.elements.printer import STACKING_LANES, matrix_starts, print_block
@@ -82,6 +82,6 @@ def run_blocks(text: str, operands: Sequence[Tensor], results: Sequence[Tensor])
         tensors,
         (),
         (),
-        8 * plan.buffer * tile.elements,
+        Shared(8 * plan.buffer * tile.elements, is_all=True),
         **options,
     )

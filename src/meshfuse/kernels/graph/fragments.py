@@ -80,17 +80,41 @@ def _stacked(pair: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def _vectors(
+def first_of_vectors(
     starts: tl.tuple, FIRST: tl.constexpr, SIZE: tl.constexpr, VECTOR: tl.constexpr
 ) -> tl.tuple:
-    """Pointers [accesses * threads, VECTOR] to a block, and the columns [1, vectors, threads]."""
+    """Pointers [rows of a thread, vectors, threads] to a block, and the columns of one row's."""
     own = tl.arange(0, starts[0].shape[0])[None, None, :] % 4 * 8
     vector = tl.arange(0, SIZE // (4 * VECTOR))[None, :, None]
     step = FIRST + vector // (8 // VECTOR) * 32 + vector % (8 // VECTOR) * VECTOR
-    first = _stacked(starts) + own + step
+    return _stacked(starts) + own + step, own + step
+
+
+@triton.jit
+def vectors(
+    starts: tl.tuple, FIRST: tl.constexpr, SIZE: tl.constexpr, VECTOR: tl.constexpr
+) -> tl.tuple:
+    """The same with a pointer for each number: [accesses * threads, VECTOR]."""
+    first, column = first_of_vectors(starts, FIRST, SIZE, VECTOR)
     BYTES: tl.constexpr = VECTOR * max(starts[0].dtype.element_ty.primitive_bitwidth // 8, 1)
     pointers = tl.reshape(first, (first.numel, 1)) + tl.arange(0, VECTOR)[None, :]
-    return tl.multiple_of(pointers, (BYTES, BYTES)), own + step
+    return tl.multiple_of(pointers, (BYTES, BYTES)), column
+
+
+@triton.jit
+def as_tile(
+    block: tl.tensor,
+    OWN: tl.constexpr,
+    SIZE: tl.constexpr,
+    VECTOR: tl.constexpr,
+    WARPS: tl.constexpr,
+) -> tl.tensor:
+    """[rows, SIZE] from the vectors of each thread's OWN rows: two, or one that stands for both."""
+    # The axes: upper or lower row, 32 columns, vector, warp, row, thread, within a vector.
+    block = tl.reshape(block, (OWN, SIZE // 32, 8 // VECTOR, WARPS, 8, 4, VECTOR))
+    block = tl.broadcast_to(block, (2, SIZE // 32, 8 // VECTOR, WARPS, 8, 4, VECTOR))
+    block = tl.reshape(tl.permute(block, (3, 0, 4, 1, 5, 2, 6)), (16 * WARPS, SIZE // 32, 4, 4, 2))
+    return tl.reshape(tl.permute(block, (0, 1, 3, 2, 4)), (16 * WARPS, SIZE))
 
 
 @triton.jit
@@ -106,7 +130,7 @@ def load_block(
     """[rows, SIZE] from a pair of pointers to rows."""
     POLICY: tl.constexpr = "evict_first" if IS_AGAIN else ""  # so the two loads are not merged
     WARPS: tl.constexpr = starts[0].shape[0] // 32
-    pointers, column = _vectors(starts, FIRST, SIZE, VECTOR)
+    pointers, column = vectors(starts, FIRST, SIZE, VECTOR)
     if FIRST + SIZE > WIDTH:
         inside = tl.broadcast_to(column < WIDTH, (len(starts), column.shape[1], 32 * WARPS))
         block = tl.load(
@@ -116,11 +140,7 @@ def load_block(
         block = tl.load(pointers, eviction_policy=POLICY)
     if WIDENS:
         block = widen(block) if VECTOR > 1 else block.to(tl.float32)
-    # The axes: upper or lower row, 32 columns, vector, warp, row, thread, within a vector.
-    block = tl.reshape(block, (len(starts), SIZE // 32, 8 // VECTOR, WARPS, 8, 4, VECTOR))
-    block = tl.broadcast_to(block, (2, SIZE // 32, 8 // VECTOR, WARPS, 8, 4, VECTOR))
-    block = tl.reshape(tl.permute(block, (3, 0, 4, 1, 5, 2, 6)), (16 * WARPS, SIZE // 32, 4, 4, 2))
-    return tl.reshape(tl.permute(block, (0, 1, 3, 2, 4)), (16 * WARPS, SIZE))
+    return as_tile(block, len(starts), SIZE, VECTOR, WARPS)
 
 
 @triton.jit
@@ -135,7 +155,7 @@ def store_block(
     """The reverse of `load_block`, for the pair of rows that are `live`."""
     WARPS: tl.constexpr = block.shape[0] // 16
     SIZE: tl.constexpr = block.shape[1]
-    pointers, column = _vectors(starts, FIRST, SIZE, VECTOR)
+    pointers, column = vectors(starts, FIRST, SIZE, VECTOR)
     block = narrow(block, pointers.dtype.element_ty)
     block = tl.permute(tl.reshape(block, (16 * WARPS, SIZE // 32, 4, 4, 2)), (0, 1, 3, 2, 4))
     block = tl.reshape(block, (WARPS, 2, 8, SIZE // 32, 4, 8 // VECTOR, VECTOR))

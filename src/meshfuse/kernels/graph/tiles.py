@@ -9,18 +9,23 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from meshfuse.kernels.graph import fragments, products
+from meshfuse import versions
+from meshfuse.kernels.graph import fragments, lookahead, products
 from meshfuse.kernels.graph.fragments import own_rows
+from meshfuse.kernels.graph.lookahead import find_buffer, wait_for_blocks
+from meshfuse.kernels.graph.pointwise import IS_COMPILED
 from meshfuse.kernels.graph.printed import load_printed
-from meshfuse.kernels.runtime.launch import ceil_div, launch, multiprocessors
+from meshfuse.kernels.runtime.launch import Shared, ceil_div, launch, multiprocessors
+from meshfuse.kernels.runtime.limits import interpreting
 from meshfuse.kernels.runtime.replay import scratch
 from meshfuse.kernels.sum_partials import sum_partials
-from meshfuse.rows.dense.printer import FUNCTIONS, Layout, print_stage, vector_size
-from meshfuse.rows.dense.stages import choose_tile, read_stage
+from meshfuse.rows.dense.printer import FUNCTIONS, print_stage, vector_size
+from meshfuse.rows.dense.stages import Layout, Tile, choose_tile, read_stage
 from meshfuse.rows.program import dtype_name
 
 
@@ -71,6 +76,14 @@ def _gathered(edges: tl.tuple, indices: tl.tuple) -> tl.tuple:
     return rows
 
 
+@triton.jit
+def publish_weights() -> None:
+    """Without this, Triton has the warps wait for each other in every turn of the loop."""
+    if IS_COMPILED:
+        tl.inline_asm_elementwise("fence.proxy.async.shared::cta;", "=r", [], tl.int32, False, 1)
+        tl.debug_barrier()
+
+
 @triton.jit(do_not_specialize=["rows", "count"])
 def tiles_kernel(
     operands: tl.tuple,
@@ -78,27 +91,35 @@ def tiles_kernel(
     outputs: tl.tuple,
     sums: tl.tensor,
     order: tl.tensor,
+    spare: tl.tensor,
     rows: tl.tensor,
     count: tl.tensor,
     batch_strides: tl.tuple,
     read_weights: tl.constexpr,
+    fetch_first: tl.constexpr,
     take_tile: tl.constexpr,
     write_totals: tl.constexpr,
     SUMS: tl.constexpr,
+    FETCHED_BYTES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """Each member has `rows`, and all have `count`. A program leaves SUMS numbers in `sums`: its
-    share of the parameters' gradients."""
+    share of the parameters' gradients. `spare` is only for the interpreter (see `lookahead`)."""
     IS_BATCHED: tl.constexpr = batch_strides is not None
     program, programs = tl.program_id(0), tl.num_programs(0)
-    weights, totals = read_weights(operands, ROWS)
-    # The order is read two tiles ahead and the indices one, so that nothing waits for them.
+    buffer = find_buffer(spare, FETCHED_BYTES) if FETCHED_BYTES else 0
+    # Rows are fetched one tile ahead. So that nothing waits, the indices are read two tiles ahead
+    # and the order three.
     here = _gathered(_edges(program, order, rows, count, IS_BATCHED, ROWS), indices)
-    edges = _edges(program + programs, order, rows, count, IS_BATCHED, ROWS)
+    ahead = _gathered(_edges(program + programs, order, rows, count, IS_BATCHED, ROWS), indices)
+    edges = _edges(program + 2 * programs, order, rows, count, IS_BATCHED, ROWS)
+    fetch_first(operands, batch_strides, buffer, here)
+    weights, totals = read_weights(operands, ROWS)
+    publish_weights()
     # Without `disable_licm`, addresses are computed before the loop and then take up registers.
     for tile in tl.range(program, tl.cdiv(count, ROWS), programs, num_stages=1, disable_licm=True):
-        ahead = _gathered(edges, indices)
-        edges = _edges(tile + 2 * programs, order, rows, count, IS_BATCHED, ROWS)
+        later = _gathered(edges, indices)
+        edges = _edges(tile + 3 * programs, order, rows, count, IS_BATCHED, ROWS)
         left, own = count - tile * ROWS, own_rows(ROWS)
         live, is_live = (own[0] < left, own[1] < left), tl.arange(0, ROWS)[:, None] < left
         totals = take_tile(
@@ -107,25 +128,30 @@ def tiles_kernel(
             batch_strides,
             weights,
             totals,
+            buffer,
             here,
+            ahead,
             live,
             is_live,
             rows,
             ROWS,
         )
-        here = ahead
+        here, ahead = ahead, later
+    wait_for_blocks(0)
     if sums is not None:
         write_totals(totals, sums + program * SUMS)
 
 
 @functools.lru_cache(1024)
-def _functions(text: str, layouts: tuple[Layout, ...], is_batched: bool) -> tuple[Any, ...]:
+def _functions(
+    text: str, layouts: tuple[Layout, ...], tile: Tile, is_batched: bool
+) -> tuple[Any, ...]:
     helpers = {
         name: part
-        for name, part in (vars(fragments) | vars(products)).items()
+        for name, part in (vars(fragments) | vars(lookahead) | vars(products)).items()
         if isinstance(part, type(starts_of))
     }
-    source = print_stage(read_stage(text), layouts, is_batched)
+    source = print_stage(read_stage(text), layouts, tile, is_batched)
     module = load_printed(source, starts_of=starts_of, **helpers)
     return tuple(getattr(module, name) for name in FUNCTIONS)
 
@@ -149,21 +175,34 @@ def take_tiles(
 ) -> None:
     """Run a stage. Operands and outputs are [batch, rows, width]; an operand's batch may be one."""
     stage, like = read_stage(text), outputs[0]
-    tile = choose_tile(stage)
+    layouts = tuple(map(_layout, operands))
+    tile = choose_tile(stage, layouts)
     programs = min(ceil_div(batch * rows, tile.rows), tile.resident * multiprocessors(like.device))
     totals = [out for out, each in zip(outputs, stage.outputs, strict=True) if each.kind == "total"]
     summed = sum(total.numel() for total in totals)
     sums = scratch(like, programs, summed) if totals else None
     batch_strides = tuple(tuple(t.stride(0) for t in group) for group in (operands, outputs))
-    launch(
-        tiles_kernel,
-        programs,
-        (tuple(operands), tuple(indices) or None, tuple(outputs), sums, order),
-        (rows, batch * rows, batch_strides if batch > 1 else None),
-        (*_functions(text, tuple(map(_layout, operands)), batch > 1), summed, tile.rows),
-        num_warps=tile.warps,
-        num_stages=1,
-        maxnreg=min(255, 2048 // (tile.warps * tile.resident) // 8 * 8),
+    spare = (
+        scratch(like, programs, tile.fetched_bytes, dtype=torch.uint8) if interpreting() else None
     )
+
+    def run(tile: Tile) -> None:
+        launch(
+            tiles_kernel,
+            programs,
+            (tuple(operands), tuple(indices) or None, tuple(outputs), sums, order, spare),
+            (rows, batch * rows, batch_strides if batch > 1 else None),
+            (*_functions(text, layouts, tile, batch > 1), summed, tile.fetched_bytes, tile.rows),
+            Shared(tile.fetched_bytes, is_all=False),
+            num_warps=tile.warps,
+            num_stages=1,
+            maxnreg=min(255, 2048 // (tile.warps * tile.resident) // 8 * 8),
+        )
+
+    plain = Tile(tile.warps, tile.resident)
+    try:  # fetching sets a private field of Triton's, and relies on its choice of a layout
+        run(tile if versions.is_tested("triton", triton.__version__) else plain)
+    except triton.OutOfResources:  # how much shared memory Triton takes itself is only estimated
+        run(plain)
     if sums is not None:
         sum_partials(sums, totals)

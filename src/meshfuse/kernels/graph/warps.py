@@ -27,7 +27,7 @@ def _own_warp() -> tl.tensor:
 
 @triton.jit
 def _shared_buffer(SIZE: tl.constexpr) -> tl.tensor:
-    """The address of SIZE float64 numbers, for which the launch has to give `shared_bytes`.
+    """The address of SIZE float64 numbers, for which the launch has to ask (see `launch.Shared`).
 
     PTX can declare those only outside a function. They follow this marker, since a program's shared
     memory is all in one piece.

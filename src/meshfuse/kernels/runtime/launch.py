@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -79,15 +79,26 @@ def _types(operand: Any) -> Any:
     )
 
 
-def _compiled(kernel: Any, given: tuple[Any, ...], options: Any, shared_bytes: int | None) -> Any:
+class Shared(NamedTuple):
+    """Shared memory that a kernel manages itself. It follows what Triton takes."""
+
+    size: int = 0
+    is_all: bool = False  # whether Triton may take none, since it would add barriers
+
+
+def _compiled(kernel: Any, given: tuple[Any, ...], options: Any, shared: Shared) -> Any:
     """Triton has no option for more shared memory, so the size is set before the kernel loads."""
     from triton.compiler import make_backend
 
     compiled = kernel.warmup(*given, grid=(1,), **options)
-    if shared_bytes and compiled.metadata.shared != shared_bytes:
-        if compiled.metadata.shared:
+    if shared.size and not hasattr(compiled, "own_shared"):
+        if shared.is_all and compiled.metadata.shared:
             raise RuntimeError(f"Triton uses the shared memory of {kernel.__name__} itself")
-        compiled.metadata = metadata = compiled.metadata._replace(shared=shared_bytes)
+        compiled.own_shared, size = (
+            shared,
+            ceil_div(compiled.metadata.shared, 16) * 16 + shared.size,
+        )
+        compiled.metadata = metadata = compiled.metadata._replace(shared=size)
         compiled.packed_metadata = make_backend(metadata.target).pack_metadata(metadata)
     return compiled
 
@@ -98,14 +109,14 @@ def launch(
     tensors: tuple[Any, ...],
     counts: tuple[Any, ...],
     constants: tuple[Any, ...],
-    shared_bytes: int | None = None,
+    shared: Shared = Shared(),  # noqa: B008
+    /,
     **options: int | None,
 ) -> None:
     """Run `kernel(*tensors, *counts, *constants)` on the current stream; `options` are Triton's.
 
     Entries of `tensors` and `counts` may also be None or tuples, and the former descriptors.
     The grid has one side, `programs` long, because CUDA limits the other two sides to 65,535.
-    `shared_bytes` are for a kernel that manages all of its shared memory itself.
     """
     if programs > MAX_PROGRAMS:
         raise ValueError(
@@ -120,9 +131,9 @@ def launch(
         given = *tensors, *counts, *constants
         if (launches := _rehearsal.get()) is not None:
             key = repr((kernel, _types(tensors), constants, options))
-            launches[key] = lambda: _compiled(kernel, given, options, shared_bytes).run  # loads it
+            launches[key] = lambda: _compiled(kernel, given, options, shared).run  # loads it
             return
-        if shared_bytes and not interpreting():
-            _compiled(kernel, given, options, shared_bytes)
+        if shared.size and not interpreting():
+            _compiled(kernel, given, options, shared)
         compiled = kernel[(programs,)](*given, **options)
         replay.note(replay.Launch(compiled, programs, tensors, (*counts, *constants)))

@@ -10,7 +10,15 @@ from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
-from meshfuse.rows.dense.stages import WIDEST_BLOCK, Block, Stage, blocks_in
+from meshfuse.rows.dense.stages import (
+    FETCHED_ITEMSIZE,
+    WIDEST_BLOCK,
+    Block,
+    Layout,
+    Stage,
+    Tile,
+    blocks_in,
+)
 from meshfuse.rows.printer import (
     NEUTRAL,
     print_functions,
@@ -22,21 +30,12 @@ from meshfuse.rows.program import FEATURE_REDUCTIONS, Output, Value
 
 FUNCTIONS = {
     "read_weights": "operands, ROWS: tl.constexpr",
-    "take_tile": "operands, outputs, batch_strides, weights, totals, here, live,"
+    "fetch_first": "operands, batch_strides, buffer, ahead",
+    "take_tile": "operands, outputs, batch_strides, weights, totals, buffer, here, ahead, live,"
     " is_live, rows, ROWS: tl.constexpr",
     "write_totals": "totals, out",
 }
 _COLUMN = Block(0, 1)
-
-
-class Layout(NamedTuple):
-    """What a kernel has compiled in of an operand [batch, rows, width]."""
-
-    dtype: str
-    stride: int  # from row to row
-    step: int  # from column to column; only a weight's may differ from one
-    vector: int  # the most elements to which every row is aligned
-    is_batched: bool
 
 
 class _Task(NamedTuple):
@@ -51,10 +50,13 @@ def vector_size(dtype: str, *multiples: int) -> int:
 
 
 class _Printer:
-    def __init__(self, stage: Stage, layouts: Sequence[Layout], is_batched: bool) -> None:
+    def __init__(
+        self, stage: Stage, layouts: Sequence[Layout], tile: Tile, is_batched: bool
+    ) -> None:
         self._stage, self._values, self._layouts = stage, stage.values, layouts
         self._is_batched, self._dtype = is_batched, f"tl.{stage.dtype}"
         self._blocks = cache(partial(blocks_in, stage))
+        self._taken = cache(self._take_fetched)
         self._names: dict[str, str] = {}
         self._lines: list[str] = []
         self._known: dict[tuple[int, Block], str] = {}
@@ -69,6 +71,9 @@ class _Printer:
         self._totals: list[tuple[str, str, str]] = []  # the first value, the new one and the store
         self._epoch = 0  # see `_forget`
         self._loaded: dict[str, int] = {}  # the epoch in which each block was first loaded
+        self._rows, self._fetched = tile.rows, [stage.values[at] for at in tile.fetched]
+        self._fetches: list[str] = []  # of each block, in the order in which they are read
+        self._buffer_bytes = 0
 
     def _let(self, expression: str) -> str:
         """A name for the expression. It is computed once."""
@@ -82,24 +87,41 @@ class _Printer:
 
     # Loads
 
-    def _starts(self, load: Value) -> str:
+    def _starts(self, load: Value, rows: str) -> str:
         slot, source = load.detail
         layout, which = self._layouts[slot], {"edge": 1, "parameter": 1}.get(source) or 2 + source
         stride = 0 if source == "parameter" else layout.stride
         batch = f"batch_strides[0][{slot}]" if layout.is_batched else None
-        return self._let(f"starts_of(operands[{slot}], here, {which}, {stride}, {batch})")
+        return f"starts_of(operands[{slot}], {rows}, {which}, {stride}, {batch})"
+
+    def _take_fetched(self, load: Value, block: Block) -> str:
+        """Read a block that was fetched a tile ago, and fetch the next tile's to the same place.
+
+        Every other block has been asked for once since, so this one is the oldest.
+        """
+        place, columns = f"buffer + {self._buffer_bytes}", f"{block.first}, {block.size}"
+        self._buffer_bytes += self._rows * block.size * FETCHED_ITEMSIZE
+        self._lines.append("wait_for_blocks(FETCHES - 1)")
+        name = self._let(
+            f"fetched_block({place}, {self._let(self._starts(load, 'here'))}, {columns})"
+        )
+        fetch = f"fetch_block({place}, {self._starts(load, 'ahead')}, {columns}, {load.size})"
+        self._lines.append(fetch)
+        self._fetches.append(fetch)
+        return name
 
     def _load(self, load: Value, block: Block, widens: bool) -> str:
+        starts = self._starts(load, "here")
         if block is _COLUMN:
-            return self._let(f"load_column({self._starts(load)})")
+            return self._let(f"load_column({self._let(starts)})")
         layout = self._layouts[load.detail[0]]
         if widens and load.detail[1] != "parameter":  # another reader may want it as it is
             return self._let(f"widen({self._load(load, block, False)})")
-        arguments = ", ".join(
-            map(str, (self._starts(load), *block, load.size, layout.vector, widens))
-        )
-        is_again = self._loaded.setdefault(arguments, self._epoch) < self._epoch
-        return self._let(f"load_block({arguments}, {is_again})")
+        arguments = ", ".join(map(str, (*block, load.size, layout.vector, widens)))
+        is_again = self._loaded.setdefault(starts + arguments, self._epoch) < self._epoch
+        if load in self._fetched and not is_again:
+            return self._taken(load, block)
+        return self._let(f"load_block({self._let(starts)}, {arguments}, {is_again})")
 
     # Values
 
@@ -317,10 +339,15 @@ class _Printer:
             "read_weights": [
                 f"return {print_tuple([*self._weights])}, {print_tuple(firsts, last)}"
             ],
-            "take_tile": [*self._lines, f"return {print_tuple(news, f'totals[{len(news)}]')}"],
+            "fetch_first": [*self._fetches, "pass"],
+            "take_tile": [
+                f"FETCHES: tl.constexpr = {len(self._fetches)}",
+                *self._lines,
+                f"return {print_tuple(news, f'totals[{len(news)}]')}",
+            ],
             "write_totals": [*stores, "pass"],
         }
 
 
-def print_stage(stage: Stage, layouts: Sequence[Layout], is_batched: bool) -> str:
-    return print_functions(FUNCTIONS, _Printer(stage, layouts, is_batched).functions())
+def print_stage(stage: Stage, layouts: Sequence[Layout], tile: Tile, is_batched: bool) -> str:
+    return print_functions(FUNCTIONS, _Printer(stage, layouts, tile, is_batched).functions())

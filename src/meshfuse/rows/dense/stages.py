@@ -12,6 +12,8 @@ from meshfuse.rows.schedule import as_tuples
 GRAIN = 32  # columns: four threads share a row, and each takes eight at a time
 WIDEST_BLOCK = 128
 SHARED_BYTES = 227 << 10  # that one program may have on Hopper
+_RESERVED_BYTES = 1 << 10  # of shared memory, that CUDA takes for each program
+FETCHED_ITEMSIZE = 2  # only rows of half precision wait in shared memory
 # Of one kernel's weights. The rest is for backward's operands, and for the L1 cache.
 MAX_WEIGHT_BYTES = 160 << 10
 # Of one kernel. At width 32, Triton compiles a forward of 8 layers in 2.5 s, and one of 24 in 20.
@@ -22,7 +24,7 @@ MAX_SUMMED_WEIGHT = 128 * 128
 MAX_REPEATED_LAYERS = 2
 MAX_REPEATED_BYTES = 80 << 10
 MAX_WIDTH = 256  # a row of float32 sums then fills half of a thread's registers
-MAX_TRAINED_NORM = 192  # whose backward holds two whole rows
+MAX_TRAINED_NORM = 160  # whose backward holds two whole rows; at 192 it spills
 MAX_SHARED_WIDTH = 64  # long work on wider rows cannot share the registers with a weight's gradient
 
 
@@ -117,25 +119,65 @@ def is_summed_on_chip(outer: Value, dtype: str) -> bool:
     return padded(width) * padded(depth) <= MAX_SUMMED_WEIGHT and shared <= SHARED_BYTES
 
 
+class Layout(NamedTuple):
+    """What a kernel has compiled in of an operand [batch, rows, width]."""
+
+    dtype: str
+    stride: int  # from row to row
+    step: int  # from column to column; only a weight's may differ from one
+    vector: int  # the most elements to which every row is aligned
+    is_batched: bool
+
+
 class Tile(NamedTuple):
     warps: int  # each takes 16 rows
     resident: int  # programs on one multiprocessor
+    fetched: tuple[int, ...] = ()  # the loads whose rows wait in shared memory, by position
+    fetched_bytes: int = 0
 
     @property
     def rows(self) -> int:
         return 16 * self.warps
 
 
-def choose_tile(stage: Stage) -> Tile:
+def _with_fetched_rows(tile: Tile, stage: Stage, layouts: Sequence[Layout], taken: int) -> Tile:
+    """Fill the shared memory that is left. Tables come last, as their rows are often in a cache.
+
+    That memory is taken from the L1 cache, which rows of float32 need: a thread reads each sector
+    of theirs in two loads. On an H100, the last stage of an edge update takes 0.51 ms instead of
+    0.70 in half precision, and would take 1.49 instead of 0.83 under autocast.
+    """
+    room = (SHARED_BYTES + _RESERVED_BYTES) // tile.resident - _RESERVED_BYTES - taken
+    rows = {
+        at: (value, layouts[value.detail[0]])
+        for at, value in enumerate(stage.values)
+        if value.op == "load" and value.detail[1] != "parameter" and value.size > 1
+    }
+    is_half = all(layout.dtype in ("float16", "bfloat16") for _, layout in rows.values())
+    if not is_half or not any(value.op in ("dense", "outer") for value in stage.values):
+        return tile
+    for at, (load, layout) in sorted(rows.items(), key=lambda row: row[1][0].detail[1] != "edge"):
+        size = tile.fetched_bytes + tile.rows * padded(load.size) * FETCHED_ITEMSIZE
+        if layout.stride and layout.vector * FETCHED_ITEMSIZE == 16 and size <= room:
+            tile = tile._replace(fetched=(*tile.fetched, at), fetched_bytes=size)
+    return tile
+
+
+def choose_tile(stage: Stage, layouts: Sequence[Layout]) -> Tile:
     """A thread has up to 255 registers, so that eight warps fill a multiprocessor.
 
-    As two programs they are out of step, and one computes while the other waits for memory.
+    As two programs they are out of step, and one computes while the other waits for memory. As one
+    they hold the weights once, and have more room for rows.
     """
     values, dtype = stage.values, stage.dtype
     shared = weights_on_chip(values, range(len(values)), dtype)
     summed = sum(padded(v.shape[0]) * padded(v.shape[1]) for v in values if v.op == "outer")
     has_sums = any(output.kind == "total" for output in stage.outputs)
     narrow, wide = (shared + has_sums * staging_bytes(values, rows, dtype) for rows in (64, 128))
-    if 2 * narrow <= SHARED_BYTES - 1024 and 2 * summed <= MAX_SUMMED_WEIGHT:
-        return Tile(4, 2)
-    return Tile(8, 1) if wide <= SHARED_BYTES else Tile(4, 1)
+    tiles = []
+    if 2 * narrow <= SHARED_BYTES - _RESERVED_BYTES and 2 * summed <= MAX_SUMMED_WEIGHT:
+        tiles.append(_with_fetched_rows(Tile(4, 2), stage, layouts, narrow))
+    if wide <= SHARED_BYTES:
+        tiles.append(_with_fetched_rows(Tile(8, 1), stage, layouts, wide))
+    tiles = tiles or [_with_fetched_rows(Tile(4, 1), stage, layouts, narrow)]
+    return max(tiles, key=lambda tile: sum(values[at].detail[1] == "edge" for at in tile.fetched))

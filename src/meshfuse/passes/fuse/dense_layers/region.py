@@ -6,6 +6,7 @@ backward, through whatever only it reads, and up to gathers.
 """
 
 import math
+from collections.abc import Callable
 
 from torch.fx import Node
 
@@ -23,14 +24,14 @@ from meshfuse.passes.fuse.messages.steps import (
     fits_a_kernel,
     reads_only_shape,
 )
-from meshfuse.rows.dense.stages import MAX_LAYERS, MAX_TRAINED_NORM, MAX_WEIGHT_BYTES
+from meshfuse.rows.dense.stages import MAX_LAYERS, MAX_TRAINED_NORM, MAX_WEIGHT_BYTES, MAX_WIDTH
 from meshfuse.rows.program import squeezed
 
 _LONGEST_WAY_IN = 3  # a layer may read the region through a concatenation and a cast
 _NORMS = ("layer_norm", "rms_norm", "softmax", "log_softmax", "normalize")
 
 
-def is_narrow(node: Node, axis: int, most: int) -> bool:
+def is_narrow(node: Node, axis: int, most: int = MAX_WIDTH) -> bool:
     """Whether its rows are vectors, or single numbers, of at most so many elements."""
     if not is_tensor(node) or tensor(node).ndim <= axis:
         return False
@@ -44,30 +45,31 @@ def _readers(node: Node) -> list[Node]:
 
 
 class Grower:
-    def __init__(self, first: Node, layer: Layer, effects: Effects, most: int) -> None:
-        """No row has more than `most` elements."""
-        self._first, self._layer, self._effects, self._most = first, layer, effects, most
+    def __init__(
+        self, first: Node, layer: Layer, effects: Effects, pays: Callable[[list[Layer]], bool]
+    ) -> None:
+        """`pays` tells whether such layers are worth taking together."""
+        self._first, self._layer, self._effects, self._pays = first, layer, effects, pays
         self._steps: dict[Node, Step] = {first: layer}
 
     def _has_room_for(self, layer: Layer) -> bool:
         layers = [layer, *(step for step in self._steps.values() if isinstance(step, Layer))]
         fits = sum(each.bytes_on_chip for each in layers) <= MAX_WEIGHT_BYTES
-        return layer.dtype == self._layer.dtype and fits and len(layers) <= MAX_LAYERS
+        fits = fits and layer.dtype == self._layer.dtype and len(layers) <= MAX_LAYERS
+        return fits and self._pays(layers)
 
     def _step(self, node: Node, axis: int) -> Step | None:
         effects = self._effects
         if not node.op.startswith("call") or not effects.same_mode(node, self._first):
             return None
-        if node in effects.transformed or not is_narrow(node, axis, self._most):
+        if node in effects.transformed or not is_narrow(node, axis):
             return None
         step: Step | None = as_layer(node, effects)
         if isinstance(step, Layer):
             step = step if step.axis == axis and self._has_room_for(step) else None
         elif (step := as_step(node, axis, effects)) and step.kind is Kind.CALL:
             step = step if self._takes_call(node, step) else None
-        return (
-            step if step and all(is_narrow(*row, self._most) for row in step.rows.items()) else None
-        )
+        return step if step and all(is_narrow(*row) for row in step.rows.items()) else None
 
     def _takes_call(self, node: Node, step: Step) -> bool:
         """The parameters' gradients are summed over all rows, whichever member they belong to."""

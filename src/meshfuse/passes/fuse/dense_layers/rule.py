@@ -8,13 +8,15 @@ A node's MLP is the same program without an index. There are no atomics.
 Near miss: a layer of width 512, whose weight does not fit on chip. `affine` takes that.
 """
 
+from functools import partial
+
 import torch
 from torch.fx import Node
 
 from meshfuse import internals
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.estimates import likely_elements
-from meshfuse.graph.values import RETRACED, tensor
+from meshfuse.graph.values import RETRACED, row_width, tensor
 from meshfuse.kernels.runtime.limits import multiplies_from_shared_memory, why_no_kernels
 from meshfuse.ops.dense_layers import dense_layers
 from meshfuse.passes import profit
@@ -31,13 +33,16 @@ from meshfuse.rows.dense.stages import MAX_SUMMED_WEIGHT, MAX_WEIGHT_BYTES, MAX_
 from meshfuse.rows.program import UnsupportedError
 
 
-def _widest(dtype: torch.dtype, context: Context) -> int:
-    """The most elements that a row may have."""
-    if dtype == torch.float32 and not internals.allows_tf32():
-        return 0
-    if context.settings.force:
-        return MAX_WIDTH
-    return profit.DENSE_TF32_MAX_WIDTH if dtype == torch.float32 else profit.DENSE_MAX_WIDTH
+def _is_crowded(layers: list[Layer], parts: int = 1) -> bool:
+    """Whether the layers, each cut into so many parts, leave a thread hardly any registers."""
+    widest = max((max(n // parts, k) for layer in layers for n, k in layer.shapes), default=0)
+    return layers[0].dtype == torch.float32 or widest > profit.DENSE_NARROW_WIDTH
+
+
+def _pays(context: Context, layers: list[Layer], parts: int = 1) -> bool:
+    sizes = (n // parts * k for layer in layers for n, k in layer.shapes)
+    is_short = len(layers) <= profit.DENSE_MAX_CROWDED_LAYERS or not _is_crowded(layers, parts)
+    return context.settings.force or (is_short and max(sizes, default=0) <= profit.DENSE_MAX_WEIGHT)
 
 
 def _can_start(node: Node, layer: Layer, context: Context, parts: int = 1) -> bool:
@@ -45,19 +50,22 @@ def _can_start(node: Node, layer: Layer, context: Context, parts: int = 1) -> bo
 
     Other layers are left to the later rules, which say what they do with them.
     """
-    device, most = tensor(node).device, _widest(layer.dtype, context)
+    device = tensor(node).device
+    if layer.dtype == torch.float32 and not internals.allows_tf32():
+        return False
     if why_no_kernels(device, layer.dtype) or not multiplies_from_shared_memory(device):
         return False
     if RETRACED in node.meta:  # a written-out gradient reads every hidden layer
         return False
     if not layer.products or any(1 in (n // parts, k) for n, k in layer.shapes):
         return False
-    if not is_narrow(node, layer.axis, parts * most):
+    if not is_narrow(node, layer.axis, parts * MAX_WIDTH):
         return False
-    if not all(is_narrow(row, layer.axis, most) for row in layer.rows):
+    if not all(is_narrow(row, layer.axis) for row in layer.rows):
         return False
     is_thin = as_step(node, layer.axis, context.editor.effects) is not None  # it is for `messages`
-    return not is_thin and layer.bytes_on_chip <= parts * MAX_WEIGHT_BYTES
+    fits = layer.bytes_on_chip <= parts * MAX_WEIGHT_BYTES
+    return not is_thin and fits and _pays(context, [layer], parts)
 
 
 def cut_gated_linear(node: Node, context: Context) -> None:
@@ -84,11 +92,23 @@ def _require_size(region: Region, context: Context) -> None:
     context.require_large(max(on_rows, key=likely_elements), least)
 
 
+def _require_registers(region: Region, context: Context) -> None:
+    steps = region.steps
+    rows = {row for step in steps.values() for row in step.rows if row not in steps}
+    rows |= {node for node, step in steps.items() if step.gather}
+    count = sum(row_width(row) > 1 for row in rows)
+    context.require_gain(
+        count <= profit.DENSE_MAX_CROWDED_INPUTS
+        or not _is_crowded([step for step in steps.values() if isinstance(step, Layer)]),
+        f"its backward would not hold the rows of {count} inputs in registers",
+    )
+
+
 def fuse_dense_layers(node: Node, context: Context) -> str | None:
     editor = context.editor
     if (layer := as_layer(node, editor.effects)) is None or not _can_start(node, layer, context):
         return None
-    region = Grower(node, layer, editor.effects, _widest(layer.dtype, context)).region()
+    region = Grower(node, layer, editor.effects, partial(_pays, context)).region()
     if region is None or not _saves_a_pass(region):
         return None
     floats = (
@@ -97,6 +117,7 @@ def fuse_dense_layers(node: Node, context: Context) -> str | None:
     require_kernels(*region.results, *floats)
     require_known_sizes(*(weight for step in region.steps.values() for weight in step.weights))
     _require_size(region, context)
+    _require_registers(region, context)
     replacement = Replacement(region, editor)
     try:
         recording = record(region, editor)
