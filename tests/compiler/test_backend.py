@@ -1,5 +1,6 @@
 """The whole backend, with Inductor generating code."""
 
+import gc
 import logging
 from contextlib import nullcontext
 from pathlib import Path
@@ -334,3 +335,16 @@ def test_call_sites_get_the_buffers_of_their_arguments_where_sizes_are_fixed(dyn
         torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
     assert all(agreements)
     assert bool(agreements) != dynamic
+
+
+def test_full_collections_wait_for_the_compiler_even_if_it_fails(monkeypatch):
+    def fail(*_):
+        during.append(gc.get_threshold())
+        raise ZeroDivisionError
+
+    before, during = gc.get_threshold(), []
+    monkeypatch.setattr("meshfuse.internals.compile_with_inductor", fail)
+    with pytest.raises(BackendCompilerFailed):
+        compile_for_real(lambda x: x.sin())(rand(3))
+    assert during[0][2] > before[2]
+    assert gc.get_threshold() == before

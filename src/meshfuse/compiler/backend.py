@@ -9,6 +9,7 @@ from torch.fx import GraphModule
 
 from meshfuse import internals
 from meshfuse.compiler.caches import keyed_by_our_source
+from meshfuse.compiler.garbage import without_full_collections
 from meshfuse.compiler.log import log_after_autograd, log_before_autograd, logger
 from meshfuse.compiler.options import read_options
 from meshfuse.compiler.pipeline import after_autograd, rewrite, split_off_prologue
@@ -58,6 +59,7 @@ def _adjusted(config: dict[str, Any], module: GraphModule, calls_ours: bool) -> 
     return config
 
 
+@without_full_collections()
 def compile_graph(
     module: GraphModule,
     inputs: Sequence[Any],
