@@ -53,5 +53,5 @@ def plain_cpu(monkeypatch):
 @pytest.fixture
 def separate_layers(monkeypatch):
     """As on a GPU other than Hopper, where narrow layers too go to the rule `affine`."""
-    name = "meshfuse.passes.fuse.dense_layers.rule.multiplies_from_shared_memory"
+    name = "meshfuse.passes.fuse.dense_layers.rule.runs_hopper_kernels"
     monkeypatch.setattr(name, lambda device: False)

@@ -18,7 +18,7 @@ from support import (
 from torch import nn
 
 from meshfuse.diagnostics.measure import extra_bytes, relative_errors
-from meshfuse.kernels.runtime.limits import multiplies_from_shared_memory
+from meshfuse.kernels.runtime.limits import runs_hopper_kernels
 from meshfuse.ops.plan import index_plan
 from meshfuse.ops.ranges import Program, sum_in_ranges
 from meshfuse.passes import profit
@@ -142,7 +142,7 @@ def test_dense_layers(features, reduce, monkeypatch):
     arguments = inputs(receivers, features=features, dtype=torch.float16)
     backend = in_ranges(Decoder(reduce=reduce), arguments)
     assert not wide_on_edges(backend, WIDTH, EDGES)
-    assert backend.applied["dense_layers"] or not multiplies_from_shared_memory(arguments[0].device)
+    assert backend.applied["dense_layers"] or not runs_hopper_kernels(arguments[0].device)
 
 
 def test_dense_layers_with_any_number_of_edges():

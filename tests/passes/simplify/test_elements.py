@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 
 from meshfuse import explain, internals, versions
 from meshfuse.bench import boundaries
-from meshfuse.kernels.runtime.limits import runs_element_blocks
+from meshfuse.kernels.runtime.limits import runs_hopper_kernels
 from meshfuse.ops.elements import element_blocks
 from meshfuse.passes import profit
 from meshfuse.rows.elements.schedule import read_block, schedule
@@ -17,7 +17,7 @@ from meshfuse.rows.elements.schedule import read_block, schedule
 COUNT, NODES = 257, 6
 
 pytestmark = pytest.mark.skipif(
-    not runs_element_blocks(torch.device(DEVICE)), reason="the kernel needs a Hopper GPU"
+    not runs_hopper_kernels(torch.device(DEVICE)), reason="the kernel needs a Hopper GPU"
 )
 
 

@@ -45,13 +45,9 @@ def is_hopper_gpu(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
 
 
-def runs_element_blocks(device: torch.device) -> bool:
-    """The kernel needs Hopper's float64 tensor cores, and its 227 KiB of shared memory."""
-    return device.type != "cuda" or is_hopper_gpu(device)
-
-
-def multiplies_from_shared_memory(device: torch.device) -> bool:
-    """Only Hopper's tensor cores take one operand from there, and leave the sums in registers."""
+def runs_hopper_kernels(device: torch.device) -> bool:
+    """The interpreter does too. `elements` needs Hopper's float64 tensor cores and its 227 KiB of
+    shared memory, and `dense_layers` tensor cores that take an operand from there."""
     return device.type != "cuda" or is_hopper_gpu(device)
 
 

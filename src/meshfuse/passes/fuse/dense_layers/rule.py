@@ -17,7 +17,7 @@ from meshfuse import internals
 from meshfuse.graph.decisions import Decline
 from meshfuse.graph.estimates import likely_elements
 from meshfuse.graph.values import RETRACED, row_width, tensor
-from meshfuse.kernels.runtime.limits import multiplies_from_shared_memory, why_no_kernels
+from meshfuse.kernels.runtime.limits import runs_hopper_kernels, why_no_kernels
 from meshfuse.ops.dense_layers import dense_layers
 from meshfuse.passes import profit
 from meshfuse.passes.checks import require_kernels, require_known_sizes
@@ -53,7 +53,7 @@ def _can_start(node: Node, layer: Layer, context: Context, parts: int = 1) -> bo
     device = tensor(node).device
     if layer.dtype == torch.float32 and not internals.allows_tf32():
         return False
-    if why_no_kernels(device, layer.dtype) or not multiplies_from_shared_memory(device):
+    if why_no_kernels(device, layer.dtype) or not runs_hopper_kernels(device):
         return False
     if RETRACED in node.meta:  # a written-out gradient reads every hidden layer
         return False

@@ -24,7 +24,7 @@ from meshfuse.graph.decisions import Decline
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.motion import closure
 from meshfuse.graph.values import example, fixed_size, tensor, tensors_in
-from meshfuse.kernels.runtime.limits import runs_element_blocks, triton_installed, why_no_kernels
+from meshfuse.kernels.runtime.limits import runs_hopper_kernels, triton_installed, why_no_kernels
 from meshfuse.ops.concat_split import join
 from meshfuse.ops.elements import element_blocks, slot_writers
 from meshfuse.passes import profit
@@ -122,7 +122,7 @@ def _require_saving(region: Region, recording: Recording, plan: Schedule, contex
 
 
 def _require_fit(region: Region, plan: Schedule, context: Context) -> None:
-    if not runs_element_blocks(tensor(region.results[0]).device):
+    if not runs_hopper_kernels(tensor(region.results[0]).device):
         raise Decline("its kernel needs a Hopper GPU")
     if triton_installed():  # `explain` may assume an H100 where it is not
         import triton
@@ -234,7 +234,7 @@ def _kernels(editor: Editor) -> list[Node]:
 def _prepare(products: list[Node], context: Context) -> None:
     """A graph that the rule is sure to decline keeps its assignments."""
     editor, inferred = context.editor, [n for n in products if not tensor(n).requires_grad]
-    if any(runs_element_blocks(tensor(node).device) for node in inferred):
+    if any(runs_hopper_kernels(tensor(node).device) for node in inferred):
         for node in editor.nodes():
             if replace_assignments(node, editor):
                 context.note(node, "built a tensor in one call instead of by assignments")
