@@ -10,7 +10,7 @@ Backward has a second plan, of the transposed mask.
 
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -79,25 +79,20 @@ def _allocate(words: Tensor, keys: int, *_: Any) -> tuple[Tensor, ...]:
     return is_blind, is_listed, *_empty_lists(words, words.shape[2], keys)
 
 
-def _fill(
-    lists: Lists,
-    words: Tensor,
-    keys: int,
-    addresses: Tensor | None,
-    is_wanted: Callable[[Tensor], Tensor],
-) -> Tensor:
-    """`is_wanted` is told how many keys all tiles would list. Returns each query's degree."""
+def _order_queries(order: Tensor, words: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Fill `order` with the queries in their own order or sorted, whichever lists fewer keys.
+
+    Returns each query's number of keys, the keys of each tile, and how many all tiles list.
+    """
     from meshfuse.kernels.attention import plan
 
     degrees, signatures = plan.summarise(words)
     own = torch.arange(words.shape[1], dtype=torch.int32, device=words.device).repeat(len(words), 1)
     alike = signatures.argsort(stable=True).int()
     (own_unions, own_size), (unions, size) = plan.unite(words, own), plan.unite(words, alike)
-    is_shorter, is_listed = size < own_size, is_wanted(torch.minimum(own_size, size))
-    torch.where(is_shorter, alike, own, out=lists.order.view_as(own))
-    unions = torch.where(is_shorter, unions, own_unions)
-    plan.list_keys(words, lists.order, unions, addresses, is_listed, keys, lists[1:])
-    return degrees
+    is_shorter = size < own_size
+    torch.where(is_shorter, alike, own, out=order.view_as(own))
+    return degrees, torch.where(is_shorter, unions, own_unions), torch.minimum(own_size, size)
 
 
 def _dense(words: Tensor) -> Tensor:
@@ -120,14 +115,16 @@ def list_mask(
     max_share: float,
 ) -> None:
     """Give up if the tiles would list more than `max_share` of the keys. The GPU decides that."""
-    is_blind, is_listed, lists = outputs[0], outputs[1], Lists(*outputs[2:])
+    from meshfuse.kernels.attention.plan import list_keys
 
-    def is_short_enough(size: Tensor) -> Tensor:
-        torch.le(size, round(max_share * lists.counts.numel() * keys), out=is_listed)
-        return is_listed if is_wanted is None else is_listed.logical_and_(is_wanted)
-
-    degrees = _fill(lists, _dense(words), keys, addresses, is_short_enough)
+    is_blind, is_listed, order, counts, listed, bits = outputs
+    words = _dense(words)
+    degrees, unions, size = _order_queries(order, words)
     torch.eq(degrees.view_as(is_blind), 0, out=is_blind)
+    torch.le(size, round(max_share * counts.numel() * keys), out=is_listed)
+    if is_wanted is not None:
+        is_listed &= is_wanted
+    list_keys(words, order, unions, addresses, is_listed, keys, (counts, listed, bits))
 
 
 @kernel_operator(
@@ -140,16 +137,13 @@ def list_transposed(
     outputs: tuple[Tensor, ...], words: Tensor, keys: int, is_sparse: Tensor
 ) -> None:
     """The lists by key. By now the host knows whether they are needed."""
-    from meshfuse.kernels.attention.plan import transpose
+    from meshfuse.kernels.attention.plan import list_keys, transpose
 
     if is_sparse:
-        _fill(
-            Lists(*outputs),
-            transpose(_dense(words), keys),
-            words.shape[2],
-            None,
-            lambda size: size >= 0,
-        )
+        order, counts, listed, bits = outputs
+        transposed, always = transpose(_dense(words), keys), words.new_ones((), dtype=torch.bool)
+        _, unions, _ = _order_queries(order, transposed)
+        list_keys(transposed, order, unions, None, always, words.shape[2], (counts, listed, bits))
 
 
 @kernel_operator(

@@ -159,7 +159,7 @@ def repays_ranges(rows: int, sums: int) -> bool:
 
 
 # open_epilogues. A deeper or wider matmul is bound by the tensor cores, where cuBLAS is faster.
-# `schnet_forces` takes 32 ms with the kernel and 37 without.
+# `schnet_forces` takes 32 ms with the kernel. An earlier run without it took 37.
 
 EPILOGUE_MAX_DEPTH = 256
 EPILOGUE_WIDTHS = range(64, 513, 16)

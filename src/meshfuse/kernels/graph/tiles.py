@@ -78,7 +78,10 @@ def _gathered(edges: tl.tuple, indices: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def publish_weights() -> None:
-    """Without this, Triton has the warps wait for each other in every turn of the loop."""
+    """Wait until all warps have put the weights in shared memory, where the tensor cores see them.
+
+    Otherwise Triton puts that barrier inside the loop, and the warps wait in every turn.
+    """
     if IS_COMPILED:
         tl.inline_asm_elementwise("fence.proxy.async.shared::cta;", "=r", [], tl.int32, False, 1)
         tl.debug_barrier()

@@ -91,13 +91,11 @@ def _compiled(kernel: Any, given: tuple[Any, ...], options: Any, shared: Shared)
     from triton.compiler import make_backend
 
     compiled = kernel.warmup(*given, grid=(1,), **options)
-    if shared.size and not hasattr(compiled, "own_shared"):
+    if shared.size and not hasattr(compiled, "has_own_shared"):
         if shared.is_all and compiled.metadata.shared:
             raise RuntimeError(f"Triton uses the shared memory of {kernel.__name__} itself")
-        compiled.own_shared, size = (
-            shared,
-            ceil_div(compiled.metadata.shared, 16) * 16 + shared.size,
-        )
+        compiled.has_own_shared = True  # Triton keeps the kernel, and its size must grow only once
+        size = ceil_div(compiled.metadata.shared, 16) * 16 + shared.size
         compiled.metadata = metadata = compiled.metadata._replace(shared=size)
         compiled.packed_metadata = make_backend(metadata.target).pack_metadata(metadata)
     return compiled
