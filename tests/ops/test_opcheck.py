@@ -208,7 +208,6 @@ ARGUMENTS = {
     "mask_plan": lambda: (mask(), None, [], 1.0, True),
     "list_mask": lambda: (mask_plan()[0], EDGES, None, None, 1.0),
     "list_transposed": lambda: (mask_plan()[0], EDGES, torch.tensor(True)),
-    "await_lists": lambda: (torch.ones((), dtype=torch.bool, device=DEVICE), False),
     "moderate_bias": lambda: (edges(),),
     "masked_attention": lambda: (*attention(True), [], None, mask_plan(), 0.25, F32, 0, True, ""),
     "attention_forward": attention_forward,

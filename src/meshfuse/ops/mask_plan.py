@@ -10,7 +10,7 @@ Backward has a second plan, of the transposed mask.
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -75,24 +75,38 @@ def _empty_lists(words: Tensor, queries: int, keys: int) -> Lists:
 
 
 def _allocate(words: Tensor, keys: int, *_: Any) -> tuple[Tensor, ...]:
-    is_blind, is_listed = (words.new_empty(s, dtype=torch.bool) for s in (words.shape[:3], ()))
-    return is_blind, is_listed, *_empty_lists(words, words.shape[2], keys)
+    is_blind = words.new_empty(words.shape[:3], dtype=torch.bool)
+    is_sparse = torch.empty((), dtype=torch.bool, device="cpu")
+    return is_blind, is_sparse, *_empty_lists(words, words.shape[2], keys)
 
 
-def _order_queries(order: Tensor, words: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _order_queries(order: Tensor, words: Tensor, signatures: Tensor) -> tuple[Tensor, Tensor]:
     """Fill `order` with the queries in their own order or sorted, whichever lists fewer keys.
 
-    Returns each query's number of keys, the keys of each tile, and how many all tiles list.
+    Returns the keys of each tile, and how many all tiles list.
     """
-    from meshfuse.kernels.attention import plan
+    from meshfuse.kernels.attention.plan import unite
 
-    degrees, signatures = plan.summarise(words)
     own = torch.arange(words.shape[1], dtype=torch.int32, device=words.device).repeat(len(words), 1)
     alike = signatures.argsort(stable=True).int()
-    (own_unions, own_size), (unions, size) = plan.unite(words, own), plan.unite(words, alike)
+    (own_unions, own_size), (unions, size) = unite(words, own), unite(words, alike)
     is_shorter = size < own_size
     torch.where(is_shorter, alike, own, out=order.view_as(own))
-    return degrees, torch.where(is_shorter, unions, own_unions), torch.minimum(own_size, size)
+    return torch.where(is_shorter, unions, own_unions), torch.minimum(own_size, size)
+
+
+def _read_later(flag: Tensor) -> Callable[[], bool]:
+    """A function that waits for `flag`, but not for the kernels that were launched after it."""
+    if not flag.is_cuda:
+        return lambda: bool(flag)
+    copy, copied = flag.to("cpu", non_blocking=True), torch.Event(flag.device)
+    copied.record()
+
+    def read() -> bool:
+        copied.synchronize()
+        return bool(copy)
+
+    return read
 
 
 def _dense(words: Tensor) -> Tensor:
@@ -105,6 +119,7 @@ def _dense(words: Tensor) -> Tensor:
     " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     _allocate,
     only_launches=False,
+    waits=True,
 )
 def list_mask(
     outputs: tuple[Tensor, ...],
@@ -114,17 +129,27 @@ def list_mask(
     is_wanted: Tensor | None,
     max_share: float,
 ) -> None:
-    """Give up if the tiles would list more than `max_share` of the keys. The GPU decides that."""
-    from meshfuse.kernels.attention.plan import list_keys
+    """Give up if the tiles would list more than `max_share` of the keys.
 
-    is_blind, is_listed, order, counts, listed, bits = outputs
-    words = _dense(words)
-    degrees, unions, size = _order_queries(order, words)
-    torch.eq(degrees.view_as(is_blind), 0, out=is_blind)
-    torch.le(size, round(max_share * counts.numel() * keys), out=is_listed)
+    Only the host can choose between our kernels and PyTorch's, so it waits for that verdict. Most
+    dense masks show by their number of pairs. The host then goes on while the GPU is still busy.
+    """
+    from meshfuse.kernels.attention.plan import list_keys, summarise
+
+    is_blind, is_sparse, order, counts, listed, bits = outputs
+    words, most = _dense(words), round(max_share * counts.numel() * keys)
+    is_certain = is_wanted is None and max_share >= 1
+    degrees, signatures = summarise(words)
+    is_listed = degrees.sum() <= most * MASK_TILE
     if is_wanted is not None:
         is_listed &= is_wanted
+    asks = not is_certain and not internals.is_capturing(words)
+    may_be_sparse = _read_later(is_listed) if asks else lambda: False
+    torch.eq(degrees.view_as(is_blind), 0, out=is_blind)
+    unions, size = _order_queries(order, words, signatures)
+    is_listed = is_listed & (size <= most)
     list_keys(words, order, unions, addresses, is_listed, keys, (counts, listed, bits))
+    is_sparse.fill_(is_certain or (may_be_sparse() and bool(is_listed)))
 
 
 @kernel_operator(
@@ -137,27 +162,13 @@ def list_transposed(
     outputs: tuple[Tensor, ...], words: Tensor, keys: int, is_sparse: Tensor
 ) -> None:
     """The lists by key. By now the host knows whether they are needed."""
-    from meshfuse.kernels.attention.plan import list_keys, transpose
+    from meshfuse.kernels.attention.plan import list_keys, summarise, transpose
 
     if is_sparse:
         order, counts, listed, bits = outputs
         transposed, always = transpose(_dense(words), keys), words.new_ones((), dtype=torch.bool)
-        _, unions, _ = _order_queries(order, transposed)
+        unions, _ = _order_queries(order, transposed, summarise(transposed)[1])
         list_keys(transposed, order, unions, None, always, words.shape[2], (counts, listed, bits))
-
-
-@kernel_operator(
-    "(Tensor is_listed, bool is_certain) -> Tensor",
-    lambda *_: torch.empty((), dtype=torch.bool, device="cpu"),
-    only_launches=False,
-    waits=True,
-)
-def await_lists(is_sparse: Tensor, is_listed: Tensor, is_certain: bool) -> None:
-    """Only the host can choose between our kernels and PyTorch's, so here it waits for the GPU.
-
-    That is once for a plan.
-    """
-    is_sparse.fill_(is_certain or (not internals.is_capturing(is_listed) and bool(is_listed)))
 
 
 def _follow(step: list[Any], rows: Tensor) -> Tensor:
@@ -201,9 +212,8 @@ def mask_plan(
         addresses = _follow(json.loads(band), rows.view(*table[:-1], 1, table[-1], 1))
         mask = mask.expand(addresses.shape[0], -1, -1, -1)
         addresses = addresses.flatten().contiguous()  # Inductor may pad the rows of a matrix
-    words, is_certain = _pack(mask), is_binary is None and max_share >= 1
-    is_blind, is_listed, *lists = list_mask(words, mask.shape[3], addresses, is_binary, max_share)
-    is_sparse = await_lists(is_listed, is_certain)
+    words = _pack(mask)
+    is_blind, is_sparse, *lists = list_mask(words, mask.shape[3], addresses, is_binary, max_share)
     by_key = list_transposed(words, mask.shape[3], is_sparse) if with_backward else ()
     plan = [words, is_blind, is_sparse, *lists, *by_key]
     return plan if addresses is None else [*plan, addresses]

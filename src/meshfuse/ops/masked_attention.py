@@ -93,6 +93,15 @@ def _for_pytorch(
     return q, k, v, _dense_bias(bias, plan, formula).expand(*q.shape[:3], -1)
 
 
+def _take(output: Tensor, result: Tensor) -> None:
+    """Give `output` the memory of PyTorch's new `result`, or its values if that would not fit."""
+    is_alike = (output.dtype, output.stride()) == (result.dtype, result.stride())
+    if is_alike and result.untyped_storage().nbytes() == output.nbytes:
+        output.set_(result)
+    else:
+        output.copy_(result)
+
+
 def _is_sparse(*arguments: Any) -> bool:
     return bool(MaskPlan.read(arguments[-1 - len(Formula._fields)]).is_sparse)
 
@@ -118,8 +127,8 @@ def attention_forward(outputs: tuple[Tensor, Tensor], *arguments: Any) -> None:
     else:
         dense = _for_pytorch((q, k, v), bias, plan, formula)
         results = internals.dense_attention(*dense, formula.scale)
-        for output, result in zip((out, log_totals), results, strict=True):
-            output.copy_(result)
+        _take(outputs[0], results[0].transpose(1, 2))
+        _take(log_totals, results[1])
 
 
 def _allocate_backward(_grad: Tensor, _out: Tensor, _totals: Tensor, *arguments: Any) -> Any:
@@ -147,8 +156,8 @@ def attention_backward(outputs: tuple[Tensor, ...], grad: Tensor, *arguments: An
     else:
         dense = _for_pytorch((q, k, v), bias, plan, formula)
         given = grad.to(formula.dtype), *dense, out, log_totals, formula.scale
-        for output, result in zip(grads, internals.dense_attention_backward(*given), strict=True):
-            output.copy_(result)
+        for output, result in zip(outputs, internals.dense_attention_backward(*given), strict=True):
+            _take(output, result.transpose(1, 2))
 
 
 class _Attention(torch.autograd.Function):

@@ -115,6 +115,12 @@ def test_each_call_looks_at_its_own_mask(fn, dense_calls):
     assert len(backend.rewritten) == 1
 
 
+def test_few_pairs_are_dense_too_if_every_tile_sees_most_keys(dense_calls):
+    mask = torch.rand(QUERIES, KEYS, device=DEVICE) < 0.2
+    check(sdpa, [*operands(1, 1), mask])
+    assert dense_calls
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("is_binary", [True, False])
 def test_a_bias_from_the_caller_is_sparse_only_if_it_is_0_and_minus_infinity(
