@@ -84,9 +84,10 @@ HALF_ATTENTION_RATE = 140e12
 MASK_PLAN_MIN_SECONDS = 4e-3
 MASKED_ATTENTION_MIN_SECONDS = 1e-4  # of one layer, which should take longer than its launch
 # The share of the keys that the tiles may list. With all of them, our forward kernel takes 0.8 of
-# PyTorch's time in float32, and 0.8 to 2.0 times its time in half precision.
+# PyTorch's time in float32. In half precision a triangle, which lists half of them, trains in 0.94
+# of PyTorch's time with heads of 32, and in 0.73 or less with heads of 64 or 128.
 MAX_LISTED_SHARE = 0.6
-HALF_MAX_LISTED_SHARE = 0.45
+HALF_MAX_LISTED_SHARE = 0.55
 
 # affine, for linears of one input. At BERT's size the merged launch takes the GPU a sixth longer
 # than cuBLAS's three, and takes the host half as long.

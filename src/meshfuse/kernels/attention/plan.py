@@ -14,6 +14,7 @@ from meshfuse.kernels.runtime.limits import MASK_TILE
 _SUMMARY_QUERIES = 16
 _WORDS = 128  # that a program takes of a row at a time
 _SQUARES = 8  # so that a program reads and writes whole sectors of memory
+_LIST_PARTS = 8  # a mask may have no more tiles than the GPU has multiprocessors
 _BIAS_KEYS = 4096
 
 
@@ -111,11 +112,36 @@ def unite(words: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
     return unions, sizes.sum()
 
 
-@triton.jit(do_not_specialize=["queries", "width", "keys", "heads"])
+@triton.jit(do_not_specialize=["width", "keys"])
 def list_kernel(
+    unions: tl.tensor,
+    is_wanted: tl.tensor,
+    counts: tl.tensor,
+    listed: tl.tensor,
+    width: tl.tensor,
+    keys: tl.tensor,
+    TILE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """A program lists the keys in one tile's union."""
+    if tl.load(is_wanted) == 0:
+        return
+    tile = tl.program_id(0).to(tl.int64)
+    listed += tile * tl.cdiv(keys, TILE) * TILE
+    count = tl.zeros((), tl.int32)
+    for start in range(0, keys, KEYS):
+        candidate = start + tl.arange(0, KEYS)
+        union = tl.load(unions + tile * width + candidate // 32, candidate < keys, 0)
+        is_seen = (union >> (candidate % 32)) & 1
+        tl.store(listed + count + tl.cumsum(is_seen) - 1, candidate, is_seen != 0)
+        count += tl.sum(is_seen)
+    tl.store(counts + tile, count)
+
+
+@triton.jit(do_not_specialize=["queries", "width", "keys", "heads"])
+def pairs_kernel(
     words: tl.tensor,
     order: tl.tensor,
-    unions: tl.tensor,
     addresses: tl.tensor,
     is_wanted: tl.tensor,
     counts: tl.tensor,
@@ -126,27 +152,18 @@ def list_kernel(
     keys: tl.tensor,
     heads: tl.tensor,
     TILE: tl.constexpr,
-    KEYS: tl.constexpr,
+    PARTS: tl.constexpr,
 ) -> None:
+    """Which of its tile's listed keys each query sees. PARTS programs share a tile's list."""
     if tl.load(is_wanted) == 0:
         return
-    tile, tiles = tl.program_id(0).to(tl.int64), tl.cdiv(queries, TILE)
+    tile, tiles = (tl.program_id(0) // PARTS).to(tl.int64), tl.cdiv(queries, TILE)
     matrix, capacity = tile // tiles, tl.cdiv(keys, TILE) * TILE
-    listed, bits = listed + tile * capacity, bits + tile * capacity
-    count = tl.zeros((), tl.int32)
-    for start in range(0, keys, KEYS):
-        candidate = start + tl.arange(0, KEYS)
-        union = tl.load(unions + tile * width + candidate // 32, candidate < keys, 0)
-        is_seen = (union >> (candidate % 32)) & 1
-        tl.store(listed + count + tl.cumsum(is_seen) - 1, candidate, is_seen != 0)
-        count += tl.sum(is_seen)
-    tl.store(counts + tile, count)
-    tl.debug_barrier()  # other threads read the list back
-
+    listed, bits, count = listed + tile * capacity, bits + tile * capacity, tl.load(counts + tile)
     lane = tl.arange(0, TILE)
     slot = tile % tiles * TILE + lane
     row = matrix * queries + tl.load(order + matrix * queries + slot, slot < queries, 0)
-    for start in tl.range(0, count, TILE, num_stages=1):
+    for start in tl.range(tl.program_id(0) % PARTS * TILE, count, PARTS * TILE, num_stages=1):
         live = start + lane < count
         key = tl.load(listed + start + lane, live, 0)
         is_pair = (slot < queries)[:, None] & live[None, :]
@@ -169,13 +186,15 @@ def list_keys(
     outputs: tuple[Tensor, Tensor, Tensor],
 ) -> None:
     """Fill a plan's `counts`, `listed` and `bits`, if `is_wanted`."""
-    counts = outputs[0]
+    counts, listed, _ = outputs
+    tensors, sizes = (unions, is_wanted, counts, listed), (words.shape[2], keys)
+    launch(list_kernel, counts.numel(), tensors, sizes, (MASK_TILE, 1024))
     launch(
-        list_kernel,
-        counts.numel(),
-        (words, order, unions, addresses, is_wanted, *outputs),
+        pairs_kernel,
+        counts.numel() * _LIST_PARTS,
+        (words, order, addresses, is_wanted, *outputs),
         (*words.shape[1:], keys, counts.shape[1]),
-        (MASK_TILE, 1024),
+        (MASK_TILE, _LIST_PARTS),
     )
 
 
