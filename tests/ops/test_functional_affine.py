@@ -124,3 +124,10 @@ def test_bad_arguments_are_named():
         affine(x, w, b, "tanh")
     with pytest.raises(RuntimeError, match="4x32 and 16x32"):
         affine(x, w.T, None, "relu")
+
+
+def test_gelu_keeps_its_relative_accuracy_far_into_the_tail():
+    x = torch.linspace(-4, 8, 64 * 16, device=DEVICE).half().view(64, 16)
+    x[0, :3] = torch.tensor([-6e4, 6e4, -20])
+    out = affine(x, torch.eye(16, device=DEVICE, dtype=torch.half), activation="gelu")
+    torch.testing.assert_close(out.double(), F.gelu(x.double()), rtol=5.1e-4, atol=3e-8)

@@ -23,14 +23,15 @@ def sigmoid(z: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def normal_cdf(z: tl.tensor, bell: tl.tensor) -> tl.tensor:
-    """From bell = exp(-z^2 / 2), to 1e-7: Abramowitz and Stegun 7.1.26. `erf` would spill."""
-    root = tl.rsqrt(1.0 + tl.abs(z) * SQRT_HALF * 0.3275911)
-    t = root * root
-    series = 0.254829592 + t * (
-        -0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))
-    )
-    tail = 0.5 * t * series * bell
+def normal_cdf(z: tl.tensor) -> tl.tensor:
+    """With one special-function instruction, where `erf` would spill registers.
+
+    The polynomial is a minimax fit to the logarithm of the tail, and falls for all distances. The
+    tail's relative error is 3e-6 up to a distance of 4, and 4e-4 up to 6.
+    """
+    x = tl.abs(z)
+    high = 8.38787687e-3 + x * (-8.93668103e-4 + x * (5.60156927e-5 + x * -1.50580595e-6))
+    tail = tl.exp2(-1.0 + x * (-1.15119581 + x * (-0.458629051 + x * (-5.37588126e-2 + x * high))))
     return tl.where(z < 0.0, tail, 1.0 - tail)
 
 
@@ -48,7 +49,7 @@ def activate(
         slope = gate + value * (1.0 - gate)
     elif ACTIVATION == "gelu":
         bell = tl.exp2(z * z * (-0.5 * LOG2_E))
-        gate = 0.5 + 0.5 * tl.erf(z * SQRT_HALF) if PRECISE else normal_cdf(z, bell)
+        gate = 0.5 + 0.5 * tl.erf(z * SQRT_HALF) if PRECISE else normal_cdf(z)
         value = z * gate
         slope = gate + z * NORMAL_PEAK * bell
     else:

@@ -104,7 +104,7 @@ def ndtr(x: tl.tensor, PRECISE: tl.constexpr) -> tl.tensor:
     if PRECISE or x.dtype == tl.float64:
         y = 0.5 + 0.5 * tl.erf(x * SQRT_HALF)
     else:
-        y = normal_cdf(x, exp(x * x * -0.5, False))
+        y = normal_cdf(x)
     return y
 
 
