@@ -48,3 +48,11 @@ def test_a_misaligned_input_takes_the_other_kernel(launches):
     for first, count in ((4, 0), (8, 1)):
         check(lambda x, w, at=first: F.linear(x[:, at : at + 64], w).relu(), (x, w))
         assert len(launches) == count
+
+
+@pytest.mark.parametrize(("depths", "count"), [((72, 136), 1), ((64, 8), 1), ((16, 16, 16), 0)])
+def test_a_second_input_goes_on_where_the_first_ends(launches, depths, count):
+    inputs = [rand(131, depth, dtype=torch.half, grad=False) for depth in depths]
+    w = weight(136, sum(depths), dtype=torch.half, grad=False)
+    check(lambda w, *pieces: F.silu(F.linear(torch.cat(pieces, 1), w)), (w, *inputs))
+    assert len(launches) == count

@@ -129,11 +129,11 @@ def epilogue_matmul(
             epilogue = (bias, addends, indices, activation, saved, side, column_sums)
             panel.panel_matmul(inputs, weights, out, *epilogue)
             return
+    if not addends and tma.takes(inputs, weights, out, saved, side):
+        tma.tma_matmul(inputs, weights, out, bias, activation, saved, side, column_sums)
+        return
     x, weight = inputs[0], weights[0]
     is_lone = len(inputs) == 1 and not addends
-    if is_lone and tma.takes(x, weight, out, saved, side):
-        tma.tma_matmul(x, weight, out, bias, activation, saved, side, column_sums)
-        return
     if is_lone and saved is None and unaligned.takes(x, weight, out):
         unaligned.unaligned_matmul(x, weight, out, bias, activation, side)
         return

@@ -1,10 +1,12 @@
-"""`epilogue_matmul` for one large input on Hopper, where TMA loads and stores the tiles.
+"""`epilogue_matmul` for large inputs on Hopper, where TMA loads and stores the tiles.
 
 Programs are persistent, so a tile's first loads run during the last one's epilogue. The engine
 reads zeros past a matrix's end and writes nothing there, so tiles need no masks. An epilogue that
-gathers, or that reads one matrix and writes two, gains nothing from this. It cannot write rows of
+has addends, or that reads one matrix and writes two, gains nothing from this. It cannot write rows of
 an odd width, which are stored element by element: that pays while reading x is most of the work.
 """
+
+from collections.abc import Sequence
 
 import triton
 import triton.language as tl
@@ -27,6 +29,7 @@ from meshfuse.kernels.sum_partials import sum_partials
 MIN_MULTIPLIES = 1 << 33
 MIN_DEPTH = 256
 MAX_ODD_WIDTH = 256
+MAX_INPUTS = 2  # as a node update has
 # Three steps and the epilogue's quarters of a tile fill half of the shared memory, so that two
 # programs share a multiprocessor.
 SIDE, STEP, QUARTER = tl.constexpr(128), tl.constexpr(64), tl.constexpr(32)
@@ -53,8 +56,10 @@ def store_quarter(
 
 @triton.jit(do_not_specialize=["rows"])
 def tma_matmul_kernel(
-    x: tl.tensor_descriptor,
+    x: tl.tensor_descriptor,  # Triton takes no tuple of descriptors
+    second_x: tl.tensor_descriptor,
     weight: tl.tensor_descriptor,
+    second_weight: tl.tensor_descriptor,
     bias: tl.tensor,
     saved: tl.tensor_descriptor,
     out: tl.tensor_descriptor,
@@ -62,20 +67,23 @@ def tma_matmul_kernel(
     tile_sums: tl.tensor,
     rows: tl.tensor,
     WIDTH: tl.constexpr,
-    DEPTH: tl.constexpr,
+    DEPTHS: tl.constexpr,
     BY_ROWS: tl.constexpr,
     ACTIVATION: tl.constexpr,
 ) -> None:
-    """With BY_ROWS the weight is [width, depth] in memory, and else [depth, width]."""
+    """With BY_ROWS a weight is [width, depth] in memory. DEPTHS are rounded up to whole steps."""
     ACROSS: tl.constexpr = (WIDTH + SIDE - 1) // SIDE
     bands = tl.cdiv(rows, SIDE)
     for tile in tl.range(tl.program_id(0), bands * ACROSS, tl.num_programs(0), flatten=True):
         band, across = place_tile(tl.cast(tile, tl.int32), bands, ACROSS)
         top, left = band.to(tl.int32) * SIDE, across * SIDE
         total = tl.zeros((SIDE, SIDE), tl.float32)
-        for k in range(0, DEPTH, STEP):
-            right = weight.load([left, k]).T if BY_ROWS else weight.load([k, left])
-            total = tl.dot(x.load([top, k]), right, total)
+        for step in range(0, DEPTHS[0] + DEPTHS[1], STEP):  # one loop, so that it is one pipeline
+            a, b, k = x, weight, step
+            if second_x is not None and step >= DEPTHS[0]:
+                a, b, k = second_x, second_weight, step - DEPTHS[0]
+            right = b.load([left, k]).T if BY_ROWS else b.load([k, left])
+            total = tl.dot(a.load([top, k]), right, total)
 
         quarters = halve(halve((total,)))
         for quarter in tl.static_range(4):
@@ -96,15 +104,22 @@ def tma_matmul_kernel(
 
 
 def takes(
-    x: Tensor, weight: Tensor, out: Tensor, saved: Tensor | None, side: Tensor | None
+    inputs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    out: Tensor,
+    saved: Tensor | None,
+    side: Tensor | None,
 ) -> bool:
     # Single stores of two outputs would spill registers.
     is_narrow = out.shape[1] % 8 != 0 and out.shape[1] <= MAX_ODD_WIDTH and side is None
-    matrices = (x, weight if weight.stride(1) == 1 else weight.T, None if is_narrow else out, saved)
+    in_memory = weights if weights[0].stride(1) == 1 else [weight.T for weight in weights]
+    matrices = (*inputs, *in_memory, None if is_narrow else out, saved)
+    depth = sum(x.shape[1] for x in inputs)
     return (
-        x.shape[1] >= MIN_DEPTH
-        and out.numel() * x.shape[1] >= MIN_MULTIPLIES
-        and x.element_size() == out.element_size() == 2
+        len(inputs) <= MAX_INPUTS
+        and depth >= MIN_DEPTH
+        and out.numel() * depth >= MIN_MULTIPLIES
+        and inputs[0].element_size() == out.element_size() == 2
         and (saved is None or side is None)
         and all(matrix is None or can_describe(matrix) for matrix in matrices)
         and is_hopper()
@@ -112,8 +127,8 @@ def takes(
 
 
 def tma_matmul(
-    x: Tensor,
-    weight: Tensor,
+    inputs: Sequence[Tensor],
+    weights: Sequence[Tensor],
     out: Tensor,
     bias: Tensor | None,
     activation: str | None,
@@ -121,20 +136,22 @@ def tma_matmul(
     side: Tensor | None,
     column_sums: Tensor | None,
 ) -> None:
-    (rows, width), by_rows = out.shape, weight.stride(1) == 1
+    (rows, width), by_rows = out.shape, weights[0].stride(1) == 1
     size, step, quarter = SIDE.value, STEP.value, QUARTER.value
-    bands = ceil_div(rows, size)
+    bands, absent = ceil_div(rows, size), [None] * (MAX_INPUTS - len(inputs))
     tile_sums = None if column_sums is None else scratch(out, bands, 1, width)
-    right = describe(weight, size, step) if by_rows else describe(weight.T, step, size)
+    lefts = [describe(x, size, step) for x in inputs]
+    rights = [describe(w, size, step) if by_rows else describe(w.T, step, size) for w in weights]
     blocks = [
         m if m is None or width % 8 else describe(m, size, quarter) for m in (saved, out, side)
     ]
+    depths = [ceil_div(x.shape[1], step) * step for x in inputs] + [0] * len(absent)
     launch(
         tma_matmul_kernel,
         min(bands * ceil_div(width, size), 2 * multiprocessors(out.device)),
-        (describe(x, size, step), right, bias, *blocks, tile_sums),
+        (*lefts, *absent, *rights, *absent, bias, *blocks, tile_sums),
         (rows,),
-        (width, x.shape[1], by_rows, activation),
+        (width, tuple(depths), by_rows, activation),
         num_warps=4,
         num_stages=3,
     )
