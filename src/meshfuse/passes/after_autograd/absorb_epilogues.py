@@ -27,12 +27,15 @@ from meshfuse.ops.layer import kernel_wins
 from meshfuse.ops.matmul import matmul_backward, matmul_forward
 from meshfuse.ops.norm import norm_backward, norm_forward
 from meshfuse.ops.segments import sum_segments
+from meshfuse.passes.after_autograd import stage_outputs
 from meshfuse.passes.after_autograd.edits import (
     OUTPUTS,
     VIEWS,
     calls,
     emit_output,
+    is_column_sum,
     is_exclusive,
+    is_plain_sum,
     is_returned,
     is_widening,
     output_name,
@@ -78,18 +81,13 @@ def _drop_round_trip(cast: Node) -> bool:
     return True
 
 
-def _is_plain_sum(node: Node) -> bool:
-    """Whether `node` is a sum with no dtype, or with the float32 that CUDA's autocast gives it."""
-    return node.target is aten.sum.dim_IntList and node.kwargs in ({}, {"dtype": torch.float32})
-
-
 def _absorb_column_sum(total: Node) -> bool:
     source, given = total.all_input_nodes[0], arguments_of(total)
     call, output = output_of(source) or (total, "")
     if call.target is not norm_backward or output not in ("of_x", "copy"):
         return False
     matrix = tensor(without_views(source))
-    if not (_is_plain_sum(total) and given["dim"] == [0]):
+    if not is_column_sum(total):
         return False
     if not same_shape(tensor(source).shape, matrix.shape):
         return False
@@ -161,7 +159,7 @@ def _absorb_add(add: Node) -> bool:
 
 def _is_sum_of_one(node: Node) -> bool:
     """Whether `node` sums over a batch of one, as the backward of such a broadcast does."""
-    if not _is_plain_sum(node):
+    if not is_plain_sum(node):
         return False
     return same_shape([tensor(node).numel()], [tensor(node.all_input_nodes[0]).numel()])
 
@@ -197,6 +195,8 @@ _EDITS: list[tuple[Any, Callable[[Node], bool], str]] = [
     (CAST, _drop_round_trip, "dropped a cast to float32 and back"),
     (CAST, _absorb_cast, "the norm writes a half-precision copy"),
     (aten.sum.dim_IntList, _absorb_column_sum, "the norm's backward sums a bias's gradient"),
+    (CAST, stage_outputs.absorb_cast, "a row program writes half precision"),
+    (aten.sum.dim_IntList, stage_outputs.absorb_column_sum, "a row program sums a bias's gradient"),
     (aten.add.Tensor, _absorb_add, "a matmul adds up gradients"),
     (norm_backward, _absorb_copies, "the norm's backward reads its gradient in place"),
     (matmul_backward, _reuse_activation, "reused a recomputed activation"),
@@ -205,7 +205,7 @@ _EDITS: list[tuple[Any, Callable[[Node], bool], str]] = [
 
 def absorb_epilogues(context: TracedContext) -> None:
     graph = context.module.graph
-    if not calls(graph, cublas_matmul, *OUTPUTS):
+    if not calls(graph, cublas_matmul, *OUTPUTS, *stage_outputs.STAGES):
         return
     for target, edit, what in _EDITS:
         for node in calls(graph, target):

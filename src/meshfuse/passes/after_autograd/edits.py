@@ -93,5 +93,14 @@ def is_widening(node: Node) -> bool:
     return node.target is CAST and argument(node, "dtype") == torch.float32
 
 
+def is_plain_sum(node: Node) -> bool:
+    """Whether `node` is a sum with no dtype, or with the float32 that CUDA's autocast gives it."""
+    return node.target is aten.sum.dim_IntList and node.kwargs in ({}, {"dtype": torch.float32})
+
+
+def is_column_sum(node: Node) -> bool:
+    return is_plain_sum(node) and argument(node, "dim") == [0]
+
+
 def calls(graph: Graph, *targets: Any) -> list[Node]:
     return [node for node in graph.nodes if node.op == "call_function" and node.target in targets]
