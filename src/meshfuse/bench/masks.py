@@ -131,13 +131,17 @@ def cases() -> list[Case | Summary]:
         flex = Case(f"flex_attention: {name}", forecast.measure_flex, needs)
         rows += [Case(name, forecast.measure, needs), flex]
         rows.append(Summary(f"over {flex.name}", [name, flex.name], _over_flex))
-    masks = {
-        "radius": (within_radius, POINTS),
-        "dense": (at_random, 8192),
-        "causal": (causal, 8192),
-    }
-    for name, (masking, count) in masks.items():
-        for dtype in (torch.bfloat16, torch.float32):
+    both = torch.bfloat16, torch.float32
+    masks = [
+        ("radius", within_radius, POINTS, both),
+        ("dense", at_random, 8192, both),
+        ("causal", causal, 8192, both),
+        # In half precision the last two are too small for a plan, and these are just large enough.
+        ("dense", at_random, 12_288, both[:1]),
+        ("causal", causal, 12_288, both[:1]),
+    ]
+    for name, masking, count, dtypes in masks:
+        for dtype in dtypes:
             label = f"{name}, {count:,} points, {str(dtype).removeprefix('torch.')}, training"
             rows.append(Case(label, partial(points, masking, dtype, count, "cuda")))
     return rows

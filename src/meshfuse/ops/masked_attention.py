@@ -97,7 +97,7 @@ def _take(output: Tensor, result: Tensor) -> None:
     """Give `output` the memory of PyTorch's new `result`, or its values if that would not fit."""
     is_alike = (output.dtype, output.stride()) == (result.dtype, result.stride())
     if is_alike and result.untyped_storage().nbytes() == output.nbytes:
-        output.set_(result)
+        output.set_(result.untyped_storage(), 0, result.shape, result.stride())
     else:
         output.copy_(result)
 

@@ -83,6 +83,10 @@ HALF_ATTENTION_RATE = 140e12
 # Of all layers that share a mask. If it turns out dense, the plan and the wait for it are lost.
 MASK_PLAN_MIN_SECONDS = 4e-3
 MASKED_ATTENTION_MIN_SECONDS = 1e-4  # of one layer, which should take longer than its launch
+# Of one layer's forward, where the host waits to learn whether the mask is sparse. It then has no
+# lead over the GPU, so a layer has to take longer than its launches. Layers of 0.5 ms trained at
+# 0.95 of stock's speed under a dense mask, and on a slow host at 0.72; under a triangle at 0.81.
+MASK_WAIT_MIN_SECONDS = 1e-3
 # The share of the keys that the tiles may list. With all of them, our forward kernel takes 0.8 of
 # PyTorch's time in float32. In half precision a triangle, which lists half of them, trains in 0.94
 # of PyTorch's time with heads of 32, and in 0.73 or less with heads of 64 or 128.

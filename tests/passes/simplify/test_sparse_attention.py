@@ -209,6 +209,7 @@ def test_layers_that_each_make_their_bias_repay_a_plan_together(monkeypatch):
 
     seconds = 2 * QUERIES * KEYS * SIZE / profit.ATTENTION_RATE
     monkeypatch.setattr(profit, "MASKED_ATTENTION_MIN_SECONDS", 0)
+    monkeypatch.setattr(profit, "MASK_WAIT_MIN_SECONDS", 0)
     monkeypatch.setattr(profit, "MASK_PLAN_MIN_SECONDS", 1.5 * seconds)
     given = [*operands(1, 1, grad=False), ~sparse_mask()]
     assert "too small" in check(fn, [*given, 1], {}).reasons("attention")
@@ -319,3 +320,17 @@ def test_small_attention_and_padding_masks_are_left_to_pytorch():
     assert "too small" in check(sdpa, [*operands(1, 1), sparse_mask()], {}).reasons("attention")
     padding = sparse_mask(1, 1)[:, :, :1].expand(-1, -1, QUERIES, -1)
     assert not check(sdpa, [*operands(1, 1), padding], FORCE).applied
+
+
+@pytest.mark.parametrize(
+    ("fn", "points", "is_taken"), [(sdpa, 8192, False), (sdpa, 12_288, True), (filled, 8192, True)]
+)
+def test_the_host_waits_only_for_layers_that_outlast_their_launches(fn, points, is_taken):
+    def layers(x, mask):
+        for _ in range(12):
+            x = fn(x, x, x, mask).view_as(x)
+        return x
+
+    x = torch.empty(1, 8, points, 64, dtype=torch.half, device="meta")
+    report = meshfuse.explain(layers, [x, x.new_empty(points, points, dtype=torch.bool)])
+    assert ("lets through" in " ".join(str(report).split())) == is_taken

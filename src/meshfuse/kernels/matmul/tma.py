@@ -2,8 +2,8 @@
 
 Programs are persistent, so a tile's first loads run during the last one's epilogue. The engine
 reads zeros past a matrix's end and writes nothing there, so tiles need no masks. An epilogue that
-has addends, or that reads one matrix and writes two, gains nothing from this. It cannot write rows of
-an odd width, which are stored element by element: that pays while reading x is most of the work.
+has addends, or that reads one matrix and writes two, gains nothing from this. It cannot write
+rows of an odd width, which are stored singly: that pays while reading x is most of the work.
 """
 
 from collections.abc import Sequence

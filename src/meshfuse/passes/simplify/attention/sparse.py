@@ -32,6 +32,7 @@ from meshfuse.passes.context import Context
 from meshfuse.passes.simplify.attention.dense import emit_zeroed_nan
 
 TOO_SMALL = "it is too small to repay a plan of its mask"
+_WITH_BACKWARD = 3.5  # times the multiplies of forward
 
 
 def _shape(operand: Operand) -> list[Size]:
@@ -48,7 +49,7 @@ def _dtype(found: Attention) -> torch.dtype:
 def seconds_for(multiplies: int, dtype: torch.dtype, with_backward: bool) -> float:
     """About how long PyTorch's kernels take for attention whose forward has so many multiplies."""
     rate = profit.HALF_ATTENTION_RATE if dtype.itemsize == 2 else profit.ATTENTION_RATE
-    return multiplies * (3.5 if with_backward else 1) / rate
+    return multiplies * (_WITH_BACKWARD if with_backward else 1) / rate
 
 
 def dense_seconds(found: Attention) -> float:
@@ -266,6 +267,8 @@ def rewrite(found: Attention, shared_seconds: float, context: Context) -> str:
         not (waits and context.settings.cuda_graphs),
         "a CUDA graph cannot wait to learn whether the mask is sparse",
     )
+    forward = dense_seconds(found) / (_WITH_BACKWARD if tensor(anchor).requires_grad else 1)
+    context.require_gain(not waits or forward >= profit.MASK_WAIT_MIN_SECONDS, TOO_SMALL)
     band = next(iter(reading.bands), None)
     table = [*tensor(band.table).shape[:-3], tensor(band.table).shape[-2]] if band else []
     sizes = editor.emit_sizes(anchor, [*map(editor.locate, table)])
