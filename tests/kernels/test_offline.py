@@ -48,12 +48,12 @@ def test_kernels_compile_for(capability):
         assert not blocks["spilled"], blocks
         stages = [facts for facts in kernels if facts["kernel"] == "tiles_kernel"]
         assert len(stages) == 5
-        assert stages[0]["shared"] == 96 * 1024  # three weights: no row passes through it
         for facts in stages:
             assert facts["instructions"] == ["st.global.v4", "wgmma."], facts
-        for facts in stages[1:]:
-            [layout] = facts["fetched"]
-            assert layout.endswith("sizePerThread = [1, 8], threadsPerWarp = [32, 1]"), facts
+            assert not facts["spilled"], facts
+            assert facts["fetched"], facts
+            for vector, layout in facts["fetched"]:
+                assert f"sizePerThread = [1, {vector}], threadsPerWarp = [32, 1]" in layout, facts
     for facts in kernels:
         if facts["kernel"] == "tma_matmul_kernel":  # two to a multiprocessor
             assert facts["shared"] <= 113 * 1024, facts

@@ -27,7 +27,7 @@ from torch.utils.checkpoint import checkpoint
 
 import meshfuse
 from meshfuse.kernels.graph import tiles
-from meshfuse.rows.dense.stages import read_stage
+from meshfuse.rows.dense.stages import Tile, read_stage
 
 EDGES = 150  # more than one tile, and no multiple of one
 HALF = torch.float16
@@ -472,7 +472,7 @@ def test_rows_are_loaded_directly_where_they_cannot_be_fetched_ahead(obstacle, m
     def launch(kernel, *arguments, **options):
         asked.append(arguments[-1].size)
         if asked[-1]:
-            raise triton.OutOfResources(2, 1, "shared memory")
+            raise triton.OutOfResources(asked[-1] + 1, 1, "shared memory")
         right(kernel, *arguments, **options)
 
     asked, right = [], tiles.launch
@@ -482,3 +482,20 @@ def test_rows_are_loaded_directly_where_they_cannot_be_fetched_ahead(obstacle, m
     model = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32)).to(DEVICE, torch.half)
     assert check(model, [rand(211, 32, dtype=torch.half)]).applied["dense_layers"]
     assert any(asked) == (obstacle == "too little shared memory")
+
+
+@pytest.mark.parametrize("room", [5 << 10, 13 << 10, 17 << 10, 33 << 10])
+def test_blocks_take_turns_in_a_small_buffer(room, monkeypatch):
+    """The least holds only the parameters and a block of half precision. Tables are float32."""
+    monkeypatch.setattr(tiles, "choose_tile", lambda *_: Tile(4, 1, room))
+    fused(Block(24).to(DEVICE, HALF), graph(edges=EDGES, width=24, dtype=HALF), rules=2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "count"),
+    [({}, 2), ({"norm": nn.RMSNorm}, 2), ({"activation": nn.GELU}, 3), ({"depth": 3}, 4)],
+)
+def test_a_light_layer_shares_the_stage_of_its_norm(kind, count):
+    arguments = graph(edges=EDGES, width=96, dtype=HALF)
+    backend = fused(Block(96, **kind).to(DEVICE, HALF), arguments, rules=2)
+    assert sum(call.args[5] == EDGES for call in backend.calls("row_tiles")) == 1 + count

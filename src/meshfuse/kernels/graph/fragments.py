@@ -21,6 +21,11 @@ _TO_FLOAT16 = tl.constexpr("cvt.rn.f16x2.f32 $0, $2, $1;")
 _FROM_BFLOAT16 = tl.constexpr(
     "{.reg .b32 x; mov.b32 x, $2; shl.b32 $0, x, 16; and.b32 $1, x, -65536;}"
 )
+_SWAP = tl.constexpr(
+    """{.reg .b32 x; .reg .pred p; mov.u32 x, %laneid; and.b32 x, x, 2; setp.ne.u32 p, x, 0;
+    selp.b32 x, $2, $3, p; shfl.sync.bfly.b32 x, x, 2, 31, -1;
+    .reg .b32 y; selp.b32 y, x, $2, p; selp.b32 $1, $3, x, p; mov.b32 $0, y;}"""
+)
 _FROM_FLOAT16 = tl.constexpr(
     "{.reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b;}"
 )
@@ -73,32 +78,54 @@ def columns(FIRST: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _stacked(pair: tl.tuple) -> tl.tensor:
+def stacked(pair: tl.tuple) -> tl.tensor:
     """[rows of a thread, 1, threads]. A pair may have one vector only, where both are the same."""
     both = pair[0][None, :] if len(pair) == 1 else tl.trans(tl.join(pair[0], pair[1]))
     return both[:, None, :]
 
 
 @triton.jit
-def first_of_vectors(
-    starts: tl.tuple, FIRST: tl.constexpr, SIZE: tl.constexpr, VECTOR: tl.constexpr
+def vectors(
+    starts: tl.tuple,
+    FIRST: tl.constexpr,
+    SIZE: tl.constexpr,
+    VECTOR: tl.constexpr,
+    SWAPS: tl.constexpr,
 ) -> tl.tuple:
-    """Pointers [rows of a thread, vectors, threads] to a block, and the columns of one row's."""
-    own = tl.arange(0, starts[0].shape[0])[None, None, :] % 4 * 8
+    """Pointers [accesses * threads, VECTOR] to a block, and a row's columns [1, vectors, threads].
+
+    With SWAPS they are for a block that is `_swapped`.
+    """
+    thread = tl.arange(0, starts[0].shape[0])[None, None, :]
     vector = tl.arange(0, SIZE // (4 * VECTOR))[None, :, None]
-    step = FIRST + vector // (8 // VECTOR) * 32 + vector % (8 // VECTOR) * VECTOR
-    return _stacked(starts) + own + step, own + step
+    if SWAPS:
+        own, step = thread % 2 * 8 + thread % 4 // 2 * 4, FIRST + vector * 16
+    else:
+        own = thread % 4 * 8
+        step = FIRST + vector // (8 // VECTOR) * 32 + vector % (8 // VECTOR) * VECTOR
+    first = stacked(starts) + own + step
+    BYTES: tl.constexpr = VECTOR * max(starts[0].dtype.element_ty.primitive_bitwidth // 8, 1)
+    pointers = tl.reshape(first, (first.numel, 1)) + tl.arange(0, VECTOR)[None, :]
+    return tl.multiple_of(pointers, (BYTES, BYTES)), own + step
 
 
 @triton.jit
-def vectors(
-    starts: tl.tuple, FIRST: tl.constexpr, SIZE: tl.constexpr, VECTOR: tl.constexpr
-) -> tl.tuple:
-    """The same with a pointer for each number: [accesses * threads, VECTOR]."""
-    first, column = first_of_vectors(starts, FIRST, SIZE, VECTOR)
-    BYTES: tl.constexpr = VECTOR * max(starts[0].dtype.element_ty.primitive_bitwidth // 8, 1)
-    pointers = tl.reshape(first, (first.numel, 1)) + tl.arange(0, VECTOR)[None, :]
-    return tl.multiple_of(pointers, (BYTES, BYTES)), column
+def _swapped(block: tl.tensor) -> tl.tensor:
+    """The first two threads of a row give their second vector for the first of the other two.
+
+    Eight float32 numbers take two stores, each of which would otherwise write halves of sectors.
+    """
+    ROWS: tl.constexpr = block.shape[0]
+    parts = tl.reshape(block, (ROWS, block.shape[1] // 32, 2, 2, 2, 4))
+    if IS_COMPILED:
+        first, second = tl.split(tl.permute(parts, (0, 1, 3, 4, 5, 2)))
+        first, second = tl.inline_asm_elementwise(
+            _SWAP, "=r,=r,r,r", [first, second], (tl.float32, tl.float32), True, 1
+        )
+        parts = tl.permute(tl.join(first, second), (0, 1, 5, 2, 3, 4))
+    else:
+        parts = tl.permute(parts, (0, 1, 4, 3, 2, 5))
+    return tl.reshape(parts, block.shape)
 
 
 @triton.jit
@@ -130,7 +157,7 @@ def load_block(
     """[rows, SIZE] from a pair of pointers to rows."""
     POLICY: tl.constexpr = "evict_first" if IS_AGAIN else ""  # so the two loads are not merged
     WARPS: tl.constexpr = starts[0].shape[0] // 32
-    pointers, column = vectors(starts, FIRST, SIZE, VECTOR)
+    pointers, column = vectors(starts, FIRST, SIZE, VECTOR, False)
     if FIRST + SIZE > WIDTH:
         inside = tl.broadcast_to(column < WIDTH, (len(starts), column.shape[1], 32 * WARPS))
         block = tl.load(
@@ -155,12 +182,15 @@ def store_block(
     """The reverse of `load_block`, for the pair of rows that are `live`."""
     WARPS: tl.constexpr = block.shape[0] // 16
     SIZE: tl.constexpr = block.shape[1]
-    pointers, column = vectors(starts, FIRST, SIZE, VECTOR)
+    SWAPS: tl.constexpr = VECTOR == 4 and starts[0].dtype.element_ty == tl.float32
+    pointers, column = vectors(starts, FIRST, SIZE, VECTOR, SWAPS)
     block = narrow(block, pointers.dtype.element_ty)
+    if SWAPS:
+        block = _swapped(block)
     block = tl.permute(tl.reshape(block, (16 * WARPS, SIZE // 32, 4, 4, 2)), (0, 1, 3, 2, 4))
     block = tl.reshape(block, (WARPS, 2, 8, SIZE // 32, 4, 8 // VECTOR, VECTOR))
     block = tl.reshape(tl.permute(block, (1, 3, 5, 0, 2, 4, 6)), pointers.shape)
-    mask = tl.broadcast_to(_stacked(live), (2, column.shape[1], 32 * WARPS))
+    mask = tl.broadcast_to(stacked(live), (2, column.shape[1], 32 * WARPS))
     if FIRST + SIZE > WIDTH:
         mask &= column < WIDTH
     tl.store(pointers, block, tl.reshape(mask, (mask.numel, 1)))

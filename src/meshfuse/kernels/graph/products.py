@@ -6,7 +6,6 @@ All blocks have their columns in the order of `fragments.columns`.
 import triton
 import triton.language as tl
 
-from meshfuse.kernels.graph.fragments import columns
 from meshfuse.kernels.graph.pointwise import IS_COMPILED
 
 
@@ -30,6 +29,16 @@ def _for_tf32(block: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _reordered(matrix: tl.tensor) -> tl.tensor:
+    """Both axes from memory's order to that of `fragments.columns`, or back.
+
+    Memory itself is read and written in its own order, since single numbers would take long.
+    """
+    parts = tl.reshape(matrix, (matrix.shape[0] // 32, 4, 4, 2, matrix.shape[1] // 32, 4, 4, 2))
+    return tl.reshape(tl.permute(parts, (0, 2, 1, 3, 4, 6, 5, 7)), matrix.shape)
+
+
+@triton.jit
 def load_weight(
     weight: tl.tensor,
     DOWN: tl.constexpr,
@@ -38,13 +47,11 @@ def load_weight(
 ) -> tl.tensor:
     """A block [depth, width]. A side is its first entry and size, and the weight's length and
     stride along it."""
-    k, n = columns(DOWN[0], DOWN[1]), columns(ACROSS[0], ACROSS[1])
-    if DTYPE.is_fp32():
-        k = tl.reshape(_for_tf32(k[None, :]), k.shape)
+    k, n = DOWN[0] + tl.arange(0, DOWN[1]), ACROSS[0] + tl.arange(0, ACROSS[1])
     inside = (k < DOWN[2])[:, None] & (n < ACROSS[2])[None, :]
     offsets = k[:, None].to(tl.int64) * DOWN[3] + n[None, :].to(tl.int64) * ACROSS[3]
-    block = tl.load(weight + offsets, inside, other=0)
-    return as_operand(block, DTYPE)
+    block = _reordered(as_operand(tl.load(weight + offsets, inside, other=0), DTYPE))
+    return tl.trans(_for_tf32(tl.trans(block))) if DTYPE.is_fp32() else block
 
 
 @triton.jit
@@ -56,8 +63,9 @@ def multiply(x: tl.tensor, weight: tl.tensor, total: tl.tensor) -> tl.tensor:
 def store_outer(
     total: tl.tensor, out: tl.tensor, FIRSTS: tl.constexpr, SHAPE: tl.constexpr
 ) -> None:
-    n, k = columns(FIRSTS[0], total.shape[0])[:, None], columns(FIRSTS[1], total.shape[1])[None, :]
-    tl.store(out + n * SHAPE[1] + k, total, (n < SHAPE[0]) & (k < SHAPE[1]))
+    n = FIRSTS[0] + tl.arange(0, total.shape[0])[:, None]
+    k = FIRSTS[1] + tl.arange(0, total.shape[1])[None, :]
+    tl.store(out + n * SHAPE[1] + k, _reordered(total), (n < SHAPE[0]) & (k < SHAPE[1]))
 
 
 @triton.jit

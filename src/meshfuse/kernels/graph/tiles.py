@@ -99,28 +99,31 @@ def tiles_kernel(
     count: tl.tensor,
     batch_strides: tl.tuple,
     read_weights: tl.constexpr,
-    fetch_first: tl.constexpr,
+    fill_buffer: tl.constexpr,
     take_tile: tl.constexpr,
     write_totals: tl.constexpr,
     SUMS: tl.constexpr,
-    FETCHED_BYTES: tl.constexpr,
+    BUFFER_BYTES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
     """Each member has `rows`, and all have `count`. A program leaves SUMS numbers in `sums`: its
     share of the parameters' gradients. `spare` is only for the interpreter (see `lookahead`)."""
     IS_BATCHED: tl.constexpr = batch_strides is not None
     program, programs = tl.program_id(0), tl.num_programs(0)
-    buffer = find_buffer(spare, FETCHED_BYTES) if FETCHED_BYTES else 0
+    buffer = find_buffer(spare, BUFFER_BYTES) if BUFFER_BYTES else 0
     # Rows are fetched one tile ahead. So that nothing waits, the indices are read two tiles ahead
     # and the order three.
     here = _gathered(_edges(program, order, rows, count, IS_BATCHED, ROWS), indices)
     ahead = _gathered(_edges(program + programs, order, rows, count, IS_BATCHED, ROWS), indices)
     edges = _edges(program + 2 * programs, order, rows, count, IS_BATCHED, ROWS)
-    fetch_first(operands, batch_strides, buffer, here)
+    fill_buffer(operands, batch_strides, buffer, here)
     weights, totals = read_weights(operands, ROWS)
     publish_weights()
     # Without `disable_licm`, addresses are computed before the loop and then take up registers.
     for tile in tl.range(program, tl.cdiv(count, ROWS), programs, num_stages=1, disable_licm=True):
+        if indices is None:  # then the rows are computed again, which takes fewer registers
+            here = _edges(tile, order, rows, count, IS_BATCHED, ROWS)
+            ahead = _edges(tile + programs, order, rows, count, IS_BATCHED, ROWS)
         later = _gathered(edges, indices)
         edges = _edges(tile + 3 * programs, order, rows, count, IS_BATCHED, ROWS)
         left, own = count - tile * ROWS, own_rows(ROWS)
@@ -148,15 +151,16 @@ def tiles_kernel(
 @functools.lru_cache(1024)
 def _functions(
     text: str, layouts: tuple[Layout, ...], tile: Tile, is_batched: bool
-) -> tuple[Any, ...]:
+) -> tuple[tuple[Any, ...], int]:
+    """The printed functions, and the size of the buffer that they need."""
     helpers = {
         name: part
         for name, part in (vars(fragments) | vars(lookahead) | vars(products)).items()
         if isinstance(part, type(starts_of))
     }
-    source = print_stage(read_stage(text), layouts, tile, is_batched)
+    source, buffer_bytes = print_stage(read_stage(text), layouts, tile, is_batched)
     module = load_printed(source, starts_of=starts_of, **helpers)
-    return tuple(getattr(module, name) for name in FUNCTIONS)
+    return tuple(getattr(module, name) for name in FUNCTIONS), buffer_bytes
 
 
 def _layout(operand: Tensor) -> Layout:
@@ -185,27 +189,28 @@ def take_tiles(
     summed = sum(total.numel() for total in totals)
     sums = scratch(like, programs, summed) if totals else None
     batch_strides = tuple(tuple(t.stride(0) for t in group) for group in (operands, outputs))
-    spare = (
-        scratch(like, programs, tile.fetched_bytes, dtype=torch.uint8) if interpreting() else None
-    )
 
     def run(tile: Tile) -> None:
+        functions, size = _functions(text, layouts, tile, batch > 1)
+        spare = scratch(like, programs, size, dtype=torch.uint8) if interpreting() else None
         launch(
             tiles_kernel,
             programs,
             (tuple(operands), tuple(indices) or None, tuple(outputs), sums, order, spare),
             (rows, batch * rows, batch_strides if batch > 1 else None),
-            (*_functions(text, layouts, tile, batch > 1), summed, tile.fetched_bytes, tile.rows),
-            Shared(tile.fetched_bytes, is_all=False),
+            (*functions, summed, size, tile.rows),
+            Shared(size, is_all=False),
             num_warps=tile.warps,
             num_stages=1,
             maxnreg=min(255, 2048 // (tile.warps * tile.resident) // 8 * 8),
         )
 
-    plain = Tile(tile.warps, tile.resident)
-    try:  # fetching sets a private field of Triton's, and relies on its choice of a layout
-        run(tile if versions.is_tested("triton", triton.__version__) else plain)
-    except triton.OutOfResources:  # how much shared memory Triton takes itself is only estimated
-        run(plain)
+    # The buffer sets a private field of Triton's, and relies on its choice of a layout.
+    tile = tile if versions.is_tested("triton", triton.__version__) else tile._replace(room=0)
+    try:
+        run(tile)
+    except triton.OutOfResources as error:  # what Triton takes itself is only estimated
+        _, size = _functions(text, layouts, tile, batch > 1)
+        run(tile._replace(room=size - (error.required - error.limit)))
     if sums is not None:
         sum_partials(sums, totals)

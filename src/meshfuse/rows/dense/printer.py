@@ -5,19 +5,22 @@ number for each row. A block is printed when it is first needed, so few are aliv
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
-from itertools import product
+from itertools import chain, product
 from typing import Any, NamedTuple
 
+from meshfuse.rows.dense.buffer import Buffer, Fetch
 from meshfuse.rows.dense.stages import (
-    FETCHED_ITEMSIZE,
+    MAX_SHARED_WIDTH,
     WIDEST_BLOCK,
     Block,
     Layout,
     Stage,
     Tile,
     blocks_in,
+    shared_vectors,
 )
 from meshfuse.rows.printer import (
     NEUTRAL,
@@ -30,12 +33,17 @@ from meshfuse.rows.program import FEATURE_REDUCTIONS, Output, Value
 
 FUNCTIONS = {
     "read_weights": "operands, ROWS: tl.constexpr",
-    "fetch_first": "operands, batch_strides, buffer, ahead",
+    "fill_buffer": "operands, batch_strides, buffer, ahead",
     "take_tile": "operands, outputs, batch_strides, weights, totals, buffer, here, ahead, live,"
     " is_live, rows, ROWS: tl.constexpr",
     "write_totals": "totals, out",
 }
 _COLUMN = Block(0, 1)
+
+
+class Printed(NamedTuple):
+    source: str
+    buffer_bytes: int
 
 
 class _Task(NamedTuple):
@@ -56,9 +64,8 @@ class _Printer:
         self._stage, self._values, self._layouts = stage, stage.values, layouts
         self._is_batched, self._dtype = is_batched, f"tl.{stage.dtype}"
         self._blocks = cache(partial(blocks_in, stage))
-        self._taken = cache(self._take_fetched)
         self._names: dict[str, str] = {}
-        self._lines: list[str] = []
+        self._lines: list[str | int] = []  # a number stands for the steps of that fetch
         self._known: dict[tuple[int, Block], str] = {}
         self._parked: dict[tuple[int, Block], tuple[str, int]] = {}  # with its epoch
         self._is_gradient: list[bool] = []  # whether it follows from one of backward's matmuls
@@ -67,13 +74,12 @@ class _Printer:
             self._is_gradient.append(
                 is_transposed or any(self._is_gradient[at] for at in value.operands)
             )
+        self._readers = Counter(at for value in stage.values for at in value.operands)
         self._weights: dict[str, int] = {}  # what loads each block, and its place among them
         self._totals: list[tuple[str, str, str]] = []  # the first value, the new one and the store
         self._epoch = 0  # see `_forget`
         self._loaded: dict[str, int] = {}  # the epoch in which each block was first loaded
-        self._rows, self._fetched = tile.rows, [stage.values[at] for at in tile.fetched]
-        self._fetches: list[str] = []  # of each block, in the order in which they are read
-        self._buffer_bytes = 0
+        self._rows, self._buffer = tile.rows, Buffer(tile.room, shared_vectors(stage, layouts))
 
     def _let(self, expression: str) -> str:
         """A name for the expression. It is computed once."""
@@ -94,33 +100,37 @@ class _Printer:
         batch = f"batch_strides[0][{slot}]" if layout.is_batched else None
         return f"starts_of(operands[{slot}], {rows}, {which}, {stride}, {batch})"
 
-    def _take_fetched(self, load: Value, block: Block) -> str:
-        """Read a block that was fetched a tile ago, and fetch the next tile's to the same place.
+    def _fetched(self, load: Value, block: Block, size: int) -> str:
+        """Where the block is in the buffer is known only once all blocks are."""
+        here, columns = self._let(self._starts(load, "here")), f"{block.first}, {block.size}"
+        if (key := f"{here}, {columns} in epoch {self._epoch}") in self._names:
+            return self._names[key]
+        name = self._names[key] = f"v{len(self._names)}"
 
-        Every other block has been asked for once since, so this one is the oldest.
-        """
-        place, columns = f"buffer + {self._buffer_bytes}", f"{block.first}, {block.size}"
-        self._buffer_bytes += self._rows * block.size * FETCHED_ITEMSIZE
-        self._lines.append("wait_for_blocks(FETCHES - 1)")
-        name = self._let(
-            f"fetched_block({place}, {self._let(self._starts(load, 'here'))}, {columns})"
-        )
-        fetch = f"fetch_block({place}, {self._starts(load, 'ahead')}, {columns}, {load.size})"
-        self._lines.append(fetch)
-        self._fetches.append(fetch)
+        def start(place: str, tile: str) -> str:
+            return f"fetch_block({place}, {self._starts(load, tile)}, {columns}, {load.size})"
+
+        def read(place: str) -> str:
+            return f"{name} = fetched_block({place}, {here}, {columns})"
+
+        self._lines.append(self._buffer.add(Fetch(size, start, read)))
         return name
 
     def _load(self, load: Value, block: Block, widens: bool) -> str:
-        starts = self._starts(load, "here")
+        (slot, source), starts = load.detail, self._starts(load, "here")
+        layout = self._layouts[slot]
         if block is _COLUMN:
             return self._let(f"load_column({self._let(starts)})")
-        layout = self._layouts[load.detail[0]]
-        if widens and load.detail[1] != "parameter":  # another reader may want it as it is
+        if place := self._buffer.place_of(slot, block.first):
+            read = f"read_parameter({place}, operands[{slot}], {block.size}, ROWS)"
+            return self._let(f"{read}  # in epoch {self._epoch}")
+        if widens and source != "parameter":  # another reader may want it as it is
             return self._let(f"widen({self._load(load, block, False)})")
+        size = self._rows * block.size * layout.itemsize
+        if layout.can_be_fetched and source != "parameter" and self._buffer.has_room_for(size):
+            return self._fetched(load, block, size)
         arguments = ", ".join(map(str, (*block, load.size, layout.vector, widens)))
         is_again = self._loaded.setdefault(starts + arguments, self._epoch) < self._epoch
-        if load in self._fetched and not is_again:
-            return self._taken(load, block)
         return self._let(f"load_block({self._let(starts)}, {arguments}, {is_again})")
 
     # Values
@@ -194,8 +204,22 @@ class _Printer:
             total = f"{total} + {part}" if is_sum else f"{value.op}imum({total}, {part})"
         return self._let(f"({total})[:, None]")
 
+    def _terms(self, value: Value) -> list[int]:
+        """Of a sum, and of the sums in it that nothing else reads."""
+        terms = []
+        for at in value.operands:
+            is_inner = self._values[at].op == "add" and self._readers[at] == 1
+            terms += self._terms(self._values[at]) if is_inner else [at]
+        return terms
+
     def _pointwise(self, value: Value, block: Block) -> str:
         # A gradient's matmul comes first, since what it meets may be computed again after it.
+        if value.op == "add" and any(self._is_gradient[at] for at in value.operands):
+            first, *rest = sorted(self._terms(value), key=lambda at: not self._is_gradient[at])
+            total = self._value(first, block)
+            for at in rest:  # one at a time, so that no two of them wait in registers
+                total = self._let(f"{total} + {self._value(at, block)}")
+            return total
         order = sorted(value.operands, key=lambda at: not self._is_gradient[at])
         found = {at: self._value(at, block) for at in order}
         names = [found[at] for at in value.operands]
@@ -257,6 +281,7 @@ class _Printer:
         else:
             sizes = f"{block.first}, {width}, {vector_size(output.dtype, width)}"
             self._lines.append(f"store_block({tile}, {starts}, live, {sizes})")
+            self._lines.append("order_accesses()")  # or the store may wait, in registers
 
     def _total(self, shape: str, new: str, store: str) -> None:
         """`new` and `store` have a {} for the total so far."""
@@ -288,14 +313,15 @@ class _Printer:
                 f"({block.size // 32}, 2 * ROWS)", f"add_columns({rows}, is_live, {{}})", store
             )
 
-    def _writes(self) -> Iterator[_Task]:
+    def _writes(self, outers_last: bool) -> Iterator[_Task]:
         offset = 0  # among the totals
         for slot, output in enumerate(self._stage.outputs):
             at, value = output.value, self._values[output.value]
             if value.op == "outer":
                 for down, across in product(*map(self._blocks, value.shape)):
                     work = partial(self._outer, value, offset, down, across)
-                    yield _Task(max(value.operands), max(down.first, across.first), work)
+                    column = max(down.first, across.first) + outers_last
+                    yield _Task(max(value.operands), column, work)
             elif output.kind == "total":
                 for block in self._blocks_of(value):
                     yield _Task(at, block.first, partial(self._column_sum, at, offset, block))
@@ -313,6 +339,26 @@ class _Printer:
                 for (steps, down), block in product(enumerate(downs, 1), results):
                     yield _Task(x, down.first, partial(self._multiply, dense, block, steps))
 
+    def _first_pass(self, sums: Sequence[int], inputs: Sequence[int]) -> None:
+        """The sums of a norm's backward that has no registers for its rows, and reads them twice.
+
+        The `inputs` of layers in the same stage wait in shared memory meanwhile, and the layers'
+        results in half precision.
+        """
+        values, rows = self._values, list[set[int]]()  # the loads that each value comes from
+        for at, value in enumerate(values):
+            is_row = value.op == "load" and value.detail[1] != "parameter"
+            rows.append({at} if is_row else set().union(*(rows[k] for k in value.operands)))
+        for x in inputs:
+            for block in self._blocks_of(values[x]):
+                self._of_live_rows(self._operand(x, block))
+            for statistic in (at for at in sums if rows[at] <= rows[x]):
+                self._value(statistic, _COLUMN)
+            self._forget()
+        for at in sums:
+            self._value(at, _COLUMN)
+        self._forget()
+
     def _print_outputs(self) -> None:
         """All that can be done with one block of columns is done before the next block."""
         values, levels = self._values, list[int]()
@@ -321,33 +367,39 @@ class _Printer:
             earlier = max((levels[at] for at in value.operands), default=0)
             levels.append(earlier + (value.is_reduction or is_matmul))  # those need whole rows
         sums = [at for at, value in enumerate(values) if value.op in FEATURE_REDUCTIONS]
-        is_wide = any(values[values[at].operands[0]].size > WIDEST_BLOCK for at in sums)
-        if is_wide and any(output.kind == "total" for output in self._stage.outputs):
-            for at in sums:  # the backward of such a norm goes over its rows twice
-                self._value(at, _COLUMN)
-            self._forget()
+        inputs = [value.operands[1] for value in values if value.op == "outer"]
+        widest = max((values[values[at].operands[0]].size for at in sums), default=0)
+        has_totals = any(output.kind == "total" for output in self._stage.outputs)
+        two_passes = has_totals and widest > (MAX_SHARED_WIDTH if inputs else WIDEST_BLOCK)
+        if two_passes:
+            self._first_pass(sums, inputs)
             levels = [max(level, levels[sums[-1]]) for level in levels]
-        tasks = [*self._writes(), *self._early_matmuls()]
+        tasks = [*self._writes(outers_last=two_passes), *self._early_matmuls()]
         for task in sorted(tasks, key=lambda task: (levels[task.needs], task.column, task.needs)):
             task.work()
 
-    def functions(self) -> dict[str, list[str]]:
+    def printed(self) -> Printed:
+        for at, value in enumerate(self._values):
+            if value.op == "load" and value.size == 1:  # first, or it would wait for all fetches
+                self._value(at, _COLUMN)
         self._print_outputs()
+        buffer = self._buffer.lay_out()
+        steps = ([line] if isinstance(line, str) else buffer.steps[line] for line in self._lines)
         firsts, news, stores = zip(*self._totals, strict=True) if self._totals else ((), (), ())
         last = "tl.zeros((), tl.int32)"
-        return {
+        bodies = {
             "read_weights": [
                 f"return {print_tuple([*self._weights])}, {print_tuple(firsts, last)}"
             ],
-            "fetch_first": [*self._fetches, "pass"],
+            "fill_buffer": [*buffer.first, "pass"],
             "take_tile": [
-                f"FETCHES: tl.constexpr = {len(self._fetches)}",
-                *self._lines,
+                *chain.from_iterable(steps),
                 f"return {print_tuple(news, f'totals[{len(news)}]')}",
             ],
             "write_totals": [*stores, "pass"],
         }
+        return Printed(print_functions(FUNCTIONS, bodies), buffer.size)
 
 
-def print_stage(stage: Stage, layouts: Sequence[Layout], tile: Tile, is_batched: bool) -> str:
-    return print_functions(FUNCTIONS, _Printer(stage, layouts, tile, is_batched).functions())
+def print_stage(stage: Stage, layouts: Sequence[Layout], tile: Tile, is_batched: bool) -> Printed:
+    return _Printer(stage, layouts, tile, is_batched).printed()

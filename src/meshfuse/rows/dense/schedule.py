@@ -3,7 +3,8 @@
 Forward is one stage. Backward has a stage for each layer, last first, since a kernel's registers
 hold the gradient of one weight. Each reads the layer's gradient once, for that of its weight and
 that of its input, and hands the latter on through memory. A norm's backward needs those registers
-too, and so has a stage before them. On an H100 at width 128, two stages take 0.96 ms and one 1.13.
+too, and so has a stage before them, unless its layer is light. On an H100 at width 128 under
+autocast, the norm and the second of two layers take 0.76 ms in one stage and 0.90 in two.
 
 Those stages compute forward's values again, from the layers' results that forward kept. It keeps a
 result that is smaller than what it comes from, such as a first layer's: a stage that gathered its
@@ -16,6 +17,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from meshfuse.rows.dense.stages import (
+    MAX_JOINED_ROWS,
     MAX_REPEATED_BYTES,
     MAX_REPEATED_LAYERS,
     MAX_SHARED_WIDTH,
@@ -185,6 +187,21 @@ class _Planner:
             if at in copies or (not is_activation and self._is_worth_keeping(at, readers)):
                 self._copy(forward, at)
 
+    def _joins_its_norm(self, position: int) -> bool:
+        """Whether the layer before a norm can share the norm's stage, which saves three passes.
+
+        The registers suffice if the layer's input is a short activation of rows that were kept.
+        """
+        values, layer = self._program.values, self._program[position]
+        if layer.op != "outer" or not is_summed_on_chip(layer, self._dtype):
+            return False
+        work = [values[at].op for at in self._computed(position)]
+        activation = [values[at].op for at in self._computed(layer.operands[1])]
+        is_short = work.count("dense") == 1 and _LONG.intersection(work) == {"sum"}
+        is_short = is_short and "sum" not in activation
+        rows = sum(at in self._kept or _is_row(values[at]) for at in self._cone(position))
+        return is_short and rows <= MAX_JOINED_ROWS and self._dtype != "float32"
+
     def _stages(self, needed: Sequence[int]) -> list[_Pass]:
         """One for each layer, or for several small ones, and one for each wide norm."""
         values, stages, taken = self._program.values, [_Pass()], 0
@@ -197,7 +214,8 @@ class _Planner:
                 last.layers.append(at)
             elif value.op in ("outer", "dense"):
                 size = padded(value.shape[-1]) * padded(values[value.operands[0]].size)
-                if last.norms or (last.layers and taken + size > MAX_SUMMED_WEIGHT):
+                is_full = last.layers and taken + size > MAX_SUMMED_WEIGHT
+                if is_full or (last.norms and (last.layers or not self._joins_its_norm(at))):
                     stages, taken = [*stages, _Pass()], 0
                 stages[-1].layers.append(at)
                 taken += size

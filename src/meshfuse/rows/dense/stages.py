@@ -13,8 +13,7 @@ GRAIN = 32  # columns: four threads share a row, and each takes eight at a time
 WIDEST_BLOCK = 128
 SHARED_BYTES = 227 << 10  # that one program may have on Hopper
 _RESERVED_BYTES = 1 << 10  # of shared memory, that CUDA takes for each program
-FETCHED_ITEMSIZE = 2  # only rows of half precision wait in shared memory
-# Of one kernel's weights. The rest is for backward's operands, and for the L1 cache.
+# Of one kernel's weights. The rest is for backward's operands, and for rows on their way.
 MAX_WEIGHT_BYTES = 160 << 10
 # Of one kernel. At width 32, Triton compiles a forward of 8 layers in 2.5 s, and one of 24 in 20.
 MAX_LAYERS = 6
@@ -23,6 +22,7 @@ MAX_SUMMED_WEIGHT = 128 * 128
 # Backward computes a layer's result again from a kept one through this many layers and weights.
 MAX_REPEATED_LAYERS = 2
 MAX_REPEATED_BYTES = 80 << 10
+MAX_JOINED_ROWS = 3  # that a stage with a norm and a layer reads: an input and two gradients
 MAX_WIDTH = 256  # a row of float32 sums then fills half of a thread's registers
 MAX_TRAINED_NORM = 160  # whose backward holds two whole rows; at 192 it spills
 MAX_SHARED_WIDTH = 64  # long work on wider rows cannot share the registers with a weight's gradient
@@ -73,15 +73,19 @@ def blocks_in(stage: Stage, width: int) -> list[Block]:
     values, depths = stage.values, list[int]()  # how many layers lead to each value
     for value in values:
         depths.append(max((depths[at] for at in value.operands), default=0) + (value.op == "dense"))
-    has_outer = any(value.op == "outer" for value in values)
+    outers = [value.shape for value in values if value.op == "outer"]
     if width > WIDEST_BLOCK:
-        return blocks(width, GRAIN if has_outer else 2 * GRAIN)
+        # In TF32, narrow blocks of a gradient would get the slow kind of matmul: on an H100,
+        # SchNet's first layer would take 1.64 ms in backward instead of 1.13.
+        if stage.dtype == "float32" and any(shape[0] == width for shape in outers):
+            return blocks(width)
+        return blocks(width, GRAIN if outers else 2 * GRAIN)
     # The terms of one layer share an accumulator, so this counts the layers' rounded results.
     results = {
         at for at, value in enumerate(values) if value.op == "round" and _is_result(values, at)
     }
     abreast = max(Counter(depths[at] for at in results).values(), default=1)
-    return blocks(width, WIDEST_BLOCK if has_outer else max(WIDEST_BLOCK >> abreast - 1, GRAIN))
+    return blocks(width, WIDEST_BLOCK if outers else max(WIDEST_BLOCK >> abreast - 1, GRAIN))
 
 
 def _is_result(values: Sequence[Value], at: int) -> bool:
@@ -128,56 +132,63 @@ class Layout(NamedTuple):
     vector: int  # the most elements to which every row is aligned
     is_batched: bool
 
+    @property
+    def itemsize(self) -> int:
+        return {"float32": 4, "float16": 2, "bfloat16": 2}.get(self.dtype, 1)
+
+    @property
+    def can_be_fetched(self) -> bool:
+        """Whether it has rows that can be copied to shared memory, 16 bytes at a time."""
+        return self.stride != 0 and self.vector * self.itemsize == 16
+
 
 class Tile(NamedTuple):
     warps: int  # each takes 16 rows
     resident: int  # programs on one multiprocessor
-    fetched: tuple[int, ...] = ()  # the loads whose rows wait in shared memory, by position
-    fetched_bytes: int = 0
+    room: int = 0  # the bytes of shared memory that a program has left for its buffer
 
     @property
     def rows(self) -> int:
         return 16 * self.warps
 
 
-def _with_fetched_rows(tile: Tile, stage: Stage, layouts: Sequence[Layout], taken: int) -> Tile:
-    """Fill the shared memory that is left. Tables come last, as their rows are often in a cache.
-
-    That memory is taken from the L1 cache, which rows of float32 need: a thread reads each sector
-    of theirs in two loads. On an H100, the last stage of an edge update takes 0.51 ms instead of
-    0.70 in half precision, and would take 1.49 instead of 0.83 under autocast.
-    """
-    room = (SHARED_BYTES + _RESERVED_BYTES) // tile.resident - _RESERVED_BYTES - taken
-    rows = {
-        at: (value, layouts[value.detail[0]])
-        for at, value in enumerate(stage.values)
-        if value.op == "load" and value.detail[1] != "parameter" and value.size > 1
+def shared_vectors(stage: Stage, layouts: Sequence[Layout]) -> dict[int, int]:
+    """The width of each parameter that all rows share, by slot."""
+    loads = (value for value in stage.values if value.op == "load" and value.size > 1)
+    return {
+        load.detail[0]: load.size
+        for load in loads
+        if load.detail[1] == "parameter" and not layouts[load.detail[0]].is_batched
     }
-    is_half = all(layout.dtype in ("float16", "bfloat16") for _, layout in rows.values())
-    if not is_half or not any(value.op in ("dense", "outer") for value in stage.values):
-        return tile
-    for at, (load, layout) in sorted(rows.items(), key=lambda row: row[1][0].detail[1] != "edge"):
-        size = tile.fetched_bytes + tile.rows * padded(load.size) * FETCHED_ITEMSIZE
-        if layout.stride and layout.vector * FETCHED_ITEMSIZE == 16 and size <= room:
-            tile = tile._replace(fetched=(*tile.fetched, at), fetched_bytes=size)
-    return tile
+
+
+def vector_bytes(width: int) -> int:
+    """In shared memory a parameter is float32."""
+    return 4 * padded(width)
 
 
 def choose_tile(stage: Stage, layouts: Sequence[Layout]) -> Tile:
     """A thread has up to 255 registers, so that eight warps fill a multiprocessor.
 
     As two programs they are out of step, and one computes while the other waits for memory. As one
-    they hold the weights once, and have more room for rows.
+    they hold the weights once, and have more room for rows. So two need room for all of theirs.
     """
     values, dtype = stage.values, stage.dtype
-    shared = weights_on_chip(values, range(len(values)), dtype)
+    weights = weights_on_chip(values, range(len(values)), dtype)
     summed = sum(padded(v.shape[0]) * padded(v.shape[1]) for v in values if v.op == "outer")
     has_sums = any(output.kind == "total" for output in stage.outputs)
-    narrow, wide = (shared + has_sums * staging_bytes(values, rows, dtype) for rows in (64, 128))
-    tiles = []
-    if 2 * narrow <= SHARED_BYTES - _RESERVED_BYTES and 2 * summed <= MAX_SUMMED_WEIGHT:
-        tiles.append(_with_fetched_rows(Tile(4, 2), stage, layouts, narrow))
-    if wide <= SHARED_BYTES:
-        tiles.append(_with_fetched_rows(Tile(8, 1), stage, layouts, wide))
-    tiles = tiles or [_with_fetched_rows(Tile(4, 1), stage, layouts, narrow)]
-    return max(tiles, key=lambda tile: sum(values[at].detail[1] == "edge" for at in tile.fetched))
+
+    def room(warps: int, resident: int) -> int:
+        share = (SHARED_BYTES + _RESERVED_BYTES) // resident - _RESERVED_BYTES
+        return share - weights - has_sums * staging_bytes(values, 16 * warps, dtype)
+
+    rows = ((value, layouts[value.detail[0]]) for value in values if value.op == "load")
+    row_bytes = sum(padded(v.size) * layout.itemsize for v, layout in rows if layout.can_be_fetched)
+    wanted = 64 * row_bytes + sum(map(vector_bytes, shared_vectors(stage, layouts).values()))
+    is_enough = room(4, 2) >= (wanted if room(8, 1) >= 0 else 0)
+    if is_enough and 2 * summed <= MAX_SUMMED_WEIGHT:
+        tile = Tile(4, 2)
+    else:
+        tile = Tile(8 if room(8, 1) >= 0 else 4, 1)
+    # The buffer follows Triton's own shared memory, which is certain to exist only with a matmul.
+    return tile._replace(room=room(tile.warps, tile.resident)) if weights or summed else tile
