@@ -26,7 +26,13 @@ from meshfuse.kernels.attention.forward import attend as attend_listed
 from meshfuse.kernels.attention.tiles import Arithmetic
 from meshfuse.kernels.graph import last_writer, plan, ranges, segments, sort
 from meshfuse.kernels.joins import Joins
-from meshfuse.kernels.matmul import activation_backward, epilogue, shared_input_linears, strided
+from meshfuse.kernels.matmul import (
+    activation_backward,
+    epilogue,
+    shared_input_linears,
+    strided,
+    ungathered,
+)
 from meshfuse.kernels.norm import backward, forward
 from meshfuse.kernels.runtime.launch import has_gluon
 from meshfuse.ops.layer import MAX_DEPTH
@@ -65,10 +71,10 @@ def compile_only(kernel, grid):
 
 
 def fetched_layouts(compiled):
-    """`lookahead` reads eight numbers at once, so a thread has to hold just those in a row."""
+    """`lookahead` reads a vector at once, so a thread has to hold just that of each row."""
     text = compiled.asm["ttgir"]
-    names = set(re.findall(r"ld\.shared\.v4.*-> tensor<\w+, (#\w+)>", text))
-    return [re.search(rf"{name} = (.*?), warpsPerCTA", text)[1] for name in names]
+    found = set(re.findall(r"ld\.shared\.v4.*-> tensor<\d+x(\d)x\w+, (#\w+)>", text))
+    return [(size, re.search(rf"{name} = (.*?), warpsPerCTA", text)[1]) for size, name in found]
 
 
 def print_facts(kernel, tensors, compiled):
@@ -103,8 +109,9 @@ def launch_all(dtype, width, activation):
 
     plan.flat_index(order, index, SEGMENTS, 1, True)
     plan.work_items(sort.sort(index, SEGMENTS), order, items)
-    segments.segment_sum(edges, order, items, nodes, True)
-    segments.segment_sum(empty(2, ROWS, width), order, items, empty(2, SEGMENTS, width), False)
+    segments.segment_sum(edges, [segments.Sum(order, items, nodes)], True)
+    both = [segments.Sum(order, items, empty(2, SEGMENTS, width))] * 2
+    segments.segment_sum(empty(2, ROWS, width), both, False)
     fused = {"weight": row, "bias": row, "residual": edges, "order": order, "items": items}
     forward.norm(forward.Outputs(edges, None, nodes, statistics, None), edges, 1e-5, True, **fused)
     outputs = forward.Outputs(edges, edges, None, None, edges)
@@ -116,6 +123,7 @@ def launch_all(dtype, width, activation):
     ranges.range_sum(normalised, 0, 128, items, nodes, segments.allocate_partials(edges), False)
     if width > MAX_DEPTH:
         return
+    ungathered.leave_out_ungathered(square, nodes, nodes, empty(SEGMENTS, dtype=torch.bool), square)
     gathered = {"bias": row, "addends": [nodes, nodes], "indices": [index, index]}
     epilogue.epilogue_matmul(
         [edges], [square], edges, activation=activation, side=edges, **gathered
@@ -129,6 +137,7 @@ def launch_tma():
     """For the other chips these go to the plain kernel."""
     edges, square, row = (torch.empty(n, 512, dtype=torch.half) for n in (1 << 15, 512, 1))
     epilogue.epilogue_matmul([edges], [square], edges, activation="gelu", side=edges, bias=row)
+    epilogue.epilogue_matmul([edges] * 2, [square] * 2, edges, activation="silu", bias=row)
     saved = {"saved": edges, "column_sums": row[0]}
     epilogue.epilogue_matmul([edges], [square.T], edges, activation="silu", **saved)
     tall, odd = torch.empty(1 << 17, 512, dtype=torch.half), torch.empty(1 << 17, 227).half()

@@ -44,7 +44,7 @@ def test_every_grid_fits(grids, rows, width):
     plan.flat_index(index, index, rows, 1, True)
     plan.work_items(sort.sort(index, rows), index, items)
     last_writer.last_writer([index], index)
-    segments.segment_sum(x, index, items, x, False)
+    segments.segment_sum(x, [segments.Sum(index, items, x)] * 2, False)
     forward.norm(forward.Outputs(x, None, None, statistics, None), x, 1e-5, True)
     wanted = backward.Gradients(x, None, None, row, row, row)
     backward.norm_backward(wanted, x, statistics, True, weight=row, grad_out=x)

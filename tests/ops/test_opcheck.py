@@ -152,6 +152,8 @@ ARGUMENTS = {
     "flat_index": lambda: (index(), NODES, 2, 3, True),
     "sort_index": lambda: (plan()[0], NODES),
     "index_plan": lambda: (index(), NODES, [2], [], True),
+    "sum_by_both": lambda: (edges(), *([each] * 2 for each in (*plan()[1:], NODES))),
+    "without_ungathered": lambda: (square(), nodes(), nodes(), ops.gathered_rows(index(), NODES)),
     "sum_segments": lambda: (edges(), *plan()[1:], NODES, True),
     "planned_sum": lambda: (edges(True), plan(), [NODES, WIDTH], 0, 1, True),
     "planned_gather": lambda: (nodes(True), plan(), [EDGES, WIDTH], 0, 1),

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from meshfuse.kernels.runtime.limits import why_no_kernels
 from meshfuse.ops.cublas import matmul, unrounded_matmul
-from meshfuse.ops.matrices import as_rows, with_shape
-from meshfuse.ops.registration import fused_operator, without_autocast
+from meshfuse.ops.matrices import as_rows, dense_rows, with_shape
+from meshfuse.ops.registration import fused_operator, kernel_operator, without_autocast
 
 
 @fused_operator("(Tensor index, SymInt size) -> Tensor")
@@ -19,6 +20,32 @@ def gathered_rows(index: Tensor, size: int) -> Tensor:
     """Whether `index` holds each of the `size` rows. The gather itself refuses a bad entry."""
     rows = index.new_zeros(size, dtype=torch.bool)
     return rows.scatter(0, index.flatten().long().remainder(size), True) if size else rows
+
+
+@kernel_operator(
+    "(Tensor product, Tensor grad, Tensor table, Tensor is_gathered) -> Tensor",
+    lambda product, *_: product.new_empty(product.shape),
+)
+def without_ungathered(
+    out: Tensor, product: Tensor, grad: Tensor, table: Tensor, is_gathered: Tensor
+) -> None:
+    """`product`, which is `grad.T @ table`, as if the rows that nothing gathers were zero."""
+    from meshfuse.kernels.matmul.ungathered import leave_out_ungathered
+
+    rows = dense_rows(grad), dense_rows(table)
+    leave_out_ungathered(product.contiguous(), *rows, is_gathered.contiguous(), out)
+
+
+def _of_weight(grad: Tensor, table: Tensor, weight: Tensor, is_gathered: Tensor | None) -> Any:
+    """A row that nothing gathers may hold NaN, as a masked node does, and 0 * NaN is NaN.
+
+    The other rows keep theirs: `GradScaler` finds an overflow by it.
+    """
+    if is_gathered is None:
+        return matmul(grad.T, table, layer=weight)
+    if why_no_kernels(table.device, table.dtype):
+        return matmul(grad.T, torch.where(is_gathered, table, 0), layer=weight)
+    return without_ungathered(matmul(grad.T, table, layer=weight), grad, table, is_gathered)
 
 
 class _Project(torch.autograd.Function):
@@ -33,11 +60,11 @@ class _Project(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         table, weight, is_gathered = ctx.saved_tensors
         grad = grad.to(weight.dtype)
-        if is_gathered is not None:
-            # A row that nothing gathers may hold NaN, as a masked node does, and 0 * NaN is NaN.
-            # The other rows keep theirs: `GradScaler` finds an overflow by it.
-            table = torch.where(is_gathered, table, 0)
-        return matmul(grad, weight, layer=weight), matmul(grad.T, table, layer=weight), None
+        return (
+            matmul(grad, weight, layer=weight),
+            _of_weight(grad, table, weight, is_gathered),
+            None,
+        )
 
 
 @fused_operator("(Tensor table, Tensor weight, Tensor? is_gathered, int dim) -> Tensor")

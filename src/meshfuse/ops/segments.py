@@ -1,6 +1,7 @@
 """Segment sums and gathers. Each is the other's backward, so both differentiate to any order."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,6 +11,13 @@ from meshfuse.kernels.runtime.limits import why_no_kernels
 from meshfuse.ops.matrices import dense_rows, with_shape
 from meshfuse.ops.plan import Plan, checked_index, index_plan
 from meshfuse.ops.registration import fused_operator, kernel_operator
+
+
+def _fill(values: Tensor, sums: Iterable[tuple[Tensor, Tensor, Tensor]], mean: bool) -> None:
+    from meshfuse.kernels.graph.segments import Sum, segment_sum
+
+    if wanted := [Sum(order, items, out) for order, items, out in sums if out.numel()]:
+        segment_sum(dense_rows(values) if values.ndim == 2 else values.contiguous(), wanted, mean)
 
 
 def _allocate(values: Tensor, order: Tensor, items: Tensor, segments: int, mean: bool) -> Tensor:
@@ -23,11 +31,28 @@ def sum_segments(
     sums: Tensor, values: Tensor, order: Tensor, items: Tensor, segments: int, mean: bool
 ) -> None:
     """`values` is [rows, width], or [batch, rows, width] for members that share the plan."""
-    from meshfuse.kernels.graph.segments import segment_sum
+    _fill(values, [(order, items, sums)], mean)
 
-    if sums.numel():
-        values = dense_rows(values) if values.ndim == 2 else values.contiguous()
-        segment_sum(values, order, items, sums, mean)
+
+def _allocate_both(values: Tensor, orders: Any, items: Any, segments: list[int]) -> Any:
+    return tuple(
+        _allocate(values, *each, False) for each in zip(orders, items, segments, strict=True)
+    )
+
+
+@kernel_operator(
+    "(Tensor values, Tensor[] orders, Tensor[] items, SymInt[] segments) -> (Tensor, Tensor)",
+    _allocate_both,
+)
+def sum_by_both(
+    sums: tuple[Tensor, Tensor],
+    values: Tensor,
+    orders: list[Tensor],
+    items: list[Tensor],
+    segments: list[int],
+) -> None:
+    """`sum_segments` by each of two plans, such as those of the senders and the receivers."""
+    _fill(values, zip(orders, items, sums, strict=True), False)
 
 
 class _Sum(torch.autograd.Function):

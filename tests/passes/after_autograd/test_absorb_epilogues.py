@@ -22,7 +22,8 @@ def test_backward_makes_no_pass_of_its_own_to_add_or_sum(batch):
     assert not backend.calls("sum")
     blocks = [block for node in backend.calls("cat") for block in node.all_input_nodes]
     assert {block.target for block in blocks if block.op != "placeholder"} == {
-        torch.ops.aten.mm.default
+        torch.ops.aten.mm.default,
+        torch.ops.meshfuse.without_ungathered.default,
     }
     # A node's gradient: the node network's share and both projections', in one product.
     assert max(len(node.args[0]) for node in backend.calls("matmul_forward")) == 3

@@ -147,7 +147,7 @@ def test_differences_on_a_smooth_field(name, dtype):
     x, senders, receivers = smooth_field(dtype)
     backend = check(DIFFERENCES[name], (x, senders, receivers, weight(32, 32, dtype=dtype)))
     assert not backend.reasons("split_linear")
-    assert len(backend.calls("sum_segments")) == 2
+    assert len(backend.calls("sum_by_both")) == 1
     assert not matmuls_on_edges(backend.graphs[1], len(senders))
 
 

@@ -1,6 +1,7 @@
 """Sums over the work items of an index plan (see `plan`), without atomics."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import triton
@@ -66,15 +67,14 @@ def store_totals(
     tl.store(sums + (item - partial_count) * WIDTH + column, total, is_segment & (column < WIDTH))
 
 
-@triton.jit(do_not_specialize=["partial_count", "count", "member_rows"])
+@triton.jit(do_not_specialize=["partial_count", "count", "second_count", "member_rows"])
 def segment_sum_kernel(
     values: tl.tensor,
-    order: tl.tensor,
-    items: tl.tensor,
-    sums: tl.tensor,
-    partials: tl.tensor,
+    first: tl.tuple,
+    second: tl.tuple,
     partial_count: tl.tensor,
     count: tl.tensor,
+    second_count: tl.tensor,
     member_rows: tl.tensor,
     WIDTH: tl.constexpr,
     STRIDE: tl.constexpr,
@@ -83,13 +83,30 @@ def segment_sum_kernel(
     LANES: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
+    """`first` is a plan's order and items, with the sums and partials to write. So is any `second`.
+
+    Programs take the two in turn, and get through them at the same pace. Where the two ends of an
+    edge have near numbers, the second read of its row then comes from the L2 cache.
+    """
     band, column = place_columns(WIDTH, COLUMNS)
+    order, items, sums, partials = first
+    bands = tl.cdiv(count, ITEMS)
+    if second is not None:
+        bands = tl.maximum(bands, tl.cdiv(second_count, ITEMS))
+        if band % 2 == 1:
+            order, items, sums, partials = second
+            count = second_count
+        band //= 2
     if member_rows is not None:  # of a batch, whose members share the plan
-        bands = tl.cdiv(count, ITEMS)
         member, band = (band // bands).to(tl.int64), band % bands
         values += member * member_rows * STRIDE
         sums += member * (count - partial_count) * WIDTH
         partials += member * partial_count * WIDTH
+    if second is not None:  # the plan with fewer bands leaves some turns out
+        own, turn = tl.cdiv(count, ITEMS), band.to(tl.int64)
+        band = turn * own // bands
+        if (turn + 1) * own // bands == band:
+            return
     item, start, stop = claim_items(items, band, count, ITEMS)
     totals = tl.zeros((ITEMS, LANES, COLUMNS), tl.float32)
     for step in range(0, tl.max(stop - start), LANES):
@@ -191,20 +208,29 @@ def join_partials(partials: Tensor, items: Tensor, results: Tensor, kind: str) -
     )
 
 
-def segment_sum(values: Tensor, order: Tensor, items: Tensor, sums: Tensor, mean: bool) -> None:
-    """Fill `sums` [*batch, segments, width] from evenly spaced `values` [*batch, rows, width]."""
-    (*batch, rows, width), count = values.shape, items.shape[0]
+class Sum(NamedTuple):
+    order: Tensor
+    items: Tensor
+    out: Tensor  # [*batch, segments, width]
+
+
+def segment_sum(values: Tensor, sums: Sequence[Sum], mean: bool) -> None:
+    """Sum evenly spaced `values` [*batch, rows, width] by one plan, or by each of two."""
+    *batch, rows, width = values.shape
     columns = min(power_of_two(width), MAX_COLUMNS)
-    walk = choose_walk(columns)
-    partials = allocate_partials(values)
+    walk, absent = choose_walk(columns), [None] * (2 - len(sums))
+    groups = [(*each, allocate_partials(values)) for each in sums]
+    counts = [len(each.items) for each in sums]
+    bands = len(sums) * math.prod(batch) * ceil_div(max(counts), walk.items)
     # A batch is contiguous, but a member's only row may then have any stride.
     stride = width if batch else values.stride(-2)
     launch(
         segment_sum_kernel,
-        math.prod(batch) * ceil_div(count, walk.items) * ceil_div(width, columns),
-        (values, order, items, sums, partials),
-        (partials.shape[-2], count, rows if batch else None),
+        bands * ceil_div(width, columns),
+        (values, *groups, *absent),
+        (partial_count(rows), *counts, *absent, rows if batch else None),
         (width, stride, mean, walk.items, walk.lanes, columns),
         num_warps=walk.warps,
     )
-    join_partials(partials, items, sums, "mean" if mean else "sum")
+    for _, items, out, partials in groups:
+        join_partials(partials, items, out, "mean" if mean else "sum")

@@ -1,0 +1,59 @@
+"""Keeping NaN in a table's ungathered rows out of its weight's gradient, `grad.T @ table`.
+
+Such a row has a gradient of zero, but 0 * NaN is NaN. Setting those rows to zero would copy the
+table in every step. Instead cuBLAS multiplies it as it is, and a tile of the result is computed
+again, without those rows, only if it holds NaN.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from meshfuse.kernels.runtime.launch import ceil_div, launch
+
+SIDE = tl.constexpr(32)  # small, since a tile's program goes through all rows
+
+
+@triton.jit(do_not_specialize=["rows"])
+def ungathered_kernel(
+    product: tl.tensor,
+    grad: tl.tensor,
+    table: tl.tensor,
+    is_gathered: tl.tensor,
+    out: tl.tensor,
+    rows: tl.tensor,
+    grad_stride: tl.tensor,
+    table_stride: tl.tensor,
+    WIDTH: tl.constexpr,
+    DEPTH: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    ACROSS: tl.constexpr = (DEPTH + SIDE - 1) // SIDE
+    n = tl.program_id(0) // ACROSS * SIDE + tl.arange(0, SIDE)
+    k = tl.program_id(0) % ACROSS * SIDE + tl.arange(0, SIDE)
+    offsets = n[:, None].to(tl.int64) * DEPTH + k[None, :]
+    inside = (n < WIDTH)[:, None] & (k < DEPTH)[None, :]
+    total = tl.load(product + offsets, inside, other=0).to(tl.float32)
+    if tl.sum((total != total).to(tl.int32)) > 0:
+        total = tl.zeros_like(total)
+        for first in range(0, rows, STEP):
+            row = (first + tl.arange(0, STEP)).to(tl.int64)[:, None]
+            is_read = tl.load(is_gathered + row, row < rows, other=0) != 0
+            left = tl.load(grad + row * grad_stride + n, (row < rows) & (n < WIDTH), other=0)
+            right = tl.load(table + row * table_stride + k, is_read & (k < DEPTH), other=0)
+            total += tl.dot(tl.trans(left), right, input_precision="ieee")
+    tl.store(out + offsets, total, inside)
+
+
+def leave_out_ungathered(
+    product: Tensor, grad: Tensor, table: Tensor, is_gathered: Tensor, out: Tensor
+) -> None:
+    """`product` and `out` are contiguous, and the rows of `grad` and `table` are dense."""
+    width, depth = out.shape
+    launch(
+        ungathered_kernel,
+        ceil_div(width, SIDE.value) * ceil_div(depth, SIDE.value),
+        (product, grad, table, is_gathered, out),
+        (len(table), grad.stride(0), table.stride(0)),
+        (width, depth, 256 // table.itemsize),
+    )
