@@ -27,11 +27,12 @@ def normal_cdf(z: tl.tensor) -> tl.tensor:
     """With one special-function instruction, where `erf` would spill registers.
 
     The polynomial is a minimax fit to the logarithm of the tail, and falls for all distances. The
-    tail's relative error is 3e-6 up to a distance of 4, and 4e-4 up to 6.
+    error is 1.5e-7. Relative to the tail, it is 1.2e-5 up to a distance of 4 and 4e-4 up to 6.
     """
     x = tl.abs(z)
-    high = 8.38787687e-3 + x * (-8.93668103e-4 + x * (5.60156927e-5 + x * -1.50580595e-6))
-    tail = tl.exp2(-1.0 + x * (-1.15119581 + x * (-0.458629051 + x * (-5.37588126e-2 + x * high))))
+    high = -5.13110293e-4 + x * (-3.89293966e-5 + x * (1.05204731e-5 + x * -6.05504543e-7))
+    low = -0.459102549 + x * (-5.2841548e-2 + x * (7.56905068e-3 + x * high))
+    tail = tl.exp2(-1.0 + x * (-1.15111548 + x * low))
     return tl.where(z < 0.0, tail, 1.0 - tail)
 
 

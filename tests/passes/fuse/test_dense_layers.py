@@ -499,3 +499,8 @@ def test_a_light_layer_shares_the_stage_of_its_norm(kind, count):
     arguments = graph(edges=EDGES, width=96, dtype=HALF)
     backend = fused(Block(96, **kind).to(DEVICE, HALF), arguments, rules=2)
     assert sum(call.args[5] == EDGES for call in backend.calls("row_tiles")) == 1 + count
+
+
+def test_gelu_in_tf32_is_as_accurate_as_float32_needs(tf32):
+    """The interpreter multiplies in full float32, so no matmul's error hides the activation's."""
+    fused(mlp(50, 200, 20, activation=nn.GELU).to(DEVICE), [rand(70, 50)])
