@@ -161,7 +161,8 @@ class Grower:
         pending = sorted(axes.keys() - steps.keys())
         while pending:
             node = pending.pop()  # the last one, all of whose readers have been decided on
-            is_shared = self._is_read_outside(node, steps) or node in self._parameters()
+            is_whole = any(node in step.from_memory for step in steps.values())
+            is_shared = is_whole or self._is_read_outside(node, steps)
             may_join = not is_shared or as_gather(node, self._effects)
             step = self._step(node, axes[node]) if may_join else None
             if step is None or (is_shared and not step.gather):
@@ -172,16 +173,6 @@ class Grower:
             surviving |= {node} if is_shared else set()
             pending = sorted({*pending, *step.rows} - steps.keys())
         return surviving
-
-    def _parameters(self) -> set[Node]:
-        """What the region reads from memory in any case."""
-        found = {
-            node for step in self._steps.values() for node in (*step.parameters, *step.weights)
-        }
-        found |= {step.gather.table for step in self._steps.values() if step.gather}
-        return found | {
-            s.reduction.base for s in self._steps.values() if s.reduction and s.reduction.base
-        }
 
     def region(self) -> Region | None:
         self._grow_forward()

@@ -94,8 +94,7 @@ def _require_size(region: Region, context: Context) -> None:
 
 def _require_registers(region: Region, context: Context) -> None:
     steps = region.steps
-    rows = {row for step in steps.values() for row in step.rows if row not in steps}
-    rows |= {node for node, step in steps.items() if step.gather}
+    rows = region.rows_read | {node for node, step in steps.items() if step.gather}
     count = sum(row_width(row) > 1 for row in rows)
     context.require_gain(
         count <= profit.DENSE_MAX_CROWDED_INPUTS

@@ -51,13 +51,12 @@ class Region:
     @property
     def inputs(self) -> set[Node]:
         """The tensors that the program reads from memory."""
-        found = {node for root in self.roots for node in (root.index, root.base) if node}
-        for step in self.steps.values():
-            found |= {operand for operand in step.rows if operand not in self.steps}
-            found |= {*step.parameters, *step.weights}
-            if step.gather and not step.rows:
-                found |= {step.gather.table, step.gather.index}
-        return found
+        return self.rows_read.union(*(step.from_memory for step in self.steps.values()))
+
+    @property
+    def rows_read(self) -> set[Node]:
+        """The inputs of which a step reads its own row."""
+        return {row for step in self.steps.values() for row in step.rows} - self.steps.keys()
 
 
 class Finder:

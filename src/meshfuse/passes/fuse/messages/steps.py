@@ -71,6 +71,16 @@ class Step:
         """Further tensors that it reads."""
         return [node for linear in self.linears for node in linear.inputs]
 
+    @property
+    def from_memory(self) -> set[Node]:
+        """What it reads that no other step can compute for it, since it needs more than a row."""
+        found = {*self.parameters, *self.weights}
+        if self.gather and not self.rows:
+            found |= {self.gather.table, self.gather.index}
+        if self.reduction:
+            found |= {node for node in (self.reduction.index, self.reduction.base) if node}
+        return found
+
 
 def features(node: Node, axis: int) -> tuple[int, ...]:
     """The shape of a row, in the call that is compiled."""
