@@ -230,10 +230,24 @@ def test_frozen_layers_and_inputs_without_gradients():
 
 
 @pytest.mark.parametrize("shared", [False, True])
-def test_a_batch(shared):
-    e = rand(1 if shared else 3, 50, 32, dtype=HALF)
-    arguments = [rand(3, NODES, 32, dtype=HALF), e, index(count=50), index(count=50)]
+@pytest.mark.parametrize("edges", [50, 150])
+def test_a_batch(shared, edges, monkeypatch):
+    """With more edges, each member has tiles of its own."""
+    monkeypatch.setattr("meshfuse.kernels.graph.tiles.MIN_MEMBER_TILES", 1)
+    e = rand(1 if shared else 3, edges, 32, dtype=HALF)
+    arguments = [rand(3, NODES, 32, dtype=HALF), e, index(count=edges), index(count=edges)]
     fused(Expanding(Block(32)).to(DEVICE, HALF), arguments, rules=2)
+
+
+def test_the_members_parts_of_a_shared_gradient_are_written_as_autocast_rounds_them():
+    def fn(x, e, w1, w2):
+        both = torch.cat([e.expand(len(x), -1, -1), x], -1)
+        return F.linear(F.linear(both, w1).tanh(), w2)
+
+    arguments = [rand(3, EDGES, 32, grad=False), rand(EDGES, 32), weight(32, 64), weight(32, 32)]
+    backend = fused(fn, arguments, context=lambda: torch.autocast(DEVICE, HALF), eps=1e-3)
+    written = backend.calls("row_tiles")[-1].meta["val"]
+    assert [t.dtype for t in written if t.shape[:2] == (3, EDGES)] == [HALF]
 
 
 class Expanding(nn.Module):

@@ -25,7 +25,7 @@ from meshfuse.kernels.runtime.limits import interpreting
 from meshfuse.kernels.runtime.replay import scratch
 from meshfuse.kernels.sum_partials import sum_partials
 from meshfuse.rows.dense.printer import FUNCTIONS, print_stage, vector_size
-from meshfuse.rows.dense.stages import Layout, Tile, choose_tile, read_stage
+from meshfuse.rows.dense.stages import MIN_MEMBER_TILES, Layout, Tile, choose_tile, read_stage
 from meshfuse.rows.program import dtype_name
 
 
@@ -44,11 +44,18 @@ def starts_of(
 
 
 @triton.jit
+def _top(tile: tl.tensor, members: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """The position of a tile's first row."""
+    return (tile if members is None else tile // members) * ROWS
+
+
+@triton.jit
 def _edges(
     tile: tl.tensor,
     order: tl.tensor,
     rows: tl.tensor,
     count: tl.tensor,
+    members: tl.tensor,
     IS_BATCHED: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> tl.tuple:
@@ -56,9 +63,12 @@ def _edges(
     own = own_rows(ROWS)
     edges: tl.tuple = ()
     for i in tl.static_range(2):
-        position = tl.minimum(tile * ROWS + own[i], count - 1)
-        member = position // rows if IS_BATCHED else tl.zeros_like(position)
-        edge = position - member * rows
+        position = tl.minimum(_top(tile, members, ROWS) + own[i], count - 1)
+        if members is not None:
+            member, edge = tile % members, position
+        else:
+            member = position // rows if IS_BATCHED else tl.zeros_like(position)
+            edge = position - member * rows
         edges += ((member, edge if order is None else tl.load(order + edge)),)
     return edges
 
@@ -87,7 +97,7 @@ def publish_weights() -> None:
         tl.debug_barrier()
 
 
-@triton.jit(do_not_specialize=["rows", "count"])
+@triton.jit(do_not_specialize=["rows", "count", "members"])
 def tiles_kernel(
     operands: tl.tuple,
     indices: tl.tuple,
@@ -97,6 +107,7 @@ def tiles_kernel(
     spare: tl.tensor,
     rows: tl.tensor,
     count: tl.tensor,
+    members: tl.tensor,
     batch_strides: tl.tuple,
     read_weights: tl.constexpr,
     fill_buffer: tl.constexpr,
@@ -106,27 +117,36 @@ def tiles_kernel(
     BUFFER_BYTES: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Each member has `rows`, and all have `count`. A program leaves SUMS numbers in `sums`: its
-    share of the parameters' gradients. `spare` is only for the interpreter (see `lookahead`)."""
+    """Each member has `rows`, and the tiles cover `count`: the rows of all members, end to end.
+
+    With a number of `members`, the tiles cover one member's rows instead, and the members take each
+    tile in turn. What they share then comes from the cache.
+
+    A program leaves SUMS numbers in `sums`: its share of the parameters' gradients. `spare` is only
+    for the interpreter (see `lookahead`).
+    """
     IS_BATCHED: tl.constexpr = batch_strides is not None
     program, programs = tl.program_id(0), tl.num_programs(0)
     buffer = find_buffer(spare, BUFFER_BYTES) if BUFFER_BYTES else 0
     # Rows are fetched one tile ahead. So that nothing waits, the indices are read two tiles ahead
     # and the order three.
-    here = _gathered(_edges(program, order, rows, count, IS_BATCHED, ROWS), indices)
-    ahead = _gathered(_edges(program + programs, order, rows, count, IS_BATCHED, ROWS), indices)
-    edges = _edges(program + 2 * programs, order, rows, count, IS_BATCHED, ROWS)
+    here = _gathered(_edges(program, order, rows, count, members, IS_BATCHED, ROWS), indices)
+    ahead = _gathered(
+        _edges(program + programs, order, rows, count, members, IS_BATCHED, ROWS), indices
+    )
+    edges = _edges(program + 2 * programs, order, rows, count, members, IS_BATCHED, ROWS)
     fill_buffer(operands, batch_strides, buffer, here)
     weights, totals = read_weights(operands, ROWS)
     publish_weights()
     # Without `disable_licm`, addresses are computed before the loop and then take up registers.
-    for tile in tl.range(program, tl.cdiv(count, ROWS), programs, num_stages=1, disable_licm=True):
+    tiles = tl.cdiv(count, ROWS) * (1 if members is None else members)
+    for tile in tl.range(program, tiles, programs, num_stages=1, disable_licm=True):
         if indices is None:  # then the rows are computed again, which takes fewer registers
-            here = _edges(tile, order, rows, count, IS_BATCHED, ROWS)
-            ahead = _edges(tile + programs, order, rows, count, IS_BATCHED, ROWS)
+            here = _edges(tile, order, rows, count, members, IS_BATCHED, ROWS)
+            ahead = _edges(tile + programs, order, rows, count, members, IS_BATCHED, ROWS)
         later = _gathered(edges, indices)
-        edges = _edges(tile + 3 * programs, order, rows, count, IS_BATCHED, ROWS)
-        left, own = count - tile * ROWS, own_rows(ROWS)
+        edges = _edges(tile + 3 * programs, order, rows, count, members, IS_BATCHED, ROWS)
+        left, own = count - _top(tile, members, ROWS), own_rows(ROWS)
         live, is_live = (own[0] < left, own[1] < left), tl.arange(0, ROWS)[:, None] < left
         totals = take_tile(
             operands,
@@ -184,7 +204,10 @@ def take_tiles(
     stage, like = read_stage(text), outputs[0]
     layouts = tuple(map(_layout, operands))
     tile = choose_tile(stage, layouts)
-    programs = min(ceil_div(batch * rows, tile.rows), tile.resident * multiprocessors(like.device))
+    takes_turns = batch > 1 and rows >= MIN_MEMBER_TILES * tile.rows
+    count, members = (rows, batch) if takes_turns else (batch * rows, None)
+    tiles = ceil_div(count, tile.rows) * (members or 1)
+    programs = min(tiles, tile.resident * multiprocessors(like.device))
     totals = [out for out, each in zip(outputs, stage.outputs, strict=True) if each.kind == "total"]
     summed = sum(total.numel() for total in totals)
     sums = scratch(like, programs, summed) if totals else None
@@ -197,7 +220,7 @@ def take_tiles(
             tiles_kernel,
             programs,
             (tuple(operands), tuple(indices) or None, tuple(outputs), sums, order, spare),
-            (rows, batch * rows, batch_strides if batch > 1 else None),
+            (rows, count, members, batch_strides if batch > 1 else None),
             (*functions, summed, size, tile.rows),
             Shared(size, is_all=False),
             num_warps=tile.warps,

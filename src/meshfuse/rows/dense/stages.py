@@ -23,6 +23,7 @@ MAX_SUMMED_WEIGHT = 128 * 128
 MAX_REPEATED_LAYERS = 2
 MAX_REPEATED_BYTES = 80 << 10
 MAX_JOINED_ROWS = 3  # that a stage with a norm and a layer reads: an input and two gradients
+MIN_MEMBER_TILES = 32  # to get tiles of its own, of which the last is partly empty
 MAX_WIDTH = 256  # a row of float32 sums then fills half of a thread's registers
 MAX_TRAINED_NORM = 160  # whose backward holds two whole rows; at 192 it spills
 MAX_SHARED_WIDTH = 64  # long work on wider rows cannot share the registers with a weight's gradient

@@ -9,7 +9,7 @@ from torch.fx import Node
 
 from meshfuse import internals
 from meshfuse.graph.editor import Editor
-from meshfuse.graph.values import is_one, row_width, tensor
+from meshfuse.graph.values import row_width, tensor
 from meshfuse.ops.dense_layers import Recipe
 from meshfuse.passes.fuse.dense_layers.layers import Layer, Product
 from meshfuse.passes.fuse.messages.emit import Emitter
@@ -90,13 +90,7 @@ def _record(region: Region, recorder: Recorder, editor: Editor) -> Recording:
         total = program[forward[at].value]
         mean = program.add("segment_mean", total.shape, *total.operands, detail=total.detail)
         forward[at] = Output(mean, "segments", forward[at].dtype)
-    batch = region.batch
-    gradients = record_gradients(recorder, run.loads, results, run.sources, batch)
-    for slot, output in gradients.items():
-        is_shared = not run.loads.operands[slot].is_batched and not all(map(is_one, batch))
-        if is_shared and output.kind == "edges" and program[output.value].op == "dense":
-            # Each member's part, which is still to be summed, as eager rounds it.
-            gradients[slot] = output._replace(dtype=dtype_name(layer.dtype))
+    gradients = record_gradients(recorder, run.loads, results, run.sources, region.batch)
     outputs = [*forward, *gradients.values()]
     for value in map(program.__getitem__, program.cone(output.value for output in outputs)):
         if len(squeezed(value.shape)) > 1 and value.op != "outer":

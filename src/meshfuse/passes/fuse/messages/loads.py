@@ -37,6 +37,7 @@ class Operand(NamedTuple):
     dtype: torch.dtype = torch.float32
     requires_grad: bool = False
     is_batched: bool = False  # whether each member of a batch has its own
+    is_expanded: bool = False  # whether those are all the same memory
 
 
 class Loads:
@@ -71,8 +72,9 @@ class Loads:
 
     def existing(self, node: Node, source: Source, shape: tuple[int, ...], features: int) -> Tensor:
         given = tensor(node)
-        is_batched = not all(map(is_one, given.shape[: -features - 1]))
-        kind = given.dtype, given.requires_grad, is_batched
+        axes = zip(given.shape[: -features - 1], given.stride(), strict=False)
+        repeats = [same_size(stride, 0) for size, stride in axes if not is_one(size)]
+        kind = given.dtype, given.requires_grad, bool(repeats), any(repeats)
         operand = Operand(lambda _: node, source, shape, features, *kind)
         return self.load((node, source, features), operand)
 

@@ -16,7 +16,7 @@ from meshfuse.graph.values import Size, is_one, tensor
 from meshfuse.ops.messages import Recipe
 from meshfuse.passes.fuse.messages.emit import Emitter, dropout_chance
 from meshfuse.passes.fuse.messages.folds import Way, ways_of
-from meshfuse.passes.fuse.messages.loads import Emit, Index, Loads
+from meshfuse.passes.fuse.messages.loads import Emit, Index, Loads, Operand
 from meshfuse.passes.fuse.messages.region import Region
 from meshfuse.passes.fuse.messages.steps import (
     Kind,
@@ -26,7 +26,7 @@ from meshfuse.passes.fuse.messages.steps import (
     run_call,
 )
 from meshfuse.passes.fuse.messages.thin_linears import ThinLinear
-from meshfuse.rows.program import Output, Source, dtype_name
+from meshfuse.rows.program import Output, Program, Source, dtype_name
 from meshfuse.rows.recorder import Recorder
 from meshfuse.rows.schedule import schedule
 from meshfuse.rows.segments import RECEIVERS, Reduction, reduce_segments
@@ -174,6 +174,18 @@ def as_output(recorder: Recorder, rows: Tensor, source: Source, dtype: torch.dty
     return Output(total, "segments", dtype_name(dtype))
 
 
+def _as_members_part(program: Program, output: Output, operand: Operand) -> Output:
+    """A gradient that is still to be summed over the members, since they share its operand.
+
+    A layer's is written as eager rounds it. Any other is not rounded before that sum.
+    """
+    value = program[output.value]
+    rounding = program[value.operands[0]] if value.op == "dense" else value
+    if output.kind == "edges" and rounding.op == "round":
+        return output._replace(dtype=rounding.detail)
+    return output if operand.is_expanded else output._replace(dtype="float32")
+
+
 def record_gradients(
     recorder: Recorder,
     loads: Loads,
@@ -194,11 +206,11 @@ def record_gradients(
     )
     outputs, has_batch = {}, not all(map(is_one, batch))
     for slot, grad in zip(trained, grads, strict=True):
-        operand = loads.operands[slot]
-        is_summed_again = has_batch and not operand.is_batched  # and so is not rounded yet
-        dtype = torch.float32 if is_summed_again else operand.dtype
         if grad is not None:
-            outputs[slot] = as_output(recorder, grad, operand.source, dtype)
+            operand = loads.operands[slot]
+            outputs[slot] = as_output(recorder, grad, operand.source, operand.dtype)
+            if has_batch and (operand.is_expanded or not operand.is_batched):
+                outputs[slot] = _as_members_part(recorder.program, outputs[slot], operand)
     return outputs
 
 
