@@ -153,6 +153,7 @@ WRITERS: dict[str, Writer] = {
     "cpu": table("cpu", COMPARED),
     "networks": table("networks", COMPARED | ANEMOI),
     "compile": table("compile", COLD),
+    "widths": table("widths", COMPARED),
     "masks": table("masks", COMPARED, without="*flex_attention*"),
     "flex": table("masks", FLEX, ["over flex_attention*"]),
     "graphcast": table("graphcast", STEPS, without="a plain network*"),

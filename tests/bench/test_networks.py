@@ -11,16 +11,17 @@ from support import DEVICE
 pytest.importorskip("torch_geometric")
 
 from meshfuse.bench.job import Job
-from meshfuse.bench.networks import attention, suite
+from meshfuse.bench.networks import attention, suite, widths
 from meshfuse.bench.networks.parts import local_graph
 from meshfuse.diagnostics.calling import tensors_of
 
 SMALL = {n.name: replace(n, device=DEVICE, small=True) for n in suite.NETWORKS}
+VARIANTS = {n.name: replace(n, device=DEVICE, small=True) for n in widths.VARIANTS}
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", SMALL | VARIANTS)
 def test_a_network_is_one_graph_and_trains_all_its_parameters(name):
-    network = SMALL[name]
+    network = (SMALL | VARIANTS)[name]
     model, arguments = network.build()
     assert all(map(torch.equal, arguments, network.build()[1]))
     with network.modes():

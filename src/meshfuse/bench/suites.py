@@ -36,6 +36,7 @@ SUITES = {
     "cpu": Suite("ms a layer", "processors:cpu", Needs()),
     "networks": Suite("graph networks of the field", "networks.suite:steps", _GRAPH_LIBRARIES),
     "compile": Suite("cold compiles of `networks`", "networks.suite:compiles", _GRAPH_LIBRARIES),
+    "widths": Suite("other edge MLPs, training", "networks.widths:cases"),
     "masks": Suite(
         "attention under a mask", "masks:cases", Needs(True, ("scipy", "xarray"), "graphcast")
     ),

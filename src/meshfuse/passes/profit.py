@@ -126,12 +126,12 @@ THIN_MAX_DEPTH = 16
 FOLD_MIN_WIDENING = 2
 FOLD_MAX_HEAD = 256
 
-# dense_layers. Two interaction layers on 1.2 million edges train in 12.0 ms instead of 13.2 at
-# width 160, and in 16.7 instead of 20.4 at width 128 in TF32. With three linears of width 192
-# they would take 22.5 instead of 21.8.
+# dense_layers. In `widths`, a step at width 192 takes 12.6 ms instead of 14.2, and with three
+# linears 16.5 instead of 19.4. Narrower layers gain more.
 
 DENSE_MIN_BYTES = 4 << 20  # without a plan, it takes fewer launches than what it replaces
-DENSE_MAX_WEIGHT = 160 * 160
+DENSE_MAX_WEIGHT = 192 * 192
+DENSE_MAX_TF32_WEIGHT = 160 * 160  # the backward of 256 x 128 spills 184 bytes
 # Wider rows and TF32 leave a thread hardly any registers. With more layers or inputs such
 # kernels spill, and a kernel that spills takes several times as long.
 DENSE_NARROW_WIDTH = 128

@@ -458,7 +458,8 @@ def test_forward_keeps_a_layer_only_behind_a_long_activation(activation, kept):
     [
         (128, torch.float16, 3, {"dense_layers": 1}),
         (160, torch.float16, 3, {"dense_layers": 1, "affine": 1}),
-        (192, torch.float16, 2, {"affine": 1}),
+        (192, torch.float16, 2, {"dense_layers": 1}),
+        (200, torch.float16, 2, {"affine": 1}),
         (64, torch.float32, 3, {"dense_layers": 2}),
     ],
 )

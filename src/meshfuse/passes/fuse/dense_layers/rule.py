@@ -42,7 +42,9 @@ def _is_crowded(layers: list[Layer], parts: int = 1) -> bool:
 def _pays(context: Context, layers: list[Layer], parts: int = 1) -> bool:
     sizes = (n // parts * k for layer in layers for n, k in layer.shapes)
     is_short = len(layers) <= profit.DENSE_MAX_CROWDED_LAYERS or not _is_crowded(layers, parts)
-    return context.settings.force or (is_short and max(sizes, default=0) <= profit.DENSE_MAX_WEIGHT)
+    is_tf32 = layers[0].dtype == torch.float32
+    most = profit.DENSE_MAX_TF32_WEIGHT if is_tf32 else profit.DENSE_MAX_WEIGHT
+    return context.settings.force or (is_short and max(sizes, default=0) <= most)
 
 
 def _can_start(node: Node, layer: Layer, context: Context, parts: int = 1) -> bool:
