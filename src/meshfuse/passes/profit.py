@@ -16,7 +16,7 @@ An operator that chooses between kernels needs its figures at run time, so those
 MIN_BYTES = 8 << 20
 # Projections and index plans add launches, so the GPU needs more to do while the host makes them.
 # In `layers`, edge tensors of 40 MiB (10,242 nodes, width 256) train at 0.99 of stock's speed. In
-# `processor`, those of 320 MiB train at 1.95 times its speed.
+# `processor`, those of 320 MiB train at 2.15 times its speed.
 MIN_BYTES_WITH_PLAN = 32 << 20
 # For a segment sum whose rows come from no matmul, where replacing the atomics is the only gain.
 MIN_BYTES_FOR_PLAN_ALONE = 128 << 20
