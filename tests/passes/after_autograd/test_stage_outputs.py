@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import EDGES, NODES, check, index, rand, weight
+from torch import nn
 
 HALF = torch.float16
 
@@ -46,3 +47,35 @@ def test_a_walk_writes_a_tables_gradient_in_half_precision():
     assert backend.applied["messages"]
     casts = backend.calls("convert_element_type")
     assert not [cast for cast in casts if cast.meta["val"].shape == (NODES, 40)]
+
+
+def wide_mlp(e, w, v):
+    """A trained norm of this width is no part of the row program, nor is a residual behind it."""
+    return F.layer_norm(F.linear(F.silu(F.linear(e, w)), v), [168])
+
+
+def wide_weights():
+    return [nn.Parameter(weight(168, 168, dtype=HALF)) for _ in range(2)]
+
+
+@pytest.mark.parametrize("batch", [(), (3,)])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_stage_of_tiles_adds_a_residuals_gradient(batch, dynamic):
+    def two_blocks(e, *weights):
+        e = e + wide_mlp(e, *weights[:2])
+        return e + wide_mlp(e, *weights[2:])
+
+    arguments = [rand(*batch, EDGES, 168, dtype=HALF), *wide_weights(), *wide_weights()]
+    backend = check(two_blocks, arguments, dynamic=dynamic)
+    assert backend.applied["dense_layers"] == 2
+    assert not backend.calls("add")
+
+
+def test_a_gradient_that_two_inputs_share_gets_no_addend():
+    def fn(a, b, w, v):
+        both = a + b
+        return a + wide_mlp(both, w, v), both.detach()
+
+    backend = check(fn, [*(rand(EDGES, 168, dtype=HALF) for _ in range(2)), *wide_weights()])
+    assert backend.applied["dense_layers"]
+    assert len(backend.calls("add")) == 2

@@ -20,7 +20,7 @@ from torch.fx import Node
 
 from meshfuse.graph.arguments import argument, arguments_of, set_argument
 from meshfuse.graph.traced import CAST, emit, evaluate
-from meshfuse.graph.values import example, fixed_size, is_row_major, same_shape, tensor
+from meshfuse.graph.values import fixed_size, same_shape, tensor
 from meshfuse.kernels.runtime.limits import why_no_kernels
 from meshfuse.ops.cublas import cublas_matmul
 from meshfuse.ops.layer import kernel_wins
@@ -38,6 +38,7 @@ from meshfuse.passes.after_autograd.edits import (
     is_plain_sum,
     is_returned,
     is_widening,
+    like_terms,
     output_name,
     output_of,
     replace,
@@ -120,17 +121,7 @@ def _as_matmul(term: Node) -> tuple[list[Any], list[Any], list[Any]] | None:
 
 
 def _absorb_add(add: Node) -> bool:
-    terms = [term for term in add.args if isinstance(term, Node)]
-    result = tensor(add)
-    if len(set(terms)) != 2 or add.kwargs or not result.ndim or not is_row_major(result):
-        return False
-    if not all(
-        isinstance(example(term), torch.Tensor)
-        and tensor(term).dtype == result.dtype
-        and same_shape(tensor(term).shape, result.shape)
-        for term in terms
-    ):
-        return False
+    terms, result = like_terms(add), tensor(add)
     matmuls = {term: matmul for term in terms if (matmul := _as_matmul(term))}
     if not matmuls or why_no_kernels(result.device, result.dtype):
         return False
@@ -198,6 +189,7 @@ _EDITS: list[tuple[Any, Callable[[Node], bool], str]] = [
     (CAST, stage_outputs.absorb_cast, "a row program writes half precision"),
     (aten.sum.dim_IntList, stage_outputs.absorb_column_sum, "a row program sums a bias's gradient"),
     (aten.add.Tensor, _absorb_add, "a matmul adds up gradients"),
+    (aten.add.Tensor, stage_outputs.absorb_addend, "a row program adds up gradients"),
     (norm_backward, _absorb_copies, "the norm's backward reads its gradient in place"),
     (matmul_backward, _reuse_activation, "reused a recomputed activation"),
 ]

@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 from meshfuse import internals
 from meshfuse.graph.arguments import argument, item_position
 from meshfuse.graph.traced import CAST, emit
+from meshfuse.graph.values import is_row_major, is_tensor, same_shape, tensor
 from meshfuse.ops.activations import activation_backward
 from meshfuse.ops.cublas import cublas_matmul
 from meshfuse.ops.matmul import matmul_backward, matmul_forward
@@ -100,6 +101,17 @@ def is_plain_sum(node: Node) -> bool:
 
 def is_column_sum(node: Node) -> bool:
     return is_plain_sum(node) and argument(node, "dim") == [0]
+
+
+def like_terms(add: Node) -> list[Node]:
+    """The two terms of a row-major sum, if both have its shape and dtype; otherwise none."""
+    terms, result = [term for term in add.all_input_nodes if is_tensor(term)], tensor(add)
+    is_plain = len(terms) == 2 and not add.kwargs and result.ndim and is_row_major(result)
+    are_alike = (
+        tensor(term).dtype == result.dtype and same_shape(tensor(term).shape, result.shape)
+        for term in terms
+    )
+    return terms if is_plain and all(are_alike) else []
 
 
 def calls(graph: Graph, *targets: Any) -> list[Node]:

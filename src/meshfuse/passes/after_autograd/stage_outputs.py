@@ -2,25 +2,37 @@
 
     stage.rows.to(half)    ->   the stage writes them in half precision
     stage.rows.sum(0)      ->   the stage sums them too
+    stage.rows + grad      ->   the stage reads `grad` too
 
-The first is the gradient of a split linear's float32 table. The second is that of a bias, whose
-linear is too wide to be part of the row program.
+The first is the gradient of a split linear's float32 table. The others are those of a bias and of a
+residual, whose linear or norm is too wide to be part of the row program.
 """
 
 import json
 import operator
+from collections.abc import Sequence
+from itertools import permutations
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from meshfuse.graph.arguments import argument, item_position, set_argument
-from meshfuse.graph.traced import emit, evaluate
+from meshfuse.graph.traced import emit, evaluate, maker
 from meshfuse.graph.values import is_one, same_shape, tensor
 from meshfuse.ops.dense_layers import row_tiles
 from meshfuse.ops.messages import walk_segments
-from meshfuse.passes.after_autograd.edits import is_column_sum, is_exclusive, replace, without_views
-from meshfuse.rows.program import Output, dtype_name
+from meshfuse.ops.registration import KERNEL_OPERATORS
+from meshfuse.passes import profit
+from meshfuse.passes.after_autograd.edits import (
+    is_column_sum,
+    is_exclusive,
+    like_terms,
+    replace,
+    without_views,
+)
+from meshfuse.rows.dense.stages import Stage, read_stage
+from meshfuse.rows.program import Output, Value, dtype_name
 
 aten = torch.ops.aten
 
@@ -31,9 +43,9 @@ def _outputs(call: Node) -> list[Output]:
     return [Output(*output) for output in json.loads(argument(call, "stage"))[1]]
 
 
-def _set_outputs(call: Node, outputs: list[Output]) -> None:
+def _set_outputs(call: Node, outputs: list[Output], new_values: Sequence[Value] = ()) -> None:
     stage: list[Any] = json.loads(argument(call, "stage"))
-    stage[1] = outputs
+    stage[:2] = [*stage[0], *new_values], outputs
     set_argument(call, "stage", json.dumps(stage, separators=(",", ":")))
     evaluate(call)
 
@@ -46,13 +58,18 @@ def _stage_of(node: Node) -> tuple[Node, int] | None:
     return None
 
 
+def _is_only_reader(source: Node, call: Node, at: int) -> bool:
+    """Whether one call alone reads the output at this position, and does so through `source`."""
+    items = [item for item in call.users if item.users and item_position(item) == at]
+    return len(items) == 1 and is_exclusive(source)
+
+
 def absorb_cast(cast: Node) -> bool:
     source, dtype = cast.all_input_nodes[0], argument(cast, "dtype")
     if not (found := _stage_of(source)) or dtype not in (torch.float16, torch.bfloat16):
         return False
     (call, at), outputs = found, _outputs(found[0])
-    readers = [item for item in call.users if item.users and item_position(item) == at]
-    if outputs[at].dtype != "float32" or len(readers) > 1 or not is_exclusive(source):
+    if outputs[at].dtype != "float32" or not _is_only_reader(source, call, at):
         return False
     outputs[at] = outputs[at]._replace(dtype=dtype_name(dtype))
     _set_outputs(call, outputs)
@@ -77,3 +94,34 @@ def absorb_column_sum(total: Node) -> bool:
     shape = [int(size) for size in tensor(total).shape]
     replace(total, emit(total, aten.view.default, sums, shape), total)
     return True
+
+
+def _has_registers_for_a_row(stage: Stage) -> bool:
+    """A weight's gradient or a norm would take them."""
+    is_light = not any(value.op == "outer" or value.is_reduction for value in stage.values)
+    rows = sum(value.op == "load" and value.detail[1] != "parameter" for value in stage.values)
+    return is_light and rows < profit.DENSE_MAX_CROWDED_INPUTS
+
+
+def _add_in_stage(add: Node, source: Node, addend: Node) -> bool:
+    call, at = _stage_of(source) or (add, 0)
+    if call.target is not row_tiles or addend > call or not _is_only_reader(source, call, at):
+        return False
+    if maker(addend).op != "placeholder" and maker(addend).target not in KERNEL_OPERATORS:
+        return False  # Inductor might not have written it
+    stage, operands = read_stage(argument(call, "stage")), argument(call, "operands")
+    outputs, count = [*stage.outputs], len(stage.values)
+    rows, value = outputs[at], stage.values[outputs[at].value]
+    if rows.kind != "edges" or not _has_registers_for_a_row(stage):
+        return False
+    shape = [argument(call, "batch"), argument(call, "rows"), value.size]
+    set_argument(call, "operands", [*operands, emit(call, aten.reshape.default, addend, shape)])
+    load = Value("load", value.shape, (), (len(operands), "edge"))
+    outputs[at] = rows._replace(value=count + 1)
+    _set_outputs(call, outputs, [load, Value("add", value.shape, (rows.value, count))])
+    replace(add, emit(add, operator.getitem, call, at), source)
+    return True
+
+
+def absorb_addend(add: Node) -> bool:
+    return any(_add_in_stage(add, *pair) for pair in permutations(like_terms(add), 2))
