@@ -136,7 +136,7 @@ def cases() -> list[Case | Summary]:
         ("radius", within_radius, POINTS, both),
         ("dense", at_random, 8192, both),
         ("causal", causal, 8192, both),
-        # In half precision the last two are too small for a plan, and these are just large enough.
+        # In half precision 8,192 points are too few for a plan, and 12,288 are just enough.
         ("dense", at_random, 12_288, both[:1]),
         ("causal", causal, 12_288, both[:1]),
     ]

@@ -138,8 +138,8 @@ def tiles_kernel(
     fill_buffer(operands, batch_strides, buffer, here)
     weights, totals = read_weights(operands, ROWS)
     publish_weights()
-    # Without `disable_licm`, addresses are computed before the loop and then take up registers.
     tiles = tl.cdiv(count, ROWS) * (1 if members is None else members)
+    # Without `disable_licm`, addresses are computed before the loop and then take up registers.
     for tile in tl.range(program, tiles, programs, num_stages=1, disable_licm=True):
         if indices is None:  # then the rows are computed again, which takes fewer registers
             here = _edges(tile, order, rows, count, members, IS_BATCHED, ROWS)

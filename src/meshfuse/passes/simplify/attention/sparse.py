@@ -52,9 +52,12 @@ def seconds_for(multiplies: int, dtype: torch.dtype, with_backward: bool) -> flo
     return multiplies * (_WITH_BACKWARD if with_backward else 1) / rate
 
 
+def _multiplies(found: Attention) -> int:
+    return 2 * (elements([*_shape(found.result), _shape(found.operands[1])[2]]) or 0)
+
+
 def dense_seconds(found: Attention) -> float:
-    multiplies = 2 * (elements([*_shape(found.result), _shape(found.operands[1])[2]]) or 0)
-    return seconds_for(multiplies, _dtype(found), tensor(found.result.node).requires_grad)
+    return seconds_for(_multiplies(found), _dtype(found), tensor(found.result.node).requires_grad)
 
 
 def _is_stable(source: Node, calls: list[Node], anchor: Node, effects: Effects) -> bool:
@@ -267,7 +270,7 @@ def rewrite(found: Attention, shared_seconds: float, context: Context) -> str:
         not (waits and context.settings.cuda_graphs),
         "a CUDA graph cannot wait to learn whether the mask is sparse",
     )
-    forward = dense_seconds(found) / (_WITH_BACKWARD if tensor(anchor).requires_grad else 1)
+    forward = seconds_for(_multiplies(found), _dtype(found), with_backward=False)
     context.require_gain(not waits or forward >= profit.MASK_WAIT_MIN_SECONDS, TOO_SMALL)
     band = next(iter(reading.bands), None)
     table = [*tensor(band.table).shape[:-3], tensor(band.table).shape[-2]] if band else []
