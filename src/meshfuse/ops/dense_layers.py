@@ -103,7 +103,8 @@ def _end(ending: Ending, slots: dict[int, Tensor], plans: Sequence[Plan], sizes:
         return cublas_matmul(grad.T, x, None)
     _, order, items = plans[ending.index]
     rows = first.expand(sizes.batch, -1, -1)
-    return sum_segments(rows, order, items, sizes.segments[ending.index], ending.how == "mean")
+    segments = sizes.segments[ending.index]
+    return sum_segments(rows, order, items, segments, ending.how == "mean", rows.dtype)
 
 
 def _run(phase: Phase, slots: dict[int, Tensor], plans: list[Plan], sizes: _Sizes) -> list[Tensor]:

@@ -124,7 +124,7 @@ class _Mlp(torch.autograd.Function):
             bias_grads.insert(0, column_sums)
             grad = earlier
         table_grads = [
-            sum_segments(grad, plan.order, plan.items, rows, False)
+            sum_segments(grad, plan.order, plan.items, rows, False, grad.dtype)
             for plan, rows in zip(Plan.each(plans), ctx.table_rows, strict=True)
         ]
         if table_grads and not later_weights:

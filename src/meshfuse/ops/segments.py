@@ -20,15 +20,25 @@ def _fill(values: Tensor, sums: Iterable[tuple[Tensor, Tensor, Tensor]], mean: b
         segment_sum(dense_rows(values) if values.ndim == 2 else values.contiguous(), wanted, mean)
 
 
-def _allocate(values: Tensor, order: Tensor, items: Tensor, segments: int, mean: bool) -> Tensor:
-    return values.new_empty((*values.shape[:-2], segments, values.shape[-1]))
+def _allocate(
+    values: Tensor, order: Tensor, items: Tensor, segments: int, mean: bool, dtype: torch.dtype
+) -> Tensor:
+    return values.new_empty((*values.shape[:-2], segments, values.shape[-1]), dtype=dtype)
 
 
 @kernel_operator(
-    "(Tensor values, Tensor order, Tensor items, SymInt segments, bool mean) -> Tensor", _allocate
+    "(Tensor values, Tensor order, Tensor items, SymInt segments, bool mean, ScalarType dtype)"
+    " -> Tensor",
+    _allocate,
 )
 def sum_segments(
-    sums: Tensor, values: Tensor, order: Tensor, items: Tensor, segments: int, mean: bool
+    sums: Tensor,
+    values: Tensor,
+    order: Tensor,
+    items: Tensor,
+    segments: int,
+    mean: bool,
+    dtype: torch.dtype,
 ) -> None:
     """`values` is [rows, width], or [batch, rows, width] for members that share the plan."""
     _fill(values, [(order, items, sums)], mean)
@@ -36,7 +46,8 @@ def sum_segments(
 
 def _allocate_both(values: Tensor, orders: Any, items: Any, segments: list[int]) -> Any:
     return tuple(
-        _allocate(values, *each, False) for each in zip(orders, items, segments, strict=True)
+        _allocate(values, *each, False, values.dtype)
+        for each in zip(orders, items, segments, strict=True)
     )
 
 
@@ -60,7 +71,7 @@ class _Sum(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, segments: int, mean: bool, *plan: Tensor) -> Any:
         ctx.mean = mean
         ctx.save_for_backward(*plan)
-        return sum_segments(values, plan[1], plan[2], segments, mean)
+        return sum_segments(values, plan[1], plan[2], segments, mean, values.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:

@@ -1,7 +1,9 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
-from support import EDGES, NODES, check, index, rand, weight
+from support import DEVICE, EDGES, NODES, check, index, rand, weight
 from torch import nn
 
 HALF = torch.float16
@@ -79,3 +81,46 @@ def test_a_gradient_that_two_inputs_share_gets_no_addend():
     backend = check(fn, [*(rand(EDGES, 168, dtype=HALF) for _ in range(2)), *wide_weights()])
     assert backend.applied["dense_layers"]
     assert len(backend.calls("add")) == 2
+
+
+def under_autocast(fn, *shapes):
+    edges = [rand(EDGES, 32), index()]
+    weights = [nn.Parameter(weight(*shape)) for shape in shapes]
+    context = partial(torch.autocast, DEVICE, HALF)
+    return check(fn, [rand(NODES, 32), *edges, *weights], context=context, eps=1e-3)
+
+
+def mlp(rows, w, v):
+    return F.linear(F.linear(rows, w).tanh(), v)
+
+
+def dtypes_of_sums(backend):
+    return [call.meta["val"].dtype for call in backend.calls("sum_segments")]
+
+
+def casts_of_nodes(backend):
+    casts = backend.calls("convert_element_type")
+    return [cast for cast in casts if NODES in cast.meta["val"].shape]
+
+
+@pytest.mark.parametrize("is_returned", [False, True])
+def test_sums_that_only_a_linear_reads_stay_in_half_precision_both_ways(is_returned):
+    def fn(x, e, receivers, *weights):
+        incoming = total(e + mlp(e, *weights[:2]), receivers)
+        x = x + mlp(torch.cat([incoming, x], 1), *weights[2:])
+        return (x, incoming) if is_returned else x
+
+    backend = under_autocast(fn, (32, 32), (32, 32), (32, 64), (32, 32))
+    assert backend.applied["dense_layers"] == 2
+    assert dtypes_of_sums(backend) == [torch.float32 if is_returned else HALF]
+    assert not casts_of_nodes(backend)
+
+
+def test_a_stage_of_tiles_writes_the_next_layers_table():
+    def fn(x, e, receivers, *weights):
+        x = x + mlp(x, *weights[:2])
+        return x, mlp(torch.cat([e, x[receivers]], 1), *weights[2:]).tanh()
+
+    backend = under_autocast(fn, (32, 32), (32, 32), (32, 64), (32, 32))
+    assert backend.applied["split_linear"]
+    assert not [cast for cast in casts_of_nodes(backend) if cast.graph is backend.graphs[0].graph]

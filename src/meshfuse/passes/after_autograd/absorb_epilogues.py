@@ -1,6 +1,7 @@
 """absorb_epilogues: our kernels take in work beside them that exists only after autograd.
 
     norm.out.to(half)                    ->   the norm writes that copy too
+    sums.to(half)                        ->   the segment sum writes half precision
     grad + dy W [+ dp V ...]             ->   one matmul with an addend
     norm_backward.grad_x.sum(0)          ->   the kernel sums the columns too
     norm_backward(grad.to(float32))      ->   the kernel reads the narrow gradient
@@ -66,6 +67,17 @@ def _absorb_cast(cast: Node) -> bool:
         return False
     set_argument(call, output, dtype)
     replace(cast, emit_output(cast, evaluate(call), output), source)
+    return True
+
+
+def _round_sums(cast: Node) -> bool:
+    source, dtype = cast.all_input_nodes[0], argument(cast, "dtype")
+    if (call := without_views(source)).target is not sum_segments or not is_exclusive(source):
+        return False
+    if tensor(source).dtype != torch.float32 or dtype not in (torch.float16, torch.bfloat16):
+        return False
+    set_argument(call, "dtype", dtype)
+    replace(cast, evaluate(call), source)
     return True
 
 
@@ -185,8 +197,10 @@ def _reuse_activation(call: Node) -> bool:
 _EDITS: list[tuple[Any, Callable[[Node], bool], str]] = [
     (CAST, _drop_round_trip, "dropped a cast to float32 and back"),
     (CAST, _absorb_cast, "the norm writes a half-precision copy"),
+    (CAST, _round_sums, "a segment sum writes half precision"),
     (aten.sum.dim_IntList, _absorb_column_sum, "the norm's backward sums a bias's gradient"),
     (CAST, stage_outputs.absorb_cast, "a row program writes half precision"),
+    (CAST, stage_outputs.absorb_widening, "row programs read half precision"),
     (aten.sum.dim_IntList, stage_outputs.absorb_column_sum, "a row program sums a bias's gradient"),
     (aten.add.Tensor, _absorb_add, "a matmul adds up gradients"),
     (aten.add.Tensor, stage_outputs.absorb_addend, "a row program adds up gradients"),
@@ -197,7 +211,7 @@ _EDITS: list[tuple[Any, Callable[[Node], bool], str]] = [
 
 def absorb_epilogues(context: TracedContext) -> None:
     graph = context.module.graph
-    if not calls(graph, cublas_matmul, *OUTPUTS, *stage_outputs.STAGES):
+    if not calls(graph, cublas_matmul, sum_segments, *OUTPUTS, *stage_outputs.STAGES):
         return
     for target, edit, what in _EDITS:
         for node in calls(graph, target):

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from meshfuse.graph.arguments import argument
 from meshfuse.graph.traced import emit
+from meshfuse.graph.values import tensor
 from meshfuse.ops.segments import sum_by_both, sum_segments
 from meshfuse.passes.after_autograd.edits import calls
 from meshfuse.passes.context import TracedContext
@@ -39,8 +40,8 @@ def _pair(first: Node, second: Node) -> bool:
 def pair_sums(context: TracedContext) -> None:
     waiting: dict[Node, Node] = {}  # by the rows that it sums
     for call in calls(context.module.graph, sum_segments):
-        if not argument(call, "mean"):
-            values = argument(call, "values")
+        values = argument(call, "values")
+        if not argument(call, "mean") and argument(call, "dtype") == tensor(values).dtype:
             if values in waiting and _pair(waiting.pop(values), call):
                 context.note(call, "two sums of the same rows share a launch")
             else:

@@ -1,11 +1,12 @@
 """Part of `absorb_epilogues`: a stage of a row program writes what its rows become next.
 
-    stage.rows.to(half)    ->   the stage writes them in half precision
-    stage.rows.sum(0)      ->   the stage sums them too
-    stage.rows + grad      ->   the stage reads `grad` too
+    stage.rows.to(half)           ->   the stage writes them in half precision, or a copy of them
+    tiles(stage.rows.float())     ->   the later stage reads them as they are
+    stage.rows.sum(0)             ->   the stage sums them too
+    stage.rows + grad             ->   the stage reads `grad` too
 
-The first is the gradient of a split linear's float32 table. The others are those of a bias and of a
-residual, whose linear or norm is too wide to be part of the row program.
+The casts are autocast's, and those around a split linear's float32 table. The others are gradients
+of a bias and of a residual, whose linear or norm is too wide to be part of the row program.
 """
 
 import json
@@ -25,8 +26,10 @@ from meshfuse.ops.messages import walk_segments
 from meshfuse.ops.registration import KERNEL_OPERATORS
 from meshfuse.passes import profit
 from meshfuse.passes.after_autograd.edits import (
+    VIEWS,
     is_column_sum,
     is_exclusive,
+    is_widening,
     like_terms,
     replace,
     without_views,
@@ -69,11 +72,31 @@ def absorb_cast(cast: Node) -> bool:
     if not (found := _stage_of(source)) or dtype not in (torch.float16, torch.bfloat16):
         return False
     (call, at), outputs = found, _outputs(found[0])
-    if outputs[at].dtype != "float32" or not _is_only_reader(source, call, at):
+    if outputs[at].dtype != "float32":
         return False
-    outputs[at] = outputs[at]._replace(dtype=dtype_name(dtype))
+    narrow = outputs[at]._replace(dtype=dtype_name(dtype))
+    if _is_only_reader(source, call, at):
+        outputs[at] = narrow
+    elif call.target is row_tiles and narrow.kind == "edges":
+        outputs, at = [*outputs, narrow], len(outputs)
+    else:
+        return False
     _set_outputs(call, outputs)
     replace(cast, emit(cast, operator.getitem, call, at), source)
+    return True
+
+
+def absorb_widening(cast: Node) -> bool:
+    source, forms = cast.all_input_nodes[0], [cast]
+    for form in forms:
+        forms += [user for user in form.users if user.target in VIEWS]
+    readers = {user for form in forms for user in form.users}.difference(forms)
+    if not is_widening(cast) or not _stage_of(source) or {r.target for r in readers} != {row_tiles}:
+        return False
+    cast.replace_all_uses_with(source)
+    cast.graph.erase_node(cast)
+    for view in forms[1:]:
+        evaluate(view)
     return True
 
 

@@ -1,6 +1,7 @@
 """Running a region on one row, forward and backward, to get its row program and its stages."""
 
 import functools
+import operator
 from typing import NamedTuple
 
 import torch
@@ -10,7 +11,7 @@ from torch.fx import Node
 from meshfuse import internals
 from meshfuse.graph.editor import Editor
 from meshfuse.graph.values import row_width, tensor
-from meshfuse.ops.dense_layers import Recipe
+from meshfuse.ops.dense_layers import Recipe, dense_layers
 from meshfuse.passes.fuse.dense_layers.layers import Layer, Product
 from meshfuse.passes.fuse.messages.emit import Emitter
 from meshfuse.passes.fuse.messages.loads import Emit, Index, Loads, Operand
@@ -27,6 +28,15 @@ class Recording(NamedTuple):
     recipe: Recipe
     operands: list[Emit]
     indices: list[Index]
+
+
+def _can_arrive_rounded(product: Product, piece: Node, layer: Layer) -> bool:
+    """Whether an earlier row program makes float32 rows for this matmul alone, as autocast's summed
+    messages are. Those rows and their gradient can then pass between the two in half precision."""
+    is_result = piece.target is operator.getitem and piece.all_input_nodes[0].target is dense_layers
+    is_wider = tensor(piece).itemsize > layer.dtype.itemsize
+    is_exclusive = all(len(node.users) == 1 for node in (piece, *product.skipped))
+    return is_result and is_wider and is_exclusive and piece not in layer.addends
 
 
 class _Forward:
@@ -53,12 +63,18 @@ class _Forward:
         count = 1 + (1 in shape)
         operand = Operand(emit, "parameter", shape, count, given.dtype, given.requires_grad)
         weight = self.loads.load(len(self.loads.rows), operand)
-        x = self._value(piece, layer)
-        if product.is_copied and self._editor.may_change_later(piece, linear.node):
-            x = rounded(self._recorder, x, name)
-            self.copies.add(self._recorder.row(x).value)
+        x = self._input(product, piece, layer)
         result: Tensor = dense(self._recorder, x, weight, self.loads.slot(weight), name)
         return result
+
+    def _input(self, product: Product, piece: Node, layer: Layer) -> Tensor:
+        if _can_arrive_rounded(product, piece, layer):
+            return self.loads.converted(piece, layer, layer.dtype)
+        x = self._value(piece, layer)
+        if product.is_copied and self._editor.may_change_later(piece, product.linear.node):
+            x = rounded(self._recorder, x, dtype_name(layer.dtype))
+            self.copies.add(self._recorder.row(x).value)
+        return x
 
     def _step(self, node: Node, step: Step) -> Tensor:
         if isinstance(step, Layer):

@@ -64,6 +64,9 @@ class Emitter:
         """The columns that multiply one piece of a concatenation."""
         return self._blocks(linear, widths)[at]
 
+    def converted(self, x: Node, dtype: torch.dtype) -> Node:
+        return self._emit("to", x, dtype)
+
     def feature(self, x: Node, at: int) -> Node:
         return self._columns(x, -1)[at]
 

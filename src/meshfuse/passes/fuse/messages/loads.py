@@ -85,6 +85,13 @@ class Loads:
         shape = one_row(node, axis := step.rows[node])
         return self.existing(node, source, shape, len(shape) - axis - 1)
 
+    def converted(self, node: Node, step: Step, dtype: torch.dtype) -> Tensor:
+        """Rows that are converted to `dtype` before the program reads them."""
+        emit = partial(Emitter.converted, x=node, dtype=dtype)
+        shape, is_trained = one_row(node, axis := step.rows[node]), tensor(node).requires_grad
+        operand = Operand(emit, "edge", shape, len(shape) - axis - 1, dtype, is_trained)
+        return self.load((node, dtype), operand)
+
     def index_of(self, gather: Gather) -> int:
         return self.index(Index(gather.index, tensor(gather.table).shape[gather.dim], gather.wrap))
 
