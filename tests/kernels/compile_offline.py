@@ -145,7 +145,7 @@ def launch_tma():
 
 
 def launch_panel():
-    from meshfuse.kernels.matmul import panel
+    from meshfuse.kernels.matmul import panel, panel_norm
 
     panel.multiprocessors = lambda device: 4  # one team; a CPU counts as one, which is too few
     edges, square, row = (torch.empty(n, 512, dtype=torch.half) for n in (2000, 512, 1))
@@ -153,6 +153,8 @@ def launch_panel():
     run = partial(epilogue.epilogue_matmul, [edges], out=edges, activation="silu", side=edges)
     run([square], bias=row, addends=[table] * 2, indices=[index] * 2)
     run([square.T], saved=edges, column_sums=row[0])
+    outputs = forward.Outputs(edges, None, None, torch.empty(2000, 2), edges)
+    panel_norm.panel_norm(outputs, edges, square, row, row, row, edges, 1e-5, True)
 
 
 def launch_dense_layers():

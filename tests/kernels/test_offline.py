@@ -2,10 +2,9 @@ import json
 from pathlib import Path
 
 import pytest
-import triton
 from support import run_python, slow
 
-from meshfuse.kernels.runtime.launch import GLUON_RELEASES
+from meshfuse.kernels.runtime.limits import has_known_gluon
 
 # The most shared memory that one program may have, in KiB.
 SHARED_MEMORY = {80: 163, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -36,8 +35,8 @@ def test_kernels_compile_for(capability):
     kernels = [json.loads(line) for line in finished.stdout.splitlines()]
     assert {facts["kernel"] for facts in kernels} > WITH_ROWS | {"walk_kernel", "heads_kernel"}
     assert any(facts["kernel"] == "tma_matmul_kernel" for facts in kernels) == (capability == 90)
-    panels = [facts for facts in kernels if facts["kernel"] == "panel_matmul_kernel"]
-    assert len(panels) == 2 * (capability == 90 and triton.__version__.startswith(GLUON_RELEASES))
+    panels = [facts for facts in kernels if facts["kernel"].startswith("panel_")]
+    assert len(panels) == 3 * (capability == 90 and has_known_gluon())
     for facts in panels:
         assert facts["instructions"] == ["st.global.v4", "wgmma."], facts
         assert facts["shared"] <= 195 * 1024, facts  # any more would halve the L1 cache

@@ -1,4 +1,4 @@
-"""The matmul kernel that holds a panel of its weight. Gluon runs only on a GPU."""
+"""The matmul kernels that hold a panel of their weight. Gluon runs only on a GPU."""
 
 from functools import partial
 
@@ -9,6 +9,7 @@ from support import DEVICE, check, graph, index, rand
 from support.networks import Network
 
 from meshfuse.kernels.matmul.epilogue import epilogue_matmul
+from meshfuse.kernels.norm.forward import Outputs
 from meshfuse.kernels.runtime import launch
 from meshfuse.ops.activations import ACTIVATIONS, GRADIENTS
 
@@ -42,7 +43,7 @@ def launches(monkeypatch, separate_layers):
     calls, run = [], panel.panel_matmul
     monkeypatch.setattr(panel, "MIN_TILES", 0)
     monkeypatch.setattr(panel, "MIN_WIDTH", 0)
-    monkeypatch.setattr(panel, "_teams", lambda out: 2)
+    monkeypatch.setattr(panel, "teams_for", lambda out: 2)
     monkeypatch.setattr(panel, "panel_matmul", lambda *a: calls.append(run(*a) or a[2]))
     return calls
 
@@ -126,3 +127,45 @@ def test_what_it_cannot_take_goes_to_the_other_kernels(launches):
             out, (x.double() @ w.double().T).relu().half(), rtol=1e-3, atol=1e-4
         )
     assert not launches
+
+
+NORMS = {
+    "plain": {"depth": 512, "width": 512},
+    "ragged": {"depth": 72, "width": 328},
+    "one panel, one row": {"depth": 8, "width": 24, "rows": 1},
+    "five panels": {"depth": 200, "width": 520},
+    "RMSNorm": {"depth": 512, "width": 1024, "centre": False},
+    "autocast": {"depth": 256, "width": 256, "is_widened": True},
+    "a large mean": {"depth": 64, "width": 392, "mean": 300},
+}
+
+
+def normalise(dtype, depth, width, rows=2001, centre=True, is_widened=False, mean=0):
+    """The outputs, each with one more row that was NaN; and the operands."""
+    from meshfuse.kernels.matmul.panel_norm import panel_norm
+
+    new, kind = partial(rand, dtype=dtype, grad=False), torch.float32 if is_widened else dtype
+    x, w, bias = new(rows, depth), new(width, depth, scale=depth**-0.5), new(width) + mean
+    x[7:8, 3] = torch.nan  # which must stay in its row, and must not pass for an empty mailbox
+    after = new(width, dtype=kind), new(width, dtype=kind), new(rows, width + 8, dtype=kind)[:, 8:]
+    shapes = (width, kind), (width, dtype), (2, torch.float32), (width, dtype)
+    whole = [torch.full((rows + 1, n), torch.nan, dtype=t, device=DEVICE) for n, t in shapes]
+    out, copy, statistics, pre = (each[:-1] for each in whole)
+    panel_norm(Outputs(out, copy, None, statistics, pre), x, w, bias, *after, 1e-5, centre)
+    return whole, (x, w, bias, *after)
+
+
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_team_normalises_whole_rows(launches, dtype, name):
+    whole, operands = normalise(dtype, **NORMS[name])
+    assert all(each[-1].isnan().all() for each in whole)
+    x, w, bias, scale, shift, residual = (operand.double() for operand in operands)
+    rows = whole[-1][:-1].double()  # the norm is of the rounded rows
+    mean = rows.mean(1, keepdim=True) if NORMS[name].get("centre", True) else rows.new_zeros(1, 1)
+    rstd = ((rows - mean).square().mean(1, keepdim=True) + 1e-5).rsqrt()
+    out = (rows - mean) * rstd * scale + shift + residual
+    statistics = torch.cat([mean.expand_as(rstd), rstd], 1)
+    for result, exact in zip(whole, (out, out, statistics, x @ w.T + bias), strict=True):
+        close = {"rtol": max(torch.finfo(result.dtype).eps / 2, 1e-6), "atol": 3e-4}
+        torch.testing.assert_close(result[:-1].double(), exact, **close, equal_nan=True)

@@ -165,6 +165,10 @@ ARGUMENTS = {
         *("gelu", F32, True),
     ),
     "matmul_backward": lambda: (edges(), square(), edges(), "silu", True, True),
+    "matmul_norm": lambda: (
+        *(edges(), square(), F32, torch.half, None, F32, F32),
+        *(vector(), vector(), vector(), edges(), 1e-5, True),
+    ),
     "cublas_matmul": lambda: (edges(), square(), vector()),
     "cublas_activation": lambda: (edges(), square(), vector(), "relu"),
     "activation_backward": lambda: (edges(), edges(), "gelu", True),

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from meshfuse.passes.after_autograd.absorb_epilogues import absorb_epilogues
 from meshfuse.passes.after_autograd.casts import merge_casts
+from meshfuse.passes.after_autograd.matmul_norm import absorb_norms
 from meshfuse.passes.after_autograd.open_epilogues import open_epilogues
 from meshfuse.passes.after_autograd.paired_sums import pair_sums
 from meshfuse.passes.after_autograd.ranges import compute_in_ranges
@@ -132,6 +133,7 @@ PASSES = [
     Pass("restore_mm", AFTER_AUTOGRAD, restore_mm),  # the matmuls that were not absorbed
     Pass("open_epilogues", AFTER_AUTOGRAD, open_epilogues),
     Pass("unread_outputs", AFTER_AUTOGRAD, drop_unread_outputs),  # absorbing leaves some more
+    Pass("matmul_norm", AFTER_AUTOGRAD, absorb_norms),
     Pass("ranges", AFTER_AUTOGRAD, compute_in_ranges),  # now that unread rows are not written
     Pass("paired_sums", AFTER_AUTOGRAD, pair_sums),
     Pass("overwritten_inputs", AFTER_AUTOGRAD, keep_overwritten, required=True),

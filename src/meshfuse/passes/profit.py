@@ -148,6 +148,14 @@ JOINS_MAX_ELEMENTS = 1 << 22  # of each result
 
 MATMUL_MIN_SAVING = 4 << 20  # in bytes moved; less is within the error of `ops/axes.py`'s estimates
 
+# matmul_norm. On a million rows of width 512, a linear and its norm take 1.05 ms instead of 1.61,
+# and with a residual 1.28 instead of 1.94. Writing the linear's result for backward leaves a gain
+# of 6 to 10%, and none beside a float32 residual. The sizes are those that the panels take.
+
+MATMUL_NORM_DEPTHS = range(8, 513, 8)
+MATMUL_NORM_WIDTHS = range(256, 1025, 8)
+MATMUL_NORM_MIN_ELEMENTS = 18_000_000
+
 # ranges. The plain network in `graphcast` takes 5.8 GiB instead of 10.1. It has not been timed
 # beside a run without ranges. Halving them saves 0.2 GiB, at twice the launches.
 

@@ -11,7 +11,7 @@ and only rows stream by. Its warps have two roles:
 `wgmma` leaves each thread pairs of columns. The panel's columns are shuffled so that those pairs
 are neighbours in memory. The epilogue then moves 16 bytes a thread, and needs no shared memory.
 
-This is the only module in Gluon, whose names change with each release of Triton. Import it only if
+This module is in Gluon, whose names change with each release of Triton. Import it only if
 `has_gluon()`.
 """
 
@@ -206,10 +206,14 @@ def multiply(
 
 @gluon.jit
 def read(matrix: gl.tensor, row: gl.tensor, STRIDE: gl.constexpr, P: gl.constexpr) -> gl.tensor:
-    """This program's columns of the given rows."""
-    column = (place(P)[0] + gl.arange(0, COLUMNS, gl.SliceLayout(0, P.layout)))[None, :]
-    source = matrix + row.to(gl.int64)[:, None] * STRIDE + column
-    return gl.load(source, column < P.width, other=0.0) if P.width % COLUMNS else gl.load(source)
+    """This program's columns of the given rows.
+
+    Adding the columns last leaves constant offsets, where each would otherwise take two registers.
+    """
+    left, column = place(P)[0], gl.arange(0, COLUMNS, gl.SliceLayout(0, P.layout))[None, :]
+    source = matrix + (row.to(gl.int64)[:, None] * STRIDE + left) + column
+    inside = left + column < P.width
+    return gl.load(source, inside, other=0.0) if P.width % COLUMNS else gl.load(source)
 
 
 @gluon.jit
@@ -350,12 +354,16 @@ def panel_matmul_kernel(
     )
 
 
-def _teams(out: Tensor) -> int:
+def describe(x: Tensor) -> TensorDescriptor:
+    return TensorDescriptor(x, [*x.shape], [*x.stride()], [ROWS.value, STEP.value], SWIZZLED.value)
+
+
+def teams_for(out: Tensor) -> int:
     return multiprocessors(out.device) // max(ceil_div(out.shape[1], COLUMNS.value), 1)
 
 
 def takes(inputs: Sequence[Tensor], addends: Sequence[Tensor], out: Tensor) -> bool:
-    (rows, width), teams = out.shape, _teams(out)
+    (rows, width), teams = out.shape, teams_for(out)
     return (
         inputs[0].element_size() == 2
         and MIN_WIDTH <= width <= MAX_WIDTH
@@ -380,7 +388,7 @@ def panel_matmul(
     side: Tensor | None,
     column_sums: Tensor | None,
 ) -> None:
-    (rows, width), teams = out.shape, _teams(out)
+    (rows, width), teams = out.shape, teams_for(out)
     depths = tuple(x.shape[1] for x in inputs)
     # What the ring leaves of the shared memory is the L1 cache, which the epilogue's loads need.
     has_room = not addends and saved is None
@@ -396,14 +404,12 @@ def panel_matmul(
     )
     lines = teams * CONSUMERS.value * WARPS.value
     partials = None if column_sums is None else scratch(out, lines, 1, width)
-    block = [ROWS.value, STEP.value], SWIZZLED.value
-    described = [TensorDescriptor(x, [*x.shape], [*x.stride()], *block) for x in inputs]
     absent = [None] * (MAX_MATMUL_INPUTS - len(inputs))
     operands = (tuple(weights), bias, tuple(addends) or None, tuple(indices) or None)
     launch(
         panel_matmul_kernel,
         teams * problem.panels,
-        (*described, *absent, *operands, saved, out, side, partials),
+        (*map(describe, inputs), *absent, *operands, saved, out, side, partials),
         (rows,),
         (problem,),
         num_warps=WARPS.value,

@@ -11,9 +11,7 @@ import triton
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from meshfuse.kernels.runtime import replay
-from meshfuse.kernels.runtime.limits import MAX_PROGRAMS, interpreting
-
-GLUON_RELEASES = ("3.6.", "3.7.")  # of Triton, which renames parts of Gluon in each
+from meshfuse.kernels.runtime.limits import MAX_PROGRAMS, has_known_gluon, interpreting
 
 # triton.cdiv and triton.next_power_of_2 cost microseconds a call on the host.
 
@@ -45,8 +43,8 @@ def is_hopper() -> bool:
 
 
 def has_gluon() -> bool:
-    """Whether our Gluon kernel can run: it is Hopper's, and the interpreter has no Gluon."""
-    return triton.__version__.startswith(GLUON_RELEASES) and not interpreting() and is_hopper()
+    """Whether our Gluon kernels can run: they are Hopper's, and the interpreter has no Gluon."""
+    return has_known_gluon() and not interpreting() and is_hopper()
 
 
 def can_describe(matrix: torch.Tensor) -> bool:

@@ -20,6 +20,7 @@ MAX_MESSAGE_WIDTH = 4096  # a row program holds whole rows in registers
 MAX_MATMUL_INPUTS = 4
 MASK_TILE = 64  # queries that share a list of keys: one tensor-core tile, and the bits of an int64
 MAX_HEAD_SIZE = 128  # attention's backward holds two tiles of gradients in registers
+GLUON_RELEASES = ("3.6.", "3.7.")  # of Triton, which renames parts of Gluon in each
 
 
 class Assumed:
@@ -58,6 +59,12 @@ def interpreting() -> bool:
 @functools.cache
 def triton_installed() -> bool:
     return importlib.util.find_spec("triton") is not None
+
+
+def has_known_gluon() -> bool:
+    import triton
+
+    return bool(triton.__version__.startswith(GLUON_RELEASES))
 
 
 def why_no_kernels(device: torch.device, dtype: torch.dtype) -> str | None:

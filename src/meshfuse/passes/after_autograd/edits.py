@@ -13,6 +13,7 @@ from meshfuse.graph.values import is_row_major, is_tensor, same_shape, tensor
 from meshfuse.ops.activations import activation_backward
 from meshfuse.ops.cublas import cublas_matmul
 from meshfuse.ops.matmul import matmul_backward, matmul_forward
+from meshfuse.ops.matmul_norm import matmul_norm
 from meshfuse.ops.norm import BackwardDtypes, ForwardDtypes, norm_backward, norm_forward
 
 aten = torch.ops.aten
@@ -21,6 +22,7 @@ VIEWS = (aten.view.default, aten.reshape.default)
 # The outputs of each operator that has several, and the argument that switches each one on.
 OUTPUTS: dict[Any, dict[str, str | None]] = {
     norm_forward: {name: name for name in ForwardDtypes._fields},
+    matmul_norm: {name: name for name in ForwardDtypes._fields},
     norm_backward: {name: name for name in BackwardDtypes._fields},
     matmul_forward: {"out": None, "pre": "keep_pre"},
     matmul_backward: {"grad": None, "hidden": "recompute", "column_sums": "sum_columns"},

@@ -25,6 +25,7 @@ from meshfuse.kernels.runtime.limits import MAX_SUMMED_WIDTH
 from meshfuse.ops.cublas import cublas_activation
 from meshfuse.ops.dense_layers import row_tiles
 from meshfuse.ops.matmul import matmul_forward
+from meshfuse.ops.matmul_norm import matmul_norm
 from meshfuse.ops.norm import ForwardDtypes, norm_forward
 from meshfuse.ops.ranges import Program, Step, sum_in_ranges
 from meshfuse.ops.segments import sum_segments
@@ -69,6 +70,11 @@ def _of_norm(given: dict[str, Any]) -> _Operands | None:
     return _operands(rows, [given["weight"], given["bias"]])
 
 
+def _of_matmul_norm(given: dict[str, Any]) -> _Operands:
+    shared = [given[name] for name in ("right", "bias", "scale", "shift")]
+    return _operands([given["x"], given["residual"]], shared)
+
+
 def _of_addmm(given: dict[str, Any]) -> _Operands | None:
     is_plain = len(given) == 3 and tensor(given["self"]).ndim == 1
     return _operands([given["mat1"]], [given["mat2"], given["self"]]) if is_plain else None
@@ -86,6 +92,7 @@ def _of_tiles(given: dict[str, Any]) -> _Operands | None:
 _STEPS: dict[Any, Callable[[dict[str, Any]], _Operands | None]] = {
     matmul_forward: _of_layer,
     norm_forward: _of_norm,
+    matmul_norm: _of_matmul_norm,
     row_tiles: _of_tiles,
     cublas_activation: lambda given: _operands([given["x"]], [given["weight"], given["bias"]]),
     aten.addmm.default: _of_addmm,
