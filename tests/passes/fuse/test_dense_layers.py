@@ -305,6 +305,21 @@ def test_autocast_keeps_a_narrow_copy_of_the_input():
     assert {t.dtype for t in saved if t.numel() == EDGES * 32} == {HALF}
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, HALF])
+def test_a_weighted_sum_writes_no_rows_that_are_wider_than_the_layers(dtype):
+    def fn(e, x, senders, receivers, w1, w2):
+        return total(F.linear(F.gelu(F.linear(e, w1)), w2) * x[senders], receivers)
+
+    rows, edges = (
+        (rand(EDGES, 32, dtype=HALF), rand(NODES, 32, dtype=dtype)),
+        graph(edges=EDGES)[2:],
+    )
+    backend = fused(fn, [*rows, *edges, *(weight(32, 32, dtype=HALF) for _ in range(2))], eps=1e-3)
+    assert ("messages" in backend.applied) == (dtype != HALF)
+    calls = backend.calls("row_tiles") + backend.calls("walk_segments")
+    assert {t.dtype for call in calls for t in call.meta["val"] if t.shape[1] == EDGES} == {HALF}
+
+
 def test_checkpointing():
     class Checkpointed(Block):
         def forward(self, *arguments):

@@ -13,7 +13,15 @@ from torch.fx import Node
 from meshfuse.graph.calls import call_named
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.recognise.spellings import as_gather, is_float
-from meshfuse.graph.values import is_one, is_row_major, is_tensor, same_shape, storages, tensor
+from meshfuse.graph.values import (
+    is_one,
+    is_row_major,
+    is_tensor,
+    row_width,
+    same_shape,
+    storages,
+    tensor,
+)
 from meshfuse.passes.fuse.dense_layers.layers import Layer, as_layer
 from meshfuse.passes.fuse.messages.region import Region, reduction_of
 from meshfuse.passes.fuse.messages.steps import (
@@ -38,6 +46,10 @@ def is_narrow(node: Node, axis: int, most: int = MAX_WIDTH) -> bool:
     shape = features(node, axis)
     is_vector = len(squeezed(shape)) <= 1 and math.prod(shape) <= most
     return is_vector and fits_a_kernel(node, axis)
+
+
+def _row_bytes(nodes: list[Node]) -> int:
+    return sum(row_width(node) * tensor(node).itemsize for node in nodes)
 
 
 def _readers(node: Node) -> list[Node]:
@@ -154,6 +166,26 @@ class Grower:
 
         self._steps = dict(order[: min(range(1, len(order) + 1), key=cost)])
 
+    def _leave_weighted_sum(self) -> None:
+        """End at the last layer if only a weighted sum of wider rows follows, as under autocast.
+
+        A stage writes the rows that it sums. The rule `messages` reads the layer's result instead.
+        """
+        order = list(self._steps.items())
+        count = max(at for at, (_, step) in enumerate(order, 1) if isinstance(step, Layer))
+        head, tail = dict(order[:count]), dict(order[count:])
+        summed = [step.reduction.values for step in tail.values() if step.reduction]
+        is_weighted = any(call_named(node, "mul") for node in summed)
+        if (
+            not is_weighted
+            or self._written(self._steps)
+            or any(call_named(n, *_NORMS) for n in tail)
+        ):
+            return
+        written = self._written(head)
+        if _can_be_results(written) and _row_bytes(written) < _row_bytes(summed):
+            self._steps = head
+
     def _grow_backward(self) -> set[Node]:
         """Returns the gathers that are taken in although other code reads them too."""
         steps, surviving = self._steps, set()
@@ -177,6 +209,7 @@ class Grower:
     def region(self) -> Region | None:
         self._grow_forward()
         self._trim()
+        self._leave_weighted_sum()
         written = self._written(self._steps)
         surviving = self._grow_backward()
         roots = [step.reduction for step in self._steps.values() if step.reduction]
