@@ -51,6 +51,18 @@ def test_a_walk_writes_a_tables_gradient_in_half_precision():
     assert not [cast for cast in casts if cast.meta["val"].shape == (NODES, 40)]
 
 
+@pytest.mark.parametrize(("batch", "dtype"), [((), HALF), ((2,), torch.float32)])
+def test_the_gradient_of_a_split_linears_bias_comes_from_a_tables(batch, dtype):
+    def fn(x, w, b, senders, receivers):
+        hidden = F.linear(torch.cat([x[..., senders, :], x[..., receivers, :]], -1), w, b).tanh()
+        return hidden.new_zeros(*batch, NODES, 40).index_add(-2, receivers, hidden)
+
+    parameters = weight(40, 64, dtype=dtype), rand(40, dtype=dtype)
+    backend = check(fn, [rand(*batch, NODES, 32, dtype=dtype), *parameters, index(), index()])
+    assert backend.applied["messages"]
+    assert not [call for call in backend.calls("walk_segments") if '"total"' in call.args[2]]
+
+
 def wide_mlp(e, w, v):
     """A trained norm of this width is no part of the row program, nor is a residual behind it."""
     return F.layer_norm(F.linear(F.silu(F.linear(e, w)), v), [168])

@@ -25,7 +25,9 @@ from meshfuse.rows.program import Value, padded
 from meshfuse.rows.schedule import Stage, read_stage
 
 _EDGES_A_RUN = 28
-_WARPS_A_MULTIPROCESSOR = 16
+# Of a walk that also sums over all edges. On an H100, one of width 512 takes 1.84 ms with all the
+# warps that can be resident, 1.92 with half of them, and 2.80 with a quarter.
+_WARPS_A_MULTIPROCESSOR = 64
 
 
 class Tile(NamedTuple):
@@ -223,7 +225,7 @@ def walk(
     tile = choose_tile(stage, [operand.itemsize for operand in operands])
     partial_rows = partial_count(order.shape[0])
     kinds = [output.kind for output in stage.outputs]
-    if "total" in kinds:  # each program leaves a row of partial sums, so there are only a few
+    if "total" in kinds:  # each program leaves a row of partial sums, so their number is bounded
         resident = _WARPS_A_MULTIPROCESSOR * multiprocessors(items.device) // tile.warps
         run, programs = 1, min(ceil_div(count, tile.items), ceil_div(resident, batch))
     else:

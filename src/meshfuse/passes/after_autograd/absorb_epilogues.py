@@ -26,6 +26,7 @@ from meshfuse.kernels.runtime.limits import why_no_kernels
 from meshfuse.ops.cublas import cublas_matmul
 from meshfuse.ops.layer import kernel_wins
 from meshfuse.ops.matmul import matmul_backward, matmul_forward
+from meshfuse.ops.messages import walk_segments
 from meshfuse.ops.norm import norm_backward, norm_forward
 from meshfuse.ops.segments import sum_segments
 from meshfuse.passes.after_autograd import stage_outputs
@@ -202,6 +203,7 @@ _EDITS: list[tuple[Any, Callable[[Node], bool], str]] = [
     (CAST, stage_outputs.absorb_cast, "a row program writes half precision"),
     (CAST, stage_outputs.absorb_widening, "row programs read half precision"),
     (aten.sum.dim_IntList, stage_outputs.absorb_column_sum, "a row program sums a bias's gradient"),
+    (walk_segments, stage_outputs.sum_segments_again, "a table's gradient gives a bias's"),
     (aten.add.Tensor, _absorb_add, "a matmul adds up gradients"),
     (aten.add.Tensor, stage_outputs.absorb_addend, "a row program adds up gradients"),
     (norm_backward, _absorb_copies, "the norm's backward reads its gradient in place"),

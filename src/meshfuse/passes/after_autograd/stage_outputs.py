@@ -3,6 +3,7 @@
     stage.rows.to(half)           ->   the stage writes them in half precision, or a copy of them
     tiles(stage.rows.float())     ->   the later stage reads them as they are
     stage.rows.sum(0)             ->   the stage sums them too
+    a walk's total of its rows    ->   the sum of its segments' sums, if it writes those
     stage.rows + grad             ->   the stage reads `grad` too
 
 The casts are autocast's, and those around a split linear's float32 table. The others are gradients
@@ -19,7 +20,7 @@ import torch
 from torch.fx import Node
 
 from meshfuse.graph.arguments import argument, item_position, set_argument
-from meshfuse.graph.traced import emit, evaluate, maker
+from meshfuse.graph.traced import CAST, emit, evaluate, maker
 from meshfuse.graph.values import is_one, same_shape, tensor
 from meshfuse.ops.dense_layers import row_tiles
 from meshfuse.ops.messages import walk_segments
@@ -36,6 +37,7 @@ from meshfuse.passes.after_autograd.edits import (
 )
 from meshfuse.rows.dense.stages import Stage, read_stage
 from meshfuse.rows.program import Output, Value, dtype_name
+from meshfuse.rows.schedule import read_stage as read_walk
 
 aten = torch.ops.aten
 
@@ -116,6 +118,29 @@ def absorb_column_sum(total: Node) -> bool:
     sums = emit(total, operator.getitem, call, len(outputs))
     shape = [int(size) for size in tensor(total).shape]
     replace(total, emit(total, aten.view.default, sums, shape), total)
+    return True
+
+
+def sum_segments_again(call: Node) -> bool:
+    """A total over all edges is also that of their segments' sums, where the walk writes those.
+
+    Without it the walk has fewer registers in use, and takes neighbouring segments together.
+    """
+    values, outputs = read_walk(argument(call, "stage")).values, _outputs(call)
+    last = outputs[-1]
+    summed = {
+        values[output.value].operands[0]: at
+        for at, output in enumerate(outputs)
+        if values[output.value].op == "segment_sum" and output.dtype in (last.dtype, "float32")
+    }
+    items = [item for item in call.users if item_position(item) == len(outputs) - 1]
+    if last.kind != "total" or last.value not in summed or len(items) != 1:
+        return False
+    [item], dtype = items, getattr(torch, last.dtype)
+    _set_outputs(call, outputs[:-1])
+    sums = emit(item, operator.getitem, call, summed[last.value])
+    total = emit(item, aten.sum.dim_IntList, emit(item, CAST, sums, torch.float32), [1], True)
+    replace(item, emit(item, CAST, total, dtype), item)
     return True
 
 
