@@ -153,7 +153,7 @@ ARGUMENTS = {
     "sort_index": lambda: (plan()[0], NODES),
     "index_plan": lambda: (index(), NODES, [2], [], True),
     "sum_by_both": lambda: (edges(), *([each] * 2 for each in (*plan()[1:], NODES))),
-    "without_ungathered": lambda: (square(), nodes(), nodes(), ops.gathered_rows(index(), NODES)),
+    "without_ungathered": lambda: (square(), nodes(), nodes(), plan()[2], NODES),
     "sum_segments": lambda: (edges(), *plan()[1:], NODES, True, torch.half),
     "planned_sum": lambda: (edges(True), plan(), [NODES, WIDTH], 0, 1, True),
     "planned_gather": lambda: (nodes(True), plan(), [EDGES, WIDTH], 0, 1),

@@ -23,17 +23,20 @@ def gathered_rows(index: Tensor, size: int) -> Tensor:
 
 
 @kernel_operator(
-    "(Tensor product, Tensor grad, Tensor table, Tensor is_gathered) -> Tensor",
+    "(Tensor product, Tensor grad, Tensor table, Tensor gathered, SymInt segments) -> Tensor",
     lambda product, *_: product.new_empty(product.shape),
 )
 def without_ungathered(
-    out: Tensor, product: Tensor, grad: Tensor, table: Tensor, is_gathered: Tensor
+    out: Tensor, product: Tensor, grad: Tensor, table: Tensor, gathered: Tensor, segments: int
 ) -> None:
-    """`product`, which is `grad.T @ table`, as if the rows that nothing gathers were zero."""
+    """`product`, which is `grad.T @ table`, as if the rows that nothing gathers were zero.
+
+    `gathered` is a mask of the rows, or the items of a plan with that many `segments`.
+    """
     from meshfuse.kernels.matmul.ungathered import leave_out_ungathered
 
     rows = dense_rows(grad), dense_rows(table)
-    leave_out_ungathered(product.contiguous(), *rows, is_gathered.contiguous(), out)
+    leave_out_ungathered(product.contiguous(), *rows, gathered.contiguous(), segments, out)
 
 
 def _of_weight(grad: Tensor, table: Tensor, weight: Tensor, is_gathered: Tensor | None) -> Any:
@@ -45,7 +48,7 @@ def _of_weight(grad: Tensor, table: Tensor, weight: Tensor, is_gathered: Tensor 
         return matmul(grad.T, table, layer=weight)
     if why_no_kernels(table.device, table.dtype):
         return matmul(grad.T, torch.where(is_gathered, table, 0), layer=weight)
-    return without_ungathered(matmul(grad.T, table, layer=weight), grad, table, is_gathered)
+    return without_ungathered(matmul(grad.T, table, layer=weight), grad, table, is_gathered, 0)
 
 
 class _Project(torch.autograd.Function):

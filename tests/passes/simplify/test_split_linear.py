@@ -138,22 +138,27 @@ def test_nan_in_a_row_that_nothing_gathers_reaches_no_gradient(options):
 
 
 @pytest.mark.parametrize("is_gathered", [False, True])
+@pytest.mark.parametrize("has_plan", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES[:2])
-def test_nan_in_one_column_of_a_table_reaches_what_it_reaches_in_eager(is_gathered, dtype):
+def test_nan_in_one_column_of_a_table_reaches_what_it_reaches_in_eager(
+    is_gathered, has_plan, dtype
+):
     """Only some tiles of the weight's gradient hold NaN, and they sum more than one step."""
     x, e = rand(2, 150, 40, dtype=dtype, grad=False), rand(2, 400, 8, dtype=dtype, grad=False)
     senders = torch.randint(1, 150, (400,), device=DEVICE)
+    senders[:100] = 77  # a long segment, whose own work item is empty
     x[1, senders[0] if is_gathered else 0, 37] = torch.nan
     w, grad = weight(36, 48, dtype=dtype), rand(2, 400, 36, dtype=dtype, grad=False)
 
     def fn(w):
         return F.linear(torch.cat([e, x[:, senders]], -1), w)
 
-    compiled = torch.compile(fn, backend=(backend := Traced(ALONE)))
+    compiled = torch.compile(fn, backend=(backend := Traced(FORCE if has_plan else ALONE)))
     ours, eager = (torch.autograd.grad(f(w), w, grad)[0] for f in (compiled, fn))
     assert eager.isnan().any() == is_gathered
     torch.testing.assert_close(ours, eager, rtol=1e-2, atol=0.1, equal_nan=True)
-    assert backend.calls("without_ungathered")
+    [call] = backend.calls("without_ungathered")
+    assert (call.args[3].meta["val"].dtype != torch.bool) == has_plan
 
 
 def test_negative_indices_wrap_and_dtypes_promote():

@@ -5,6 +5,7 @@ table in every step. Instead cuBLAS multiplies it as it is, and a tile of the re
 again, without those rows, only if it holds NaN.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,14 +15,17 @@ from meshfuse.kernels.runtime.launch import ceil_div, launch
 SIDE = tl.constexpr(32)  # small, since a tile's program goes through all rows
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows", "first_item", "segments"])
 def ungathered_kernel(
     product: tl.tensor,
     grad: tl.tensor,
     table: tl.tensor,
     is_gathered: tl.tensor,
+    items: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
+    first_item: tl.tensor,
+    segments: tl.tensor,
     grad_stride: tl.tensor,
     table_stride: tl.tensor,
     WIDTH: tl.constexpr,
@@ -38,7 +42,11 @@ def ungathered_kernel(
         total = tl.zeros_like(total)
         for first in range(0, rows, STEP):
             row = (first + tl.arange(0, STEP)).to(tl.int64)[:, None]
-            is_read = tl.load(is_gathered + row, row < rows, other=0) != 0
+            if items is None:
+                is_read = tl.load(is_gathered + row, row < rows, other=0) != 0
+            else:  # whether the row's segment stops after it starts
+                item = items + 4 * (first_item + row % segments)
+                is_read = (row < rows) & (tl.load(item + 3) > tl.load(item))
             left = tl.load(grad + row * grad_stride + n, (row < rows) & (n < WIDTH), other=0)
             right = tl.load(table + row * table_stride + k, is_read & (k < DEPTH), other=0)
             total += tl.dot(tl.trans(left), right, input_precision="ieee")
@@ -46,14 +54,18 @@ def ungathered_kernel(
 
 
 def leave_out_ungathered(
-    product: Tensor, grad: Tensor, table: Tensor, is_gathered: Tensor, out: Tensor
+    product: Tensor, grad: Tensor, table: Tensor, gathered: Tensor, segments: int, out: Tensor
 ) -> None:
-    """`product` and `out` are contiguous, and the rows of `grad` and `table` are dense."""
+    """`product` and `out` are contiguous, and the rows of `grad` and `table` are dense.
+
+    `gathered` is a mask of the rows, or the work items of the gather's plan, with so many segments.
+    """
+    marks = (gathered, None) if gathered.dtype == torch.bool else (None, gathered)
     width, depth = out.shape
     launch(
         ungathered_kernel,
         ceil_div(width, SIDE.value) * ceil_div(depth, SIDE.value),
-        (product, grad, table, is_gathered, out),
-        (len(table), grad.stride(0), table.stride(0)),
+        (product, grad, table, *marks, out),
+        (len(table), len(gathered) - segments, segments, grad.stride(0), table.stride(0)),
         (width, depth, 256 // table.itemsize),
     )

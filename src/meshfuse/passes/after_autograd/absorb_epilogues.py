@@ -7,6 +7,7 @@
     norm_backward(grad.to(float32))      ->   the kernel reads the narrow gradient
     norm_backward(grad[None].sum(0))     ->   the kernel reads the gradient where it is
     grad.to(float32).to(half)            ->   grad, as for the float32 tables of a split linear
+    a mask of a table's gathered rows    ->   the plan that summed the table's gradient
     act(pre), in a recomputed region     ->   backward does not write it a second time
 
 These graphs are functional and in ATen's spelling, so an edit needs no analysis of effects. Only
@@ -28,6 +29,7 @@ from meshfuse.ops.layer import kernel_wins
 from meshfuse.ops.matmul import matmul_backward, matmul_forward
 from meshfuse.ops.messages import walk_segments
 from meshfuse.ops.norm import norm_backward, norm_forward
+from meshfuse.ops.projection import without_ungathered
 from meshfuse.ops.segments import sum_segments
 from meshfuse.passes.after_autograd import stage_outputs
 from meshfuse.passes.after_autograd.edits import (
@@ -184,6 +186,19 @@ def _absorb_copies(call: Node) -> bool:
     return is_changed
 
 
+def _use_plan(call: Node) -> bool:
+    """A plan tells which rows are gathered, so nothing has to mark them."""
+    grad = argument(call, "grad")
+    sums = without_views(grad)
+    total = sums if sums.target is sum_segments else stage_outputs.walk_that_sums(sums)
+    if total is None or not same_shape(tensor(grad).shape[-1:], tensor(sums).shape[-1:]):
+        return False
+    set_argument(call, "gathered", argument(total, "items"))
+    set_argument(call, "segments", argument(total, "segments"))
+    evaluate(call)
+    return True
+
+
 def _reuse_activation(call: Node) -> bool:
     forward, output = output_of(argument(call, "saved")) or (call, "")
     if forward.target is not matmul_forward or output != "pre":
@@ -207,6 +222,7 @@ _EDITS: list[tuple[Any, Callable[[Node], bool], str]] = [
     (aten.add.Tensor, _absorb_add, "a matmul adds up gradients"),
     (aten.add.Tensor, stage_outputs.absorb_addend, "a row program adds up gradients"),
     (norm_backward, _absorb_copies, "the norm's backward reads its gradient in place"),
+    (without_ungathered, _use_plan, "a plan tells which rows of a table are gathered"),
     (matmul_backward, _reuse_activation, "reused a recomputed activation"),
 ]
 

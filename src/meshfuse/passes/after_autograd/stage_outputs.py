@@ -63,6 +63,15 @@ def _stage_of(node: Node) -> tuple[Node, int] | None:
     return None
 
 
+def walk_that_sums(node: Node) -> Node | None:
+    """The walk of which `node` is a sum over segments, if there is one."""
+    call, at = _stage_of(node) or (node, 0)
+    if call.target is not walk_segments:
+        return None
+    stage = read_walk(argument(call, "stage"))
+    return call if stage.values[stage.outputs[at].value].op == "segment_sum" else None
+
+
 def _is_only_reader(source: Node, call: Node, at: int) -> bool:
     """Whether one call alone reads the output at this position, and does so through `source`."""
     items = [item for item in call.users if item.users and item_position(item) == at]
