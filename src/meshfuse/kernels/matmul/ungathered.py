@@ -67,5 +67,5 @@ def leave_out_ungathered(
         ceil_div(width, SIDE.value) * ceil_div(depth, SIDE.value),
         (product, grad, table, *marks, out),
         (len(table), len(gathered) - segments, segments, grad.stride(0), table.stride(0)),
-        (width, depth, 256 // table.itemsize),
+        (width, depth, 32 if table.itemsize == 4 else 128),  # longer steps spill in float32
     )
