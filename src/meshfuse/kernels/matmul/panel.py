@@ -110,16 +110,6 @@ def place(P: gl.constexpr) -> gl.tuple:
 
 
 @gluon.jit
-def top_of(tile: gl.tensor, rows: gl.tensor) -> gl.tensor:
-    """The first row of a tile. Tiles past the end repeat the last.
-
-    They go from the last rows to the first. The L2 cache then still holds what the kernel before
-    wrote last, and will hold what the next one reads first.
-    """
-    return gl.maximum(gl.cdiv(rows, ROWS) - 1 - tile, 0) * ROWS
-
-
-@gluon.jit
 def in_ring(count: gl.tensor, P: gl.constexpr) -> gl.tuple:
     """The slot of a program's load number `count`, and the parity of its lap."""
     count = count.to(gl.uint32)  # which divides faster
@@ -175,7 +165,7 @@ def produce(inputs: gl.tuple, ring: gl.tuple, rows: gl.tensor, P: gl.constexpr) 
                 mbarrier.wait(freed.index(slot), lap ^ 1)
                 mbarrier.expect(filled.index(slot), inputs[i].block_type.nbytes)
                 tma.async_copy_global_to_shared(
-                    inputs[i], [top_of(tile, rows), first], filled.index(slot), slots.index(slot)
+                    inputs[i], [tile * ROWS, first], filled.index(slot), slots.index(slot)
                 )
                 count += 1
 
@@ -229,7 +219,7 @@ def read(matrix: gl.tensor, row: gl.tensor, STRIDE: gl.constexpr, P: gl.constexp
 @gluon.jit
 def rows_of(tile: gl.tensor, rows: gl.tensor, P: gl.constexpr) -> gl.tensor:
     """Rows past the end repeat the last."""
-    row = top_of(tile, rows) + gl.arange(0, ROWS, gl.SliceLayout(1, P.layout))
+    row = tile * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, P.layout))
     return gl.minimum(row, rows - 1)
 
 
@@ -315,7 +305,7 @@ def consume(
         halves, earlier, sums = halve((total,)), sums, ()
         for i in gl.static_range(2):
             pre = None if saved is None else pres[i]
-            share = finish(halves[i], pre, outputs, top_of(tile, rows), left + i * HALF, rows, P)
+            share = finish(halves[i], pre, outputs, tile * ROWS, left + i * HALF, rows, P)
             sums += (earlier[i] + share,)
 
     if partials is not None:  # a row for each warp: adding those here would take shared memory

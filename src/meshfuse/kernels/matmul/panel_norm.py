@@ -31,7 +31,6 @@ from meshfuse.kernels.matmul.panel import (
     read,
     rows_of,
     span,
-    top_of,
 )
 from meshfuse.kernels.matmul.tiles import halve
 from meshfuse.kernels.norm.forward import Outputs
@@ -178,8 +177,7 @@ def consume(
         start = bias.load(gl.SliceLayout(0, P.layout))[None, :].broadcast_to([ROWS, COLUMNS])
         value = multiply(start, weights, ring, turns, done, ME, P)
         value = value.to(weights.dtype)  # as the linear alone would, and as backward will find it
-        top = top_of(tile, rows)
-        write(pre, value, top, left, rows, P)
+        write(pre, value, tile * ROWS, left, rows, P)
         value = value.to(gl.float32)
 
         own = own_moments(value, CENTRE, P)
@@ -189,7 +187,7 @@ def consume(
         done += 1  # noqa: SIM113  (Gluon has no `enumerate`)
         rstd = gl.rsqrt(variance + EPS)
         if statistics is not None:
-            row = top + gl.arange(0, ROWS, mean.type.layout)
+            row = tile * ROWS + gl.arange(0, ROWS, mean.type.layout)
             gl.store(statistics + 2 * row.to(gl.int64), mean, (row < rows) & (left == 0))
             gl.store(statistics + 2 * row.to(gl.int64) + 1, rstd, (row < rows) & (left == 0))
 
@@ -199,8 +197,8 @@ def consume(
             result = halves[i] * along(scale, i, halves[i]) + along(shift, i, halves[i])
             if residual is not None:
                 result += skipped[i].to(gl.float32)
-            write(out, result, top, left + i * HALF, rows, P)
-            write(copy, result, top, left + i * HALF, rows, P)
+            write(out, result, tile * ROWS, left + i * HALF, rows, P)
+            write(copy, result, tile * ROWS, left + i * HALF, rows, P)
 
 
 @gluon.jit(do_not_specialize=["rows"])

@@ -83,7 +83,6 @@ def norm_kernel(
     across = column[None, None, :]
     inside = across < WIDTH
     if sums is not None:
-        band = tl.cdiv(count, ITEMS) - 1 - band  # the rows that were written last are still in L2
         item, start, stop = claim_items(items, band, count, ITEMS)
         longest = tl.max(stop - start)
         if member_rows is None:
