@@ -19,7 +19,7 @@ _LOOPS = "Nothing; with `fullgraph=True`, layers share their self-loops"
 _RECIPE = "[The trainer's setting](#anemoi)"
 _BLOCKS = "Feed-forward blocks, sibling linears, norms"
 _NEMO, _ANEMOI, _GEOMETRIC = "PhysicsNeMo 2.3", "anemoi 0.19", "PyTorch Geometric 2.8"
-_OPERATOR, _TRANSFORMERS = "neuraloperator 2.0", "transformers 5.17"
+_OPERATOR, _TRANSFORMERS = "neuraloperator 2.0", "transformers 5.27"
 
 TRIED = [
     Tried(_NEMO, "MeshGraphNet", _STEPS),
@@ -60,9 +60,7 @@ TRIED = [
     Tried(_TRANSFORMERS, "BERT", _BLOCKS),
     Tried(_TRANSFORMERS, "T5", _BLOCKS),
     Tried(_TRANSFORMERS, "GPT-2", "Norms, and the last product"),
-    Tried(
-        "transformers 5.27", "WeatherNext 2", "[Attention, norms and edge updates](weathernext2.md)"
-    ),
+    Tried(_TRANSFORMERS, "WeatherNext 2", "[Attention, norms and edge updates](weathernext2.md)"),
 ]
 # Models that another suite times, by `meshfuse.compare`.
 _ELSEWHERE = {"WeatherNext 2": ("masks", "WeatherNext 2, 1°, 8 layers, bfloat16, training")}

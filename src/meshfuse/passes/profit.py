@@ -15,8 +15,8 @@ An operator that chooses between kernels needs its figures at run time, so those
 # graph the host launches nothing, so there this value replaces the two larger ones.
 MIN_BYTES = 8 << 20
 # Projections and index plans add launches, so the GPU needs more to do while the host makes them.
-# In `layers`, edge tensors of 40 MiB (10,242 nodes, width 256) train at 0.99 of stock's speed. In
-# `processor`, those of 320 MiB train at 2.15 times its speed.
+# In `layers`, edge tensors of 40 MiB (10,242 nodes, width 256) train at stock's speed. In
+# `processor`, those of 320 MiB train at 2.16 times its speed.
 MIN_BYTES_WITH_PLAN = 32 << 20
 # For a segment sum whose rows come from no matmul, where replacing the atomics is the only gain.
 MIN_BYTES_FOR_PLAN_ALONE = 128 << 20
@@ -38,7 +38,9 @@ BATCH_MANY = 8
 # elements. In `dg`, it saves 660 MiB and moves 120, and its kernels take 0.11 ms instead of 0.45.
 
 ELEMENTS_MIN_SAVED = 64 << 20  # in bytes; with less, the cache holds the products' operands anyway
-ELEMENTS_MIN_SAVED_SHARE = 1  # of the bytes that it still moves
+# Of the bytes that it still moves. A stage of `scaling` saves about as many as it moves, and with
+# the kernel its step takes 1.3 ms instead of 2.7.
+ELEMENTS_MIN_SAVED_SHARE = 0.75
 # The columns of the longest phase, over the elements that fit in shared memory. With fewer, a
 # multiprocessor has under two warps for each of its schedulers, and mostly waits.
 ELEMENTS_MIN_LANES = 256
@@ -60,7 +62,7 @@ ELEMENTS_PHASE_SIZE = 400  # operations; a longer flux is cut into stages, so th
 
 FIELDS_MIN_BYTES = 1 << 20
 
-# split_linear. In `cpu`, on two cores of a Xeon, a network of width 256 trains 1.46 times as fast.
+# split_linear. In `cpu`, on two cores of an EPYC, a network of width 256 trains 1.35 times as fast.
 
 # The gather moves rows of the output's width instead of the table's. So a table stays as it is if
 # the output is more than this many times as wide.
@@ -112,7 +114,7 @@ MEMBER_MIN_ROWS = 64
 CONDITION_MAX_DEPTH = 4
 CONDITION_NEAR_DEPTH = 16
 
-# segment_sum. In `layers`, a graph convolution trains 2.26 times as fast as stock's in bfloat16.
+# segment_sum. In `layers`, a graph convolution trains 4.3 times as fast as stock's in bfloat16.
 
 # Sorting moves about this many bytes for each row, so thinner rows are better added with atomics.
 SEGMENT_MIN_ROW_BYTES = 64
@@ -126,8 +128,8 @@ THIN_MAX_DEPTH = 16
 FOLD_MIN_WIDENING = 2
 FOLD_MAX_HEAD = 256
 
-# dense_layers. In `widths`, a step at width 192 takes 12.6 ms instead of 14.2, and with three
-# linears 16.5 instead of 19.4. Narrower layers gain more.
+# dense_layers. In `widths`, a step at width 192 takes 12.0 ms instead of 14.2, and with three
+# linears 15.9 instead of 19.4. Narrower layers gain more.
 
 DENSE_MIN_BYTES = 4 << 20  # without a plan, it takes fewer launches than what it replaces
 DENSE_MAX_WEIGHT = 192 * 192
@@ -156,8 +158,8 @@ MATMUL_NORM_DEPTHS = range(8, 513, 8)
 MATMUL_NORM_WIDTHS = range(256, 1025, 8)
 MATMUL_NORM_MIN_ELEMENTS = 18_000_000
 
-# ranges. The plain network in `graphcast` takes 5.8 GiB instead of 10.1. It has not been timed
-# beside a run without ranges. Halving them saves 0.2 GiB, at twice the launches.
+# ranges. The plain network in `graphcast` takes 5.8 GiB instead of 10.1, and 56.4 ms instead of
+# 53.8. Halving the ranges saves 0.2 GiB, at twice the launches.
 
 RANGE_BYTES = 192 << 20  # of the widest tensor of one range
 RANGE_THIN_SHARE = 1 / 8  # of that tensor's width; such an input is permuted whole
