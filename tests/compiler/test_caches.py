@@ -19,8 +19,8 @@ def hits_of(run):
 
 def test_a_second_compilation_hits_the_cache_unless_our_source_changed(monkeypatch):
     network, arguments = Network(), graph()
-    hits = []
-    for source in ("first", "first", f"edited {torch.seed()}"):
+    hits, first = [], f"source {torch.seed()}"  # or it would find code from an older checkout
+    for source in (first, first, f"edited {first}"):
         monkeypatch.setattr("meshfuse.compiler.caches._source_hash", lambda source=source: source)
         hits.append(hits_of(lambda: evaluate(network, arguments, compile_for_real)))
     assert hits[1:] == [1, 0]
