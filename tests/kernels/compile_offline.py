@@ -123,7 +123,8 @@ def launch_all(dtype, width, activation):
     ranges.range_sum(normalised, 0, 128, items, nodes, segments.allocate_partials(edges), False)
     if width > MAX_DEPTH:
         return
-    ungathered.leave_out_ungathered(square, nodes, nodes, items, SEGMENTS, square)
+    for marks in (items, empty(SEGMENTS, dtype=torch.bool)):
+        ungathered.leave_out_ungathered(square, nodes, nodes, marks, SEGMENTS, square)
     gathered = {"bias": row, "addends": [nodes, nodes], "indices": [index, index]}
     epilogue.epilogue_matmul(
         [edges], [square], edges, activation=activation, side=edges, **gathered

@@ -126,7 +126,10 @@ def write(
     rows: gl.tensor,
     P: gl.constexpr,
 ) -> None:
-    """Store a block of a result, if that is wanted. Its addresses are formed as in `read`."""
+    """Store a block of a result, if that is wanted. Its addresses are formed as in `read`.
+
+    `panel.finish` has stores of its own, because its backward would spill registers with these.
+    """
     if matrix is not None:
         row, column = top + span(value, 0), left + span(value, 1)
         mask = row < rows

@@ -105,6 +105,12 @@ def is_column_sum(node: Node) -> bool:
     return is_plain_sum(node) and argument(node, "dim") == [0]
 
 
+def is_plain_norm(given: dict[str, Any]) -> bool:
+    """Whether the arguments of `norm_forward` are for one axis, one member and a fixed epsilon."""
+    is_fixed = not any(isinstance(given[name], Node) for name in ("eps", "members"))
+    return is_fixed and given["axes"] == given["members"] == 1
+
+
 def like_terms(add: Node) -> list[Node]:
     """The two terms of a row-major sum, if both have its shape and dtype; otherwise none."""
     terms, result = [term for term in add.all_input_nodes if is_tensor(term)], tensor(add)

@@ -23,7 +23,13 @@ from meshfuse.kernels.runtime.limits import (
 from meshfuse.ops.matmul_norm import Operands, matmul_norm
 from meshfuse.ops.norm import ForwardDtypes, norm_forward
 from meshfuse.passes import profit
-from meshfuse.passes.after_autograd.edits import VIEWS, calls, emit_output, without_views
+from meshfuse.passes.after_autograd.edits import (
+    VIEWS,
+    calls,
+    emit_output,
+    is_plain_norm,
+    without_views,
+)
 from meshfuse.passes.context import TracedContext
 
 aten = torch.ops.aten
@@ -55,8 +61,7 @@ def _as_linear(node: Node) -> tuple[Node, Node, Node | None] | None:
 def _absorb(norm: Node) -> bool:
     given = arguments_of(norm)
     dtypes = ForwardDtypes(*(given[name] for name in ForwardDtypes._fields))
-    is_fixed = not any(isinstance(given[name], Node) for name in ("eps", "members"))
-    if not is_fixed or not given["axes"] == given["members"] == 1 or given["addend"] is not None:
+    if not is_plain_norm(given) or given["addend"] is not None:
         return False
     product = without_views(given["x"])
     if dtypes.sums or not (dtypes.out or dtypes.copy) or not (linear := _as_linear(product)):

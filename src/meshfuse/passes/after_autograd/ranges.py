@@ -30,7 +30,7 @@ from meshfuse.ops.norm import ForwardDtypes, norm_forward
 from meshfuse.ops.ranges import Program, Step, sum_in_ranges
 from meshfuse.ops.segments import sum_segments
 from meshfuse.passes import profit
-from meshfuse.passes.after_autograd.edits import VIEWS, calls
+from meshfuse.passes.after_autograd.edits import VIEWS, calls, is_plain_norm
 from meshfuse.passes.budget.timeline import size_in_bytes
 from meshfuse.passes.context import TracedContext
 from meshfuse.rows.dense.stages import read_stage
@@ -58,13 +58,8 @@ def _of_layer(given: dict[str, Any]) -> _Operands:
     return _operands(rows, [*given["weights"], given["bias"], *addends[:gathers]])
 
 
-def _is_plain_norm(given: dict[str, Any]) -> bool:
-    is_fixed = not any(isinstance(given[name], Node) for name in ("eps", "members"))
-    return is_fixed and given["axes"] == given["members"] == 1 and given["statistics"] is None
-
-
 def _of_norm(given: dict[str, Any]) -> _Operands | None:
-    if not _is_plain_norm(given) or given["order"] is not None:
+    if not is_plain_norm(given) or given["statistics"] or given["order"]:
         return None
     rows = [given["x"], given["addend"], given["residual"]]
     return _operands(rows, [given["weight"], given["bias"]])
@@ -115,7 +110,7 @@ def _as_sum(call: Node) -> _Sum | None:
         is_one_table = all(map(is_one, tensor(values).shape[:-2]))
         return _Sum(call, call, _operands([values], []), [values]) if is_one_table else None
     written = [name for name in ForwardDtypes._fields if given[name] is not None]
-    if written != ["sums"] or len(call.users) != 1 or not _is_plain_norm(given):
+    if written != ["sums"] or len(call.users) != 1 or not is_plain_norm(given):
         return None
     rows = [given["x"], given["addend"], given["residual"] if given["sum_residual"] else None]
     shared = [given["weight"], given["bias"]]

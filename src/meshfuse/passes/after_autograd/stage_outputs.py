@@ -99,10 +99,12 @@ def absorb_cast(cast: Node) -> bool:
 
 def absorb_widening(cast: Node) -> bool:
     source, forms = cast.all_input_nodes[0], [cast]
+    if not is_widening(cast) or not _stage_of(source):
+        return False
     for form in forms:
         forms += [user for user in form.users if user.target in VIEWS]
     readers = {user for form in forms for user in form.users}.difference(forms)
-    if not is_widening(cast) or not _stage_of(source) or {r.target for r in readers} != {row_tiles}:
+    if {reader.target for reader in readers} != {row_tiles}:
         return False
     cast.replace_all_uses_with(source)
     cast.graph.erase_node(cast)
