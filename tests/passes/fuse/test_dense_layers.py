@@ -320,6 +320,16 @@ def test_a_weighted_sum_writes_no_rows_that_are_wider_than_the_layers(dtype):
     assert {t.dtype for call in calls for t in call.meta["val"] if t.shape[1] == EDGES} == {HALF}
 
 
+def test_a_weighted_sum_of_single_numbers_stays_with_the_layers():
+    def fn(e, share, receivers, w1, w2):
+        scores = F.linear(F.gelu(F.linear(e, w1)), w2).squeeze(-1)
+        return share.new_zeros(NODES).index_add(0, receivers, scores * share)
+
+    rows = rand(EDGES, 32, dtype=HALF), rand(EDGES, dtype=HALF), index(NODES, EDGES)
+    backend = fused(fn, [*rows, weight(32, 32, dtype=HALF), weight(1, 32, dtype=HALF)])
+    assert "messages" not in backend.applied
+
+
 def test_checkpointing():
     class Checkpointed(Block):
         def forward(self, *arguments):

@@ -13,15 +13,7 @@ from torch.fx import Node
 from meshfuse.graph.calls import call_named
 from meshfuse.graph.effects import Effects
 from meshfuse.graph.recognise.spellings import as_gather, is_float
-from meshfuse.graph.values import (
-    is_one,
-    is_row_major,
-    is_tensor,
-    row_width,
-    same_shape,
-    storages,
-    tensor,
-)
+from meshfuse.graph.values import is_one, is_row_major, is_tensor, same_shape, storages, tensor
 from meshfuse.passes.fuse.dense_layers.layers import Layer, as_layer
 from meshfuse.passes.fuse.messages.region import Region, reduction_of
 from meshfuse.passes.fuse.messages.steps import (
@@ -46,10 +38,6 @@ def is_narrow(node: Node, axis: int, most: int = MAX_WIDTH) -> bool:
     shape = features(node, axis)
     is_vector = len(squeezed(shape)) <= 1 and math.prod(shape) <= most
     return is_vector and fits_a_kernel(node, axis)
-
-
-def _row_bytes(nodes: list[Node]) -> int:
-    return sum(row_width(node) * tensor(node).itemsize for node in nodes)
 
 
 def _readers(node: Node) -> list[Node]:
@@ -153,6 +141,12 @@ class Grower:
     def _written(self, steps: dict[Node, Step]) -> list[Node]:
         return [n for n, s in steps.items() if not s.reduction and self._is_read_outside(n, steps)]
 
+    def _row_size(self, node: Node) -> int:
+        return math.prod(features(node, self._steps[node].axis))
+
+    def _row_bytes(self, nodes: list[Node]) -> int:
+        return sum(self._row_size(node) * tensor(node).itemsize for node in nodes)
+
     def _trim(self) -> None:
         """Keep the most layers; then write the fewest numbers; then keep the most calls."""
         order = list(self._steps.items())
@@ -160,7 +154,7 @@ class Grower:
         def cost(count: int) -> tuple[bool, int, int, int]:
             steps = dict(order[:count])
             written = self._written(steps)
-            numbers = sum(math.prod(features(node, steps[node].axis)) for node in written)
+            numbers = sum(map(self._row_size, written))
             layers = sum(isinstance(step, Layer) for step in steps.values())
             return not _can_be_results(written), -layers, numbers, -count
 
@@ -183,7 +177,7 @@ class Grower:
         ):
             return
         written = self._written(head)
-        if _can_be_results(written) and _row_bytes(written) < _row_bytes(summed):
+        if _can_be_results(written) and self._row_bytes(written) < self._row_bytes(summed):
             self._steps = head
 
     def _grow_backward(self) -> set[Node]:
